@@ -1,0 +1,33 @@
+"""Sardonyx runs, trains and checks ONNX models.
+
+Names are imported on first use, so that `sardonyx --help` does not wait for the engine.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sardonyx.errors import Error
+
+if TYPE_CHECKING:
+    from sardonyx.evaluator import Evaluator
+    from sardonyx.ops.operator import Operator
+
+__all__ = ["Error", "Evaluator", "Operator"]
+
+_HOMES = {
+    "Evaluator": "sardonyx.evaluator",
+    "Operator": "sardonyx.ops.operator",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sardonyx' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

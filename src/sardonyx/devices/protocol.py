@@ -1,0 +1,27 @@
+"""What every device offers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from sardonyx.graph.ir import Graph
+
+
+class Executable(Protocol):
+    """A graph that is ready to run, on inputs of any shape and from any thread."""
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """The graph's outputs, from its inputs followed by its captures. The results are the caller's own."""
+
+    def explain(self, inputs: Sequence[Any]) -> str:
+        """How `run` would go about it."""
+
+
+class Device(Protocol):
+    def compile(self, graph: Graph, updates: Mapping[str, str] | None = None) -> Executable:
+        """`updates` maps outputs to the inputs that they overwrite, in place, as weights are in training.
+
+        Such an input must be a writable C-contiguous array of the output's type and shape, and it is also
+        what `run` returns for that output. Every node sees the input's old elements.
+        """

@@ -1,0 +1,82 @@
+"""Runs a graph node by node, on each operator's NumPy reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sardonyx.devices.reference.nodes import NodeRunner
+from sardonyx.graph.ir import Graph, Node
+from sardonyx.ops.registry import Registry
+
+#: Called after each node with the values in reach, its own outputs among them.
+Observer = Callable[[Node, Mapping[str, Any]], None]
+
+
+class ReferenceDevice:
+    def __init__(self, registry: Registry, observer: Observer | None = None, *, check_types: bool = True) -> None:
+        self.observer = observer
+        self.runner = NodeRunner(registry, self.compile, check_types=check_types)
+
+    def compile(self, graph: Graph, updates: Mapping[str, str] | None = None) -> Interpreter:
+        return Interpreter(self, graph, updates or {})
+
+
+class Interpreter:
+    def __init__(self, device: ReferenceDevice, graph: Graph, updates: Mapping[str, str]) -> None:
+        self._device = device
+        self._graph = graph
+        self._updates = updates
+        self._operators = [device.runner.registry.bind(node) for node in graph.nodes]
+        last_use = {name: index for index, node in enumerate(graph.nodes) for name in (*node.outputs, *node.reads)}
+        self._expired: list[list[str]] = [[] for _ in graph.nodes]
+        for name in last_use.keys() - {"", *graph.outputs}:
+            self._expired[last_use[name]].append(name)
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        graph, runner, observer = self._graph, self._device.runner, self._device.observer
+        given = dict(zip((*graph.inputs, *graph.captures), inputs, strict=True))
+        values = {**graph.initializers, **{name: read_only(value) for name, value in given.items()}}
+        for operator, expired in zip(self._operators, self._expired, strict=True):
+            values.update(runner.run(operator, values))
+            if observer:
+                observer(operator.node, values)
+            for name in expired:
+                del values[name]
+        results = dict(zip(graph.outputs, owned([values[name] for name in graph.outputs]), strict=True))
+        for output, target in self._updates.items():
+            np.copyto(given[target], results[output])
+            results[output] = given[target]
+        return [results[name] for name in graph.outputs]
+
+    def explain(self, inputs: Sequence[Any]) -> str:
+        steps = (f"{index:4}  reference  {node}" for index, node in enumerate(self._graph.nodes))
+        return "\n".join((f"{len(self._operators)} steps on the reference device, no arena", *steps))
+
+
+def read_only(value: Any) -> Any:
+    """A view that no operator can write through, and that `owned` knows to be borrowed."""
+    if isinstance(value, list):
+        return [read_only(item) for item in value]
+    if isinstance(value, np.ndarray) and value.flags.writeable:
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+def owned(values: Sequence[Any], seen: set[int] | None = None) -> list[Any]:
+    """`values` as C-contiguous arrays that share memory with no input, no weight and not with each other."""
+    seen = set() if seen is None else seen
+    results = []
+    for value in values:
+        if isinstance(value, list):
+            value = owned(value, seen)
+        elif isinstance(value, np.ndarray):
+            memory = id(value if value.base is None else value.base)
+            if memory in seen or not (value.flags.writeable and value.flags.c_contiguous):
+                value = value.copy()
+            seen.add(memory)
+        results.append(value)
+    return results

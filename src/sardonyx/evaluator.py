@@ -1,0 +1,129 @@
+"""Joins a model to a device."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from sardonyx.devices import open_device
+from sardonyx.devices.protocol import Executable
+from sardonyx.errors import InputError
+from sardonyx.graph.feeds import conform
+from sardonyx.graph.load import Source, check_closed, load
+from sardonyx.graph.rename import resolve_links
+from sardonyx.graph.types import UNKNOWN, OptionalType, ValueType
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.registry import Registry
+from sardonyx.passes.pruning import prune
+
+
+class Evaluator:
+    """Runs a model.
+
+    Args:
+        model: a path (binary or ONNX text), bytes, or a `ModelProto`, `GraphProto`, `FunctionProto` or
+            `NodeProto`.
+        device: "cpu", which compiles, or "reference", which is plain NumPy.
+        threads: how many threads "cpu" may use; by default, as many as the process has cores.
+        opsets: opset versions by domain, for a graph or a node, which has none of its own.
+        functions: `FunctionProto`s that the model may call, besides its own.
+        new_ops: subclasses of `Operator`. They take the place of built-ins of the same name.
+        verbose: 1 prints each node as it runs; 2 also prints its results.
+    """
+
+    def __init__(
+        self,
+        model: Source,
+        device: str = "cpu",
+        threads: int | None = None,
+        opsets: Mapping[str, int] | None = None,
+        functions: Iterable[onnx.FunctionProto] | None = None,
+        new_ops: Iterable[type[Operator]] | None = None,
+        verbose: int = 0,
+    ) -> None:
+        loaded = load(model, opsets, functions or ())
+        self._graph = loaded.graph
+        self._registry = Registry(loaded.functions, new_ops or ())
+        check_closed(self._graph)
+        self._registry.check(self._graph)
+        self._device = open_device(device, self._registry, threads)
+        self._verbose = verbose
+        self._requests: dict[Any, _Request] = {}
+
+    @property
+    def input_names(self) -> list[str]:
+        """The inputs that must be fed."""
+        return [name for name in self._graph.inputs if name not in self._graph.initializers]
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self._graph.outputs)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        attributes: Mapping[str, Any] | None = None,
+        intermediate: bool = False,
+    ) -> Any:
+        """The values named in `output_names`, as a list; None stands for the model's outputs.
+
+        Any value of the graph can be asked for, and any can be fed in place of what the model would compute.
+        With `intermediate`, the result is a dict of all values by name. `attributes` are those of a function.
+        """
+        request = self._request(output_names, feeds, attributes, intermediate)
+        results = request.executable.run(request.inputs(feeds))
+        return dict(zip(request.outputs, results, strict=True)) if intermediate else results
+
+    def explain(self, feeds: Mapping[str, Any]) -> str:
+        """The plan for these feeds: its steps, the nodes fused in each, where each runs, and the arena's size."""
+        request = self._request(None, feeds, None, False)
+        return request.executable.explain(request.inputs(feeds))
+
+    def _request(
+        self,
+        output_names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        attributes: Mapping[str, Any] | None,
+        intermediate: bool,
+    ) -> _Request:
+        key = (
+            output_names and tuple(output_names),
+            tuple(feeds),
+            attributes and repr(attributes),
+            intermediate,
+        )
+        if (request := self._requests.get(key)) is None:
+            graph = resolve_links(self._graph, attributes or {})
+            outputs = graph.outputs if output_names is None else tuple(output_names)
+            if intermediate:
+                computed = (name for node in graph.nodes for name in node.outputs if name)
+                outputs = tuple(dict.fromkeys((*graph.initializers, *feeds, *computed)))
+            for name in (*feeds, *outputs):
+                if name not in graph.defined:
+                    nearest = difflib.get_close_matches(str(name), graph.defined, 1)
+                    hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+                    raise InputError(f"the model has no value named {name!r}{hint}")
+            part = prune(graph, tuple(feeds), outputs)
+            for name in part.captures:
+                if not isinstance(graph.types.get(name), OptionalType):
+                    raise InputError(f"input {name!r} ({graph.types.get(name, UNKNOWN)}) is missing")
+            types = [(name, graph.types.get(name, UNKNOWN)) for name in (*part.inputs, *part.captures)]
+            request = self._requests[key] = _Request(self._device.compile(part), types, outputs)
+        return request
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The part of the model that one choice of fed and wanted names needs."""
+
+    executable: Executable
+    declared: Sequence[tuple[str, ValueType]]
+    outputs: Sequence[str]
+
+    def inputs(self, feeds: Mapping[str, Any]) -> list[Any]:
+        return [conform(name, feeds.get(name), declared) for name, declared in self.declared]

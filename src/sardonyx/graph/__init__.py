@@ -1,0 +1,1 @@
+"""Models in memory: loading, value types, symbolic dimensions and a graph builder."""

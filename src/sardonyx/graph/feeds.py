@@ -1,0 +1,75 @@
+"""Turning what a user feeds into the value that an input's declared type asks for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from sardonyx.errors import InputError
+from sardonyx.graph import dtypes
+from sardonyx.graph.dtypes import STRING, Array, DType
+from sardonyx.graph.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType
+
+
+def conform(name: str, value: Any, declared: ValueType) -> Any:
+    """`value` as the input `name` needs it. Arrays come out aligned, C-contiguous and in native byte order."""
+    match declared:
+        case OptionalType(content):
+            return None if value is None else conform(name, value, content)
+        case SequenceType(item):
+            if not isinstance(value, list | tuple):
+                raise InputError(f"input {name!r} is a {declared}: feed a list, not {type(value).__name__}")
+            # Exporters declare one item's shape for sequences whose items differ.
+            item = item.with_shape(None) if isinstance(item, TensorType) else item
+            return [conform(f"{name}[{index}]", each, item) for index, each in enumerate(value)]
+        case MapType():
+            if not isinstance(value, dict):
+                raise InputError(f"input {name!r} is a {declared}: feed a dict, not {type(value).__name__}")
+            return value
+    if declared == UNKNOWN and _is_container(value):
+        return value
+    array = _as_array(name, value)
+    if declared.dtype is not None and array.dtype != declared.dtype:
+        array = _convert(name, array, declared.dtype)
+    if declared.shape is not None and not _fits(array.shape, declared):
+        raise InputError(f"input {name!r} must be {declared}, but has shape {list(array.shape)}")
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _is_container(value: Any) -> bool:
+    is_sequence = isinstance(value, list) and all(isinstance(item, np.ndarray | dict) for item in value)
+    return is_sequence or value is None or isinstance(value, dict)
+
+
+def _fits(shape: tuple[int, ...], declared: TensorType) -> bool:
+    pairs = zip(shape, declared.dims, strict=False)
+    return len(shape) == declared.rank and all(size == dim for size, dim in pairs if isinstance(dim, int))
+
+
+def _as_array(name: str, value: Any) -> Array:
+    try:
+        is_foreign = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
+        array = np.from_dlpack(value) if is_foreign else np.asarray(value)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        raise InputError(f"input {name!r} cannot be read as an array: {error}") from error
+    if array.dtype.kind in "UST":
+        return array.astype(str if array.dtype.kind == "S" else array.dtype).astype(STRING)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _convert(name: str, array: Array, dtype: DType) -> Array:
+    """Floats may be rounded to another float type; any other conversion must keep every value."""
+    refusal = f"input {name!r} must be {TensorType(dtype, array.shape)}, but is {array.dtype}"
+    rounds = dtypes.is_float(array.dtype) and dtypes.is_float(dtype)
+    if array.size and not (rounds or (dtypes.is_integer(array.dtype) and dtype != STRING)):
+        raise InputError(refusal)
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        if rounds:
+            lost = np.isfinite(array) & ~np.isfinite(converted)
+        else:
+            lost = (converted.astype(array.dtype) != array) | ((array < 0) != (converted.real < 0))
+    if lost.any():
+        raise InputError(f"{refusal}, and its value {array[lost].flat[0]} does not fit")
+    return converted

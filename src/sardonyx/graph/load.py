@@ -1,0 +1,82 @@
+"""From whatever the user has, a path, bytes or a proto, to a validated model in memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+import onnx.parser
+from google.protobuf.message import DecodeError
+
+from sardonyx.errors import InputError, ModelError
+from sardonyx.graph.from_proto import ProtoReader, read_opsets
+from sardonyx.graph.ir import Graph, Model
+from sardonyx.graph.opsets import NEWEST, check_opsets
+from sardonyx.graph.tensors import TensorReader
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
+Source: TypeAlias = ModelSource | onnx.GraphProto | onnx.FunctionProto | onnx.NodeProto
+
+
+def load(
+    source: Source, opsets: Mapping[str, int] | None = None, functions: Iterable[onnx.FunctionProto] = ()
+) -> Model:
+    """The model in `source`. A graph or a node has no opsets of its own: it gets `opsets`, or the newest."""
+    tensors = TensorReader(folder_of(source))
+    if not isinstance(source, onnx.GraphProto | onnx.FunctionProto | onnx.NodeProto):
+        source = read_proto(source)
+        functions = (*source.functions, *functions)
+    own = NEWEST if isinstance(source, onnx.GraphProto | onnx.NodeProto) else read_opsets(source.opset_import)
+    reader = ProtoReader({**own, **(opsets or {})}, tensors)
+    check_opsets(reader.opsets)
+
+    if isinstance(source, onnx.NodeProto):
+        node = reader.node(source)
+        graph = Graph([node], tuple(dict.fromkeys(node.reads)), tuple(filter(None, node.outputs)))
+    elif isinstance(source, onnx.FunctionProto):
+        graph = reader.function(source).body
+    else:
+        graph = reader.graph(source.graph if isinstance(source, onnx.ModelProto) else source)
+    return Model(graph, reader.opsets, [reader.function(function) for function in functions])
+
+
+def check_closed(graph: Graph) -> None:
+    """Refuse a top-level graph that reads a value which nothing defines."""
+    for name in graph.captures:
+        reader = next((str(node) for node in graph.nodes if name in node.reads), "the graph's output list")
+        raise ModelError(f"{reader} reads {name!r}, which no node, input or initializer defines")
+
+
+def folder_of(source: Source) -> Path | None:
+    """Where the external data of `source` lies."""
+    return Path(source).parent if isinstance(source, str | os.PathLike) else None
+
+
+def read_proto(source: ModelSource) -> onnx.ModelProto:
+    """The proto in `source`, binary or ONNX text, without its external data. A proto is returned as it is."""
+    if isinstance(source, onnx.ModelProto):
+        return source
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _parse(bytes(source), "the given bytes")
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
+    try:
+        data = Path(source).read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read {os.fspath(source)!r}: {error.strerror}") from error
+    return _parse(data, repr(os.fspath(source)))
+
+
+def _parse(data: bytes, where: str) -> onnx.ModelProto:
+    try:
+        if data[:64].lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"<", b"#"):
+            return onnx.parser.parse_model(data.decode("utf-8-sig"))
+        proto = onnx.ModelProto.FromString(data)
+    except (DecodeError, UnicodeDecodeError, onnx.parser.ParseError) as error:
+        raise ModelError(f"cannot parse {where} as an ONNX model: {error}") from error
+    if not proto.HasField("graph"):
+        raise ModelError(f"there is no graph in {where}")
+    return proto

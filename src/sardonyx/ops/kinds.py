@@ -1,0 +1,165 @@
+"""The kinds of work that an operator can be lowered to. Devices know these, and no operator by name.
+
+A kind says how outputs come from inputs. Their shapes and types it leaves to the operator's shape rule.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from sardonyx import scalar
+from sardonyx.graph.dims import Dim, Shape
+from sardonyx.graph.types import TensorType
+from sardonyx.scalar import Scalar
+
+Combine: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
+
+
+@dataclass(frozen=True)
+class Map:
+    """Each output element is an expression of the inputs' elements, broadcast to the outputs' one shape."""
+
+    results: tuple[Scalar, ...]
+
+    @staticmethod
+    def of(formula: Callable[..., Scalar | tuple[Scalar, ...]], *inputs: TensorType | None) -> Map:
+        """The map that `formula` describes. It gets a `Scalar` for each input, and None for an absent one."""
+        results = formula(
+            *(None if each is None else scalar.argument(index, each.element) for index, each in enumerate(inputs))
+        )
+        return Map(results if isinstance(results, tuple) else (results,))
+
+
+@dataclass(frozen=True)
+class Reshaping:
+    """The output is the first input's elements, in the same order."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Along an output axis, index i reads `start + i * step` of the input's `axis`."""
+
+    axis: int
+    start: Dim = 0
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class View:
+    """Outputs that are windows on the first input: for each output, a `Walk` per axis, or None to repeat.
+
+    An input axis of length 1 also repeats, and one that no walk names stays at index 0.
+    """
+
+    outputs: tuple[tuple[Walk | None, ...], ...]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """The first input combined over `axes`, which the output may keep with length 1 or drop."""
+
+    combine: Combine
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of products of two inputs, with a label for each axis as in einsum. Length-1 axes broadcast.
+
+    `zero_points` are the positions of the inputs, if any, to subtract from each side first. For the left side
+    a vector of them runs along its last axis but one; otherwise they broadcast.
+    """
+
+    left: Sequence[int | str]
+    right: Sequence[int | str]
+    result: Sequence[int | str]
+    zero_points: tuple[int | None, int | None] = (None, None)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window that slides over the axes after the second. Padding is explicit, and may be negative."""
+
+    kernel: Shape
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Inputs are data, weights and an optional bias, laid out as for Conv, or if `transposed` ConvTranspose."""
+
+    window: Window
+    groups: int = 1
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The maximum or the mean of each window. A last window may hang over the padding, as with `ceil_mode`.
+
+    The mean counts the padding if `counts_padding`, but never the overhang.
+    """
+
+    window: Window
+    statistic: Literal["maximum", "mean"]
+    counts_padding: bool = False
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """A data axis whose index comes from the indices: from entry `component` of their last axis, if given."""
+
+    component: int | None = None
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Elements of the first input, at places that the second gives. Negative indices count from the end.
+
+    `data` says for each data axis which output axis it follows, or that it is indexed. `indices` gives the
+    output axis for each axis of the indices, apart from a last axis of components.
+    """
+
+    data: tuple[int | Indexed, ...]
+    indices: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """The first input, with the third written or combined into it where `places` would have read them."""
+
+    places: Lookup
+    combine: Combine | None = None
+
+
+@dataclass(frozen=True)
+class Concatenation:
+    axis: int
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The first input, starting at `before` (which may be negative) in an output that is otherwise `fill`."""
+
+    before: Shape
+    fill: float = 0
+
+
+Kind: TypeAlias = (
+    Map
+    | Reshaping
+    | View
+    | Reduction
+    | Contraction
+    | Convolution
+    | Pooling
+    | Lookup
+    | Scatter
+    | Concatenation
+    | Padding
+)

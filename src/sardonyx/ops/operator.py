@@ -1,0 +1,198 @@
+"""What an operator is: one class that holds all its rules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from sardonyx.graph import dims
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.ir import Graph, Node
+from sardonyx.graph.types import ValueType
+from sardonyx.ops.kinds import Kind
+from sardonyx.ops.schema import Schema, find_schema
+
+
+class Operator:
+    """The meaning of an operator. An instance stands for one node, and has its attributes as fields.
+
+    A definition needs `reference` or `decompose`; every other rule is optional, and a decomposition stands in
+    for any rule that is missing. Each rule takes the node's inputs in order, with None for an absent one, and
+    returns one result or a tuple. Results beyond the node's outputs are dropped.
+
+        class Scale(Operator):
+            domain = "my.domain"
+            factor: float = 2.0
+
+            def reference(self, x):
+                return x * self.factor
+
+    For a standard operator, attribute defaults and type constraints come from its schema. An attribute that
+    is not given and has no default, there or in the class, is None. (One named like a member of this class,
+    such as `gradient`, is found only in `attributes`.)
+    """
+
+    #: The name in a model; the class's own name unless it is set.
+    op_type: ClassVar[str]
+    domain: ClassVar[str] = ""
+    #: The rules hold from this opset on: such a node means the same, and is valid, in the newest opset.
+    #: Older nodes go through `upgrade`.
+    since: ClassVar[int] = 1
+    #: For `upgrade`: the attributes that later became inputs, with the position of each.
+    promoted: ClassVar[Mapping[str, int]] = {}
+    #: Formal names, for an operator that has no schema.
+    input_names: ClassVar[Sequence[str]] = ()
+    output_names: ClassVar[Sequence[str]] = ()
+    #: The inputs whose elements are only moved, never computed with. Symbolic values pass through these.
+    moves: ClassVar[slice | None] = None
+    #: Whether the inputs broadcast. If so, `gradient` may return gradients of the broadcast shape.
+    broadcasts: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        cls.op_type = vars(cls).get("op_type", cls.__name__)
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.schema: Schema | None = find_schema(node.domain, node.op_type, node.version)
+        self.attributes: Mapping[str, Any] = self.schema.bind(node) if self.schema else node.attributes
+        self.is_outdated = node.version < self.since
+        for name, value in self.attributes.items():
+            if name not in _MEMBERS and (value is not None or not hasattr(self, name)):
+                setattr(self, name, value)
+        self.validate()
+
+    def validate(self) -> None:
+        """Raise `ModelError` for attribute values that no input could make right."""
+
+    @property
+    def is_random(self) -> bool:
+        """Whether two runs on the same inputs may differ, so that the node must not be folded."""
+        return False
+
+    def reference(self, *inputs: Any, **context: Any) -> Any:
+        """Compute the outputs with NumPy, leaving the inputs as they are.
+
+        A node with subgraphs also gets `scope`, a `RunScope`.
+        """
+        raise NotImplementedError
+
+    def infer(self, *inputs: Any, **context: Any) -> Any:
+        """The types of the outputs, from those of the inputs. Raises `ShapeError` on a contradiction.
+
+        If `Unknown` escapes, the outputs get the element types that the schema implies, and no shape.
+        A node with subgraphs also gets `scope`, a `TypeScope`.
+        """
+        raise NotImplementedError
+
+    def lower(self, *inputs: Any, **context: Any) -> Kind | None:
+        """What a compiling device should make of the node, from the inputs' types and shapes.
+
+        On None or `Unknown` the device tries `decompose`, and then runs `reference`.
+        """
+        return None
+
+    def decompose(self, *builder_and_inputs: Any, **context: Any) -> Any:
+        """`decompose(b, *inputs)` builds the outputs from other operators. `Unknown` means that it cannot."""
+        raise NotImplementedError
+
+    def gradient(self, *builder_backward_and_inputs: Any, **context: Any) -> Any:
+        """`gradient(b, back, *inputs)` builds the gradient of each input; see `Backward`.
+
+        None, or a tuple that ends early, says that a gradient is truly zero or that the input is discrete.
+        Where one exists but cannot be built, raise `GradientError`.
+        """
+        raise NotImplementedError
+
+    def upgrade(self, *builder_and_inputs: Any, **context: Any) -> Any:
+        """`upgrade(b, *inputs)` builds the outputs of a node older than `since` from the newest operators."""
+        b, *inputs = builder_and_inputs
+        attributes = {name: value for name, value in self.attributes.items() if name != "consumed_inputs"}
+        for name, index in self.promoted.items():
+            if (value := attributes.pop(name, None)) is not None:
+                inputs += [None] * (index + 1 - len(inputs))
+                inputs[index] = b.like(value, inputs[0]) if isinstance(value, float) else np.array(value, int)
+        return tuple(b.multi(self.op_type, *inputs, outputs=len(self.node.outputs), **attributes))
+
+    def operations(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> dims.Dim | None:
+        """How many arithmetic operations a run takes, from the types. None leaves it to be derived."""
+        return None
+
+    def has(self, rule: str) -> bool:
+        """Whether the definition has a rule of its own by this name, and it applies to this node."""
+        return not self.is_outdated and getattr(type(self), rule) is not getattr(Operator, rule)
+
+    @property
+    def can_expand(self) -> bool:
+        return self.is_outdated or self.has("decompose")
+
+    def expand(self, b: Builder, inputs: Sequence[Value | None]) -> tuple[Value | None, ...]:
+        """The node in terms of others, by `upgrade` or by `decompose`: one value for each output."""
+        return self.results((self.upgrade if self.is_outdated else self.decompose)(b, *inputs))
+
+    def results(self, returned: Any) -> tuple[Any, ...]:
+        """What a rule returned, as one entry for each output of the node."""
+        results = returned if isinstance(returned, tuple) else (returned,)
+        count = len(self.node.outputs)
+        if len(results) < count and any(self.node.outputs[len(results) :]):
+            raise ValueError(f"{count} outputs are wanted, but {self.op_type} gives {len(results)}")
+        return results[:count] + (None,) * (count - len(results))
+
+    def compute(self, inputs: Sequence[Any], **context: Any) -> tuple[Any, ...]:
+        """`reference`, with one result for each output, and arrays in place of NumPy's scalars."""
+        results = self.results(self.reference(*inputs, **context))
+        return tuple(np.asarray(each) if isinstance(each, np.generic) else each for each in results)
+
+    def wants(self, output: int) -> bool:
+        """Whether the node has this optional output."""
+        return output < len(self.node.outputs) and bool(self.node.outputs[output])
+
+    def unknown(self, *, signed: bool = False) -> dims.Dim:
+        """A size that depends on this node's data."""
+        return dims.unknown(str(self.node), signed=signed)
+
+    def unknown_shape(self, rank: int) -> dims.Shape:
+        return tuple(self.unknown() for _ in range(rank))
+
+
+_MEMBERS = frozenset((*dir(Operator), *Operator.__annotations__, "node", "schema", "attributes", "is_outdated"))
+
+
+class RunScope(Protocol):
+    """Runs a node's subgraphs on the current device, with the outer values in reach."""
+
+    def run(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]: ...
+
+    def infer(self, graph: Graph, inputs: Sequence[ValueType]) -> list[ValueType]:
+        """The types that `run` would give: a loop that never runs still owes empty tensors of them."""
+
+
+class TypeScope(Protocol):
+    """Infers the outputs of a node's subgraphs, with the outer types in reach."""
+
+    def infer(self, graph: Graph, inputs: Sequence[ValueType]) -> list[ValueType]: ...
+
+
+@dataclass(frozen=True)
+class Backward:
+    """What the reverse walk hands to a gradient rule."""
+
+    outputs: Sequence[Value | None]
+    #: The gradient of each output; None where nothing flows back.
+    grads: Sequence[Value | None]
+    #: For each input, whether its gradient is wanted. Unwanted ones may be built: they are pruned.
+    needed: Sequence[bool]
+
+    @property
+    def output(self) -> Value:
+        """The first output."""
+        assert self.outputs[0] is not None
+        return self.outputs[0]
+
+    @property
+    def grad(self) -> Value:
+        """The gradient of the first output; zeros if only other outputs have one."""
+        grad = self.grads[0]
+        return self.output.builder.full_like(self.output, 0) if grad is None else grad

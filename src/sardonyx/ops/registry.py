@@ -1,0 +1,90 @@
+"""Finding the definition for a node: among the user's operators, the model's functions, and the built-ins."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import pkgutil
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import TypeVar
+
+from sardonyx.errors import InputError, ModelError, UnsupportedError
+from sardonyx.graph.ir import Function, Graph, Node
+from sardonyx.graph.opsets import NEWEST
+from sardonyx.ops.functions import define_function
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.schema import find_schema
+
+Definition = TypeVar("Definition", bound=type[Operator])
+
+_BUILT_IN: dict[tuple[str, str], type[Operator]] = {}
+
+
+def register(definition: Definition) -> Definition:
+    """Class decorator that makes a definition a built-in."""
+    key = definition.domain, definition.op_type
+    assert key not in _BUILT_IN, f"{key} is defined twice"
+    _BUILT_IN[key] = definition
+    return definition
+
+
+@cache
+def built_ins() -> Mapping[tuple[str, str], type[Operator]]:
+    """Every built-in by domain and name. A new file of operators is found without being listed."""
+    package = importlib.import_module("sardonyx.ops")
+    for module in pkgutil.walk_packages(package.__path__, "sardonyx.ops."):
+        importlib.import_module(module.name)
+    return _BUILT_IN
+
+
+class Registry:
+    """The operators that one model can use."""
+
+    def __init__(self, functions: Iterable[Function] = (), custom: Iterable[type[Operator]] = ()) -> None:
+        self.functions = {(each.domain, each.name, each.overload): each for each in functions}
+        self._own = {key: define_function(function) for key, function in self.functions.items()}
+        for definition in custom:
+            if not (isinstance(definition, type) and issubclass(definition, Operator)):
+                raise InputError(f"new_ops takes subclasses of sardonyx.Operator, not {definition!r}")
+            self._own[definition.domain, definition.op_type, ""] = definition
+
+    def find(self, node: Node) -> type[Operator] | None:
+        if own := self._own.get((node.domain, node.op_type, node.overload)):
+            return own
+        too_early = (
+            find_schema(node.domain, node.op_type, node.version) is None
+            and find_schema(node.domain, node.op_type, NEWEST.get(node.domain, 1)) is not None
+        )
+        return None if too_early else built_ins().get((node.domain, node.op_type))
+
+    def bind(self, node: Node) -> Operator:
+        """The operator for `node`, with its attributes checked."""
+        definition = self.find(node)
+        if definition is None:
+            raise UnsupportedError(f"{node}: {self._why_missing(node)}")
+        try:
+            return definition(node)
+        except ModelError as error:
+            raise ModelError(f"{node}: {error}") from error
+
+    def check(self, graph: Graph) -> None:
+        """Refuse a graph in which any node, at any depth, is unknown or malformed."""
+        for each in graph.walk():
+            for node in each.nodes:
+                self.bind(node)
+
+    def is_random(self, node: Node) -> bool:
+        """Whether `node`, or any node in its subgraphs or its function, may differ between runs."""
+        function = self.functions.get((node.domain, node.op_type, node.overload))
+        graphs = (*node.subgraphs, *([function.body] if function else ()))
+        return self.bind(node).is_random or any(self.is_random(each) for graph in graphs for each in graph.nodes)
+
+    def _why_missing(self, node: Node) -> str:
+        domain = node.domain or "ai.onnx"
+        if (node.domain, node.op_type) in built_ins():
+            return f"operator {node.op_type!r} does not exist yet in opset {node.version} of {domain}"
+        known = {key[1]: key[0] or "ai.onnx" for key in (*built_ins(), *self._own)}
+        nearest = difflib.get_close_matches(node.op_type, known, 1)
+        hint = f"; did you mean {nearest[0]!r} of {known[nearest[0]]}?" if nearest else ""
+        return f"unknown operator {node.op_type!r} in domain {domain}{hint}"

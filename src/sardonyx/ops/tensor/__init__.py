@@ -1,0 +1,1 @@
+"""Operators that make, reshape, cut and index tensors."""

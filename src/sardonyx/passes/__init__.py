@@ -1,0 +1,1 @@
+"""Graph to graph: inference, expansion, folding and pruning."""
