@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 #: The newest opset that the installed ONNX Runtime runs.
-ORACLE_OPSET = 25
+ORACLE_OPSET = 28
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto
 from onnx.defs import OpSchema
 
 from sardonyx.errors import ModelError
@@ -41,10 +40,8 @@ class Schema:
         self.inputs = tuple(map(_Formal, source.inputs))
         self.outputs = tuple(map(_Formal, source.outputs))
         self._arity = (source.min_input, source.max_input), (source.min_output, source.max_output)
-        attributes = source.attributes
-        self._kinds = {
-            name: AttributeProto.AttributeType.Name(int(attribute.type)) for name, attribute in attributes.items()
-        }
+        attributes: Any = source.attributes
+        self._kinds = {name: attribute.type.name for name, attribute in attributes.items()}
         self._required = [name for name, attribute in attributes.items() if attribute.required]
         self.defaults = {
             name: ProtoReader({}).attribute(attribute.default_value) if attribute.default_value.type else None
