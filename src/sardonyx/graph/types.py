@@ -116,6 +116,12 @@ class SequenceType:
     item: ValueType
     items: tuple[ValueType, ...] | None = None
 
+    def any_item(self, origin: str) -> ValueType:
+        """The type of one item. A size that only a run can tell may differ between items, so it is renewed."""
+        if not isinstance(self.item, TensorType) or self.item.shape is None:
+            return self.item
+        return self.item.with_shape(dim if dims.is_determined(dim) else dims.unknown(origin) for dim in self.item.shape)
+
     def __str__(self) -> str:
         return f"sequence of {self.item}"
 
@@ -194,6 +200,13 @@ def _either(left: ValueType, right: ValueType, origin: str) -> ValueType:
                 return TensorType(dtype)
             pairs = zip(left.shape, right.shape, strict=True)
             return TensorType(dtype, tuple(a if a == b else dims.unknown(origin) for a, b in pairs))
+        case (SequenceType(empty, ()), SequenceType(item, items)) | (
+            SequenceType(item, items),
+            SequenceType(empty, ()),
+        ):
+            # An empty sequence has no item whose shape could differ. It may still be the one that knows the type.
+            joined = _either(empty, item, origin)
+            return SequenceType(joined, ()) if items == () else SequenceType(joined if item == UNKNOWN else item)
         case SequenceType(), SequenceType():
             return SequenceType(_either(left.item, right.item, origin))
         case OptionalType(), OptionalType():

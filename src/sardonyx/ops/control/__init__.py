@@ -1,0 +1,1 @@
+"""Operators that run subgraphs: branches and loops."""

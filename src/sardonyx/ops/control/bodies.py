@@ -1,0 +1,88 @@
+"""What the operators that run a subgraph share: its arity, its conditions, and the stacking of its results."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from sardonyx.errors import ModelError, ShapeError
+from sardonyx.graph import algebra, dims
+from sardonyx.graph.dims import Dim
+from sardonyx.graph.dtypes import FLOAT32, Array
+from sardonyx.graph.ir import Graph
+from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, normalize_axis
+from sardonyx.ops.operator import RunScope
+
+
+def check_arity(graph: Graph, attribute: str, inputs: int, outputs: int) -> None:
+    """Refuse a subgraph that cannot be called with so many inputs, or gives another number of outputs."""
+    if not isinstance(graph, Graph):  # A link, which is checked once the function's caller has filled it in.
+        return
+    if len(graph.inputs) < inputs or any(name not in graph.initializers for name in graph.inputs[inputs:]):
+        raise ModelError(f"{attribute} must have {inputs} inputs, but has {len(graph.inputs)}")
+    if len(graph.outputs) != outputs:
+        raise ModelError(f"{attribute} must have {outputs} outputs, but has {len(graph.outputs)}")
+
+
+def is_true(condition: Array) -> bool:
+    if condition.size != 1:
+        raise ShapeError(f"a condition must have one element, but has shape {list(condition.shape)}")
+    return bool(condition.item())
+
+
+def known_truth(condition: ValueType) -> bool | None:
+    """The value of a condition, if it is the same in every run."""
+    if not isinstance(condition, TensorType):
+        raise ShapeError(f"a condition must be a tensor, not a {condition}")
+    if condition.shape is not None:
+        dims.agree(condition.size, 1, "the size of a condition and 1")
+    return None if condition.constant is None else is_true(condition.constant)
+
+
+def stack(items: Sequence[Array], axis: int = 0) -> Array:
+    """A scan output, from its value in each iteration."""
+    for iteration, item in enumerate(items):
+        if not isinstance(item, np.ndarray):
+            raise ShapeError(f"a scan output must be a tensor, not a {type(item).__name__}")
+        if item.shape != items[0].shape:
+            raise ShapeError(
+                f"a scan output has shape {list(items[0].shape)} at first, "
+                f"but {list(item.shape)} in iteration {iteration}"
+            )
+    return np.stack(items, normalize_axis(axis, items[0].ndim + 1))
+
+
+def stacked_type(item: ValueType, count: Dim, axis: int = 0) -> TensorType:
+    if not isinstance(item, TensorType):
+        raise ShapeError(f"a scan output must be a tensor, not a {item}")
+    if item.shape is None:
+        return item.plain()
+    axis = normalize_axis(axis, item.rank + 1)
+    return item.with_shape((*item.dims[:axis], count, *item.dims[axis:]))
+
+
+def empty_stacks(body: Graph, inputs: Sequence[ValueType], axes: Sequence[int], scope: RunScope) -> list[Array]:
+    """The scan outputs, one for each of `axes`, of a body that never ran. Inference says what they would hold."""
+    try:
+        inferred = scope.infer(body, inputs)
+    except ShapeError:  # A body need not fit inputs that it is not run on.
+        inferred = [UNKNOWN] * len(body.outputs)
+    first = len(body.outputs) - len(axes)
+    return [
+        _empty_stack(item, body.types.get(name, UNKNOWN), axis)
+        for item, name, axis in zip(inferred[first:], body.outputs[first:], axes, strict=True)
+    ]
+
+
+def _empty_stack(inferred: ValueType, declared: ValueType, axis: int) -> Array:
+    known = [stacked_type(each, 0, axis) for each in (inferred, declared)]
+    dtype = next((each.dtype for each in known if each.dtype is not None), FLOAT32)
+    shapes = [each.dims for each in known if each.shape is not None] or [(0,)]
+    # A size that only an iteration could tell is taken from the declaration, or else as small as it can be.
+    shape = [
+        next((dim for dim in options if isinstance(dim, int)), max(algebra.evaluate(options[0], defaultdict(int)), 0))
+        for options in zip(*(each for each in shapes if len(each) == len(shapes[0])), strict=True)
+    ]
+    return np.empty(shape, dtype)

@@ -1,0 +1,42 @@
+"""If."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sardonyx.errors import ShapeError
+from sardonyx.graph.dtypes import Array
+from sardonyx.graph.ir import Graph
+from sardonyx.graph.types import TensorType, ValueType, either
+from sardonyx.ops.control.bodies import check_arity, is_true, known_truth
+from sardonyx.ops.operator import Operator, RunScope, TypeScope
+from sardonyx.ops.registry import register
+
+
+@register
+class If(Operator):
+    then_branch: Graph
+    else_branch: Graph
+
+    def validate(self) -> None:
+        check_arity(self.then_branch, "then_branch", 0, len(self.node.outputs))
+        check_arity(self.else_branch, "else_branch", 0, len(self.node.outputs))
+
+    def branch(self, truth: bool) -> Graph:
+        return self.then_branch if truth else self.else_branch
+
+    def reference(self, condition: Array, *, scope: RunScope) -> tuple[Any, ...]:
+        return tuple(scope.run(self.branch(is_true(condition)), []))
+
+    def infer(self, condition: TensorType, *, scope: TypeScope) -> tuple[ValueType, ...]:
+        if (truth := known_truth(condition)) is not None:
+            return tuple(scope.infer(self.branch(truth), []))
+        possible, contradictions = [], []
+        for branch in (self.then_branch, self.else_branch):
+            try:
+                possible.append(scope.infer(branch, []))
+            except ShapeError as error:  # A run that succeeds has taken the other branch.
+                contradictions.append(error)
+        if not possible:
+            raise contradictions[0]
+        return tuple(either(options, str(self.node)) for options in zip(*possible, strict=True))

@@ -1,0 +1,134 @@
+"""Loop."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from sardonyx.errors import ModelError, ShapeError
+from sardonyx.graph import dims
+from sardonyx.graph.dims import Dim
+from sardonyx.graph.dtypes import INT64, Array
+from sardonyx.graph.ir import Graph
+from sardonyx.graph.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType, either, type_of
+from sardonyx.ops.control.bodies import check_arity, empty_stacks, is_true, known_truth, stack, stacked_type
+from sardonyx.ops.operator import Operator, RunScope, TypeScope
+from sardonyx.ops.registry import register
+
+
+@register
+class Loop(Operator):
+    """The body takes (iteration, condition, *carried) and gives (condition, *carried, *scan outputs)."""
+
+    body: Graph
+
+    def validate(self) -> None:
+        if len(self.node.outputs) < self.carried_count:
+            raise ModelError(f"it carries {self.carried_count} values, but has {len(self.node.outputs)} outputs")
+        check_arity(self.body, "body", 2 + self.carried_count, 1 + len(self.node.outputs))
+
+    @property
+    def carried_count(self) -> int:
+        return len(self.node.inputs[2:])
+
+    @property
+    def heeds_condition(self) -> bool:
+        """With a trip count and no condition it is a plain `for` loop, whatever its body says."""
+        has_limit, has_condition = map(bool, (*self.node.inputs, "")[:2])
+        return has_condition or not has_limit
+
+    def control_shape(self, position: int) -> tuple[int, ...]:
+        """The iteration number and the condition are scalars, unless the body declares them as vectors."""
+        declared = self.body.types.get(self.body.inputs[position])
+        return (1,) if isinstance(declared, TensorType) and declared.shape and declared.rank == 1 else ()
+
+    def body_types(self, carried: Sequence[ValueType]) -> list[ValueType]:
+        """The types of the body's inputs. It only ever sees a condition that is true."""
+        return [TensorType(INT64, self.control_shape(0)), type_of(np.full(self.control_shape(1), True)), *carried]
+
+    def reference(
+        self, limit: Array | None, condition: Array | None = None, *carried: Any, scope: RunScope
+    ) -> tuple[Any, ...]:
+        if limit is not None and limit.size != 1:
+            raise ShapeError(f"the trip count must have one element, but has shape {list(limit.shape)}")
+        iterations = itertools.count() if limit is None else range(limit.item())
+        counter_shape, true = self.control_shape(0), np.full(self.control_shape(1), True)
+        count, heeds_condition = len(carried), self.heeds_condition
+        state, history = list(carried), []
+        for iteration in iterations if condition is None or is_true(condition) else ():
+            goes_on, *results = scope.run(self.body, [np.full(counter_shape, iteration, INT64), true, *state])
+            state = results[:count]
+            history.append(results[count:])
+            if heeds_condition and not is_true(goes_on):
+                break
+        if history or len(self.node.outputs) == count:
+            return (*state, *map(stack, zip(*history, strict=True)))
+        inputs = self.body_types([type_of(each) for each in state])
+        return (*state, *empty_stacks(self.body, inputs, [0] * (len(self.node.outputs) - count), scope))
+
+    def infer(
+        self, limit: TensorType | None, condition: TensorType | None = None, *initial: ValueType, scope: TypeScope
+    ) -> tuple[ValueType, ...]:
+        starts = True if condition is None else known_truth(condition)
+        most = 0 if starts is False else self._most_trips(limit)
+        runs = starts and (limit is None or (most is not None and dims.is_nonnegative(most - 1)))
+        initial = tuple(either([each or UNKNOWN] * 2, str(self.node)) for each in initial)  # Without their values.
+        try:
+            goes_on, *results = self._fixed_point(initial, scope)
+        except ShapeError:
+            if runs:
+                raise
+            return (*initial, *[UNKNOWN] * (len(self.node.outputs) - len(initial)))
+        exhausts = starts is False or (starts and (not self.heeds_condition or known_truth(goes_on)))
+        trips = most if exhausts and most is not None else self.unknown()
+        final = results[: len(initial)] if runs else map(self._first_or_last, initial, results)
+        return (*final, *(stacked_type(item, trips) for item in results[len(initial) :]))
+
+    def _most_trips(self, limit: TensorType | None) -> Dim | None:
+        if limit is None or limit.value is None:
+            return None
+        dims.agree(limit.size, 1, "the size of the trip count and 1")
+        return dims.maximum(limit.elements()[0], 0)
+
+    def _first_or_last(self, first: ValueType, last: ValueType) -> ValueType:
+        if isinstance(first, OptionalType) and not isinstance(last, OptionalType):
+            first = first.content  # The standard gives the output the kind that the body returns.
+        return either([first, last], str(self.node))
+
+    def _fixed_point(self, initial: Sequence[ValueType], scope: TypeScope) -> list[ValueType]:
+        """The body's output types, on carried types that have been widened until they cover every iteration."""
+        state = initial
+        lasting = {dim for each in initial for dim in _facts(each) if isinstance(dim, dims.Expression)}
+        while True:
+            results = scope.infer(self.body, self.body_types(state))
+            widened = [either(pair, str(self.node)) for pair in zip(state, results[1:], strict=False)]
+            # Joining gives a changing size a new symbol each time, so compare only what else is claimed.
+            before, after = (
+                [
+                    None if isinstance(fact, dims.Expression) and fact not in lasting else fact
+                    for each in types
+                    for fact in _facts(each)
+                ]
+                for types in (state, widened)
+            )
+            if before == after:
+                return results
+            for old, new in zip(state, widened, strict=True):
+                if isinstance(old, SequenceType) and old.items == ():  # Its first items bring their sizes along.
+                    lasting.update(dim for dim in _facts(new) if isinstance(dim, dims.Expression))
+            state = widened
+
+
+def _facts(value_type: ValueType) -> Iterator[object]:
+    """All that a type claims, apart from elements, as a flat series."""
+    yield type(value_type).__name__
+    match value_type:
+        case TensorType(dtype, shape):
+            yield from (str(dtype), "any rank" if shape is None else len(shape), *(shape or ()))
+        case SequenceType(item, items):
+            yield from (items == (), *_facts(item))
+        case OptionalType(inner) | MapType(_, inner):
+            yield from _facts(inner)

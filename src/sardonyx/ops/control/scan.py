@@ -1,0 +1,135 @@
+"""Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from sardonyx.errors import ModelError, ShapeError
+from sardonyx.graph import dims
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dims import Dim
+from sardonyx.graph.dtypes import Array
+from sardonyx.graph.ir import Graph
+from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, normalize_axis
+from sardonyx.ops.control.bodies import check_arity, empty_stacks, stack, stacked_type
+from sardonyx.ops.operator import Operator, RunScope, TypeScope
+from sardonyx.ops.registry import register
+
+
+@register
+class Scan(Operator):
+    """The body takes (*states, *one slice of each scanned input) and gives (*states, *scan outputs)."""
+
+    since = 9
+    body: Graph
+    num_scan_inputs: int
+
+    def validate(self) -> None:
+        given, outputs = len(self.node.inputs) - self.is_outdated, len(self.node.outputs)
+        if not 1 <= self.num_scan_inputs <= given:
+            raise ModelError(f"num_scan_inputs is {self.num_scan_inputs}, but there are {given} inputs")
+        self.state_count = given - self.num_scan_inputs
+        if outputs < self.state_count:
+            raise ModelError(f"it has {self.state_count} states, but {outputs} outputs")
+        check_arity(self.body, "body", given, outputs)
+        directions = "directions" if self.is_outdated else "scan_input_directions"
+        self.input_axes = self._one_each("scan_input_axes", self.num_scan_inputs)
+        self.input_directions = self._one_each(directions, self.num_scan_inputs)
+        self.output_axes = self._one_each("scan_output_axes", outputs - self.state_count)
+        self.output_directions = self._one_each("scan_output_directions", outputs - self.state_count)
+        for direction in (*self.input_directions, *self.output_directions):
+            if direction not in (0, 1):
+                raise ModelError(f"a direction is 0 or 1, not {direction}")
+
+    def _one_each(self, attribute: str, count: int) -> tuple[int, ...]:
+        values: tuple[int, ...] = self.attributes.get(attribute) or (0,) * count
+        if len(values) != count:
+            raise ModelError(f"{attribute} must have {count} entries, but is {list(values)}")
+        return values
+
+    def reference(self, *inputs: Array, scope: RunScope) -> tuple[Array, ...]:
+        count = self.state_count
+        types = [TensorType(each.dtype, each.shape) for each in inputs]
+        length = self._length(types)
+        if length == 0:
+            return (*inputs[:count], *empty_stacks(self.body, self.body_types(types), self.output_axes, scope))
+        series = [
+            np.moveaxis(each, axis, 0)[:: -1 if backwards else 1]
+            for each, axis, backwards in zip(inputs[count:], self.input_axes, self.input_directions, strict=True)
+        ]
+        state, history = inputs[:count], []
+        for step in range(len(series[0])):
+            results = scope.run(self.body, [*state, *(each[step, ...].copy() for each in series)])
+            for old, new in zip(state, results, strict=False):
+                if old.shape != new.shape:
+                    raise ShapeError(f"a state must keep its shape {list(old.shape)}, but becomes {list(new.shape)}")
+            state = tuple(results[:count])
+            history.append(results[count:])
+        columns = zip(zip(*history, strict=True), self.output_axes, self.output_directions, strict=True)
+        return (*state, *(stack(items[:: -1 if backwards else 1], axis) for items, axis, backwards in columns))
+
+    def infer(self, *inputs: TensorType, scope: TypeScope) -> tuple[TensorType, ...]:
+        length, body_types = self._length(inputs), self.body_types(inputs)
+        states = body_types[: self.state_count]
+        try:
+            results = scope.infer(self.body, body_types)
+        except ShapeError:
+            if length != 0:
+                raise
+            return (*states, *[UNKNOWN] * len(self.output_axes))
+        if dims.is_nonnegative(length - 1):  # Only then has the body had to keep the states' shapes.
+            states = list(map(_kept_state, states, results))
+        items = zip(results[self.state_count :], self.output_axes, strict=True)
+        return (*states, *(stacked_type(item, length, axis) for item, axis in items))
+
+    def body_types(self, inputs: Sequence[TensorType]) -> list[TensorType]:
+        slices = map(_without_axis, inputs[self.state_count :], self.input_axes)
+        return [*(each.plain() for each in inputs[: self.state_count]), *slices]
+
+    def _length(self, inputs: Sequence[TensorType]) -> Dim:
+        lengths = [
+            each.dims[normalize_axis(axis, each.rank)]
+            for each, axis in zip(inputs[self.state_count :], self.input_axes, strict=True)
+            if each.shape is not None
+        ]
+        return reduce(lambda left, right: dims.agree(left, right, "the scanned lengths"), lengths or [self.unknown()])
+
+    def upgrade(self, b: Builder, lengths: Value | None, *inputs: Value) -> tuple[Value, ...]:
+        """Scan-8 has a batch axis in front of everything: it is a scan over the batch, of a scan over time."""
+        count, outputs = self.state_count, len(self.node.outputs)
+
+        def over_time(*values: Value) -> list[Value]:
+            attributes: dict[str, Any] = {"body": self.body, "scan_input_directions": self.input_directions}
+            return b.multi("Scan", *values, outputs=outputs, num_scan_inputs=self.num_scan_inputs, **attributes)
+
+        def over_valid_time(length: Value, *values: Value) -> list[Value]:
+            end = b.Unsqueeze(length, [0])
+            results = over_time(*values[:count], *(b.Slice(each, [0], end, [0]) for each in values[count:]))
+            padding = b.size(values[count], 0) - end
+            return [*results[:count], *(b.Pad(each, [0, padding], None, [0]) for each in results[count:])]
+
+        batched, write = (inputs, over_time) if lengths is None else ((lengths, *inputs), over_valid_time)
+        body = b.subgraph([_without_axis(each.tensor, 0) for each in batched], write)
+        return tuple(b.multi("Scan", *batched, outputs=outputs, num_scan_inputs=len(batched), body=body))
+
+
+def _without_axis(tensor: TensorType, axis: int) -> TensorType:
+    if tensor.shape is None:
+        return tensor
+    axis = normalize_axis(axis, tensor.rank)
+    return tensor.with_shape(tensor.dims[:axis] + tensor.dims[axis + 1 :])
+
+
+def _kept_state(initial: TensorType, result: ValueType) -> TensorType:
+    if not isinstance(result, TensorType):
+        raise ShapeError(f"a state must be a tensor, not a {result}")
+    if initial.shape is None or result.shape is None:
+        return initial
+    if initial.rank != result.rank:
+        raise ShapeError(f"a state must keep its shape, but {initial} becomes {result}")
+    pairs = zip(initial.shape, result.shape, strict=True)
+    return initial.with_shape(dims.agree(old, new, "a state's old and new sizes") for old, new in pairs)
