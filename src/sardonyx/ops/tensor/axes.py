@@ -7,12 +7,15 @@ from typing import ClassVar
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
+from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType, normalize_axes
-from sardonyx.ops.kinds import Reshaping, View, Walk
+from sardonyx.graph.types import TensorType, Unknown, normalize_axes, static
+from sardonyx.ops.kinds import View, Walk
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.tensor.parameters import distinct_axes
+from sardonyx.ops.tensor.shapes import Rearrangement
 
 
 @register
@@ -45,26 +48,45 @@ class Transpose(Operator):
 
 
 @register
-class Unsqueeze(Operator):
+class Unsqueeze(Rearrangement):
     since = 13
     promoted: ClassVar = {"axes": 1}
-    moves = slice(1)
 
     def reference(self, data: Array, axes: Array) -> Array:
-        return np.expand_dims(data, tuple(axes.flat))
+        return np.expand_dims(data, distinct_axes(axes.flat, data.ndim + axes.size))
 
     def infer(self, data: TensorType, axes: TensorType) -> TensorType:
-        if axes.constant is None and isinstance(count := axes.size, int):
-            return data.with_shape(self.unknown_shape(data.rank + count))
-        rank = data.rank + len(axes.ints())
-        added = set(normalize_axes(axes.ints(), rank))
-        if len(added) < len(axes.ints()):
-            raise ShapeError(f"axes {list(axes.ints())} repeat")
+        rank = data.rank + static(axes.size)
+        if axes.constant is None:
+            return data.with_shape(self.unknown_shape(rank))
+        added = distinct_axes(axes.ints(), rank)
         kept = iter(data.dims)
         return data.with_shape([1 if axis in added else next(kept) for axis in range(rank)])
 
-    def lower(self, data: TensorType, axes: TensorType) -> Reshaping:
-        return Reshaping()
 
-    def gradient(self, b: Builder, back: Backward, data: Value, axes: Value) -> Value:
-        return b.Reshape(back.grad, b.shape(data), allowzero=1)
+@register
+class Squeeze(Rearrangement):
+    since = 13
+    promoted: ClassVar = {"axes": 1}
+
+    def reference(self, data: Array, axes: Array | None = None) -> Array:
+        return data.squeeze(None if axes is None else _unit_axes(data.shape, axes))
+
+    def infer(self, data: TensorType, axes: TensorType | None = None) -> TensorType:
+        if axes is None:
+            are_ones = [dims.equal(size, 1) for size in data.dims]
+            if None in are_ones:
+                raise Unknown("which axes have length 1")
+            return data.with_shape(size for size, is_one in zip(data.dims, are_ones, strict=True) if not is_one)
+        if axes.constant is None:
+            return data.with_shape(self.unknown_shape(data.rank - static(axes.size)))
+        dropped = _unit_axes(data.dims, axes.constant)
+        return data.with_shape(size for axis, size in enumerate(data.dims) if axis not in dropped)
+
+
+def _unit_axes(shape: dims.Shape, axes: Array) -> tuple[int, ...]:
+    chosen = tuple(set(normalize_axes(axes.reshape(-1).tolist(), len(shape))))
+    for axis in chosen:
+        if dims.equal(shape[axis], 1) is False:
+            raise dims.DimensionClash(f"axis {axis} must have length 1, but has {shape[axis]}", shape[axis])
+    return chosen
