@@ -1,0 +1,32 @@
+"""The `sardonyx` command: argument parsing and display, one file for each command.
+
+A command imports the engine inside its function, so that `--help` answers at once.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from sardonyx.cli import run
+from sardonyx.cli.display import plain
+from sardonyx.errors import Error
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(run.run)
+
+
+@app.callback()
+def _commands() -> None:
+    """Run, train and check ONNX models."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 2, after one line, when a command cannot do its job."""
+    try:
+        app(arguments, prog_name="sardonyx")
+    except (Error, MemoryError, OSError) as error:
+        print(f"error: {plain(' '.join(str(error).split()) or type(error).__name__)}", file=sys.stderr)
+        sys.exit(2)

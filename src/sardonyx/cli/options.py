@@ -1,0 +1,64 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from sardonyx.errors import InputError
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX model, binary or text.")]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input",
+        "-i",
+        metavar="[NAME=]FILE",
+        help="Inputs from .npz, .npy, .pb, .safetensors, .json or an ONNX test-data folder. Repeatable.",
+    ),
+]
+Random = Annotated[bool, Option("--random", help="Generate the inputs that no file gives.")]
+Sizes = Annotated[
+    list[str] | None,
+    Option(
+        "--size",
+        metavar="NAME=SIZE",
+        help="For generated inputs: a symbolic dimension (batch=8) or an input's shape (x=1x3x64x64). Repeatable.",
+    ),
+]
+Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of generated inputs.")]
+Device = Annotated[str, Option(metavar="NAME", help="cpu or reference.")]
+Threads = Annotated[int | None, Option(metavar="N", help="How many threads cpu may use; by default, all cores.")]
+
+
+def gather_feeds(
+    model: Path, inputs: list[str] | None, random: bool, sizes: list[str] | None, seed: int
+) -> dict[str, Any]:
+    """The feeds that the options above describe."""
+    from sardonyx.data.generation import random_feeds
+    from sardonyx.data.reading import read_feeds, required_inputs
+    from sardonyx.graph.load import load
+
+    if sizes and not random:
+        raise InputError("--size is for generated inputs: add --random")
+    loaded = load(model)
+    feeds = read_feeds(loaded.graph, inputs or ())
+    if random:
+        return random_feeds(loaded, parse_sizes(sizes), seed, feeds)
+    if not inputs and (needed := required_inputs(loaded.graph)):
+        listed = ", ".join(f"{name!r} ({declared})" for name, declared in needed.items())
+        raise InputError(f"the model needs {listed}: give --input FILE or --random")
+    return feeds
+
+
+def parse_sizes(sizes: list[str] | None) -> dict[str, int | tuple[int, ...]]:
+    parsed: dict[str, int | tuple[int, ...]] = {}
+    for text in sizes or ():
+        if not (found := re.fullmatch(r"(.+)=(\d+(?:[x,]\d+)*)", text)):
+            raise InputError(f"--size takes NAME=8 or NAME=1x3x64x64, not {text!r}")
+        numbers = tuple(map(int, re.split("[x,]", found[2])))
+        parsed[found[1]] = numbers if len(numbers) > 1 else numbers[0]
+    return parsed

@@ -1,0 +1,46 @@
+"""`sardonyx run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from sardonyx.cli import options
+from sardonyx.cli.display import show, show_table
+
+
+def run(
+    model: options.ModelPath,
+    inputs: options.Inputs = None,
+    random: options.Random = False,
+    sizes: options.Sizes = None,
+    seed: options.Seed = 0,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    outputs: Annotated[
+        list[str] | None,
+        Option("--output", metavar="NAME", help="Compute this value instead of the model's outputs. Repeatable."),
+    ] = None,
+    save: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write the outputs to .npz, .npy, .pb, .safetensors, .json or a folder."),
+    ] = None,
+    explain: Annotated[bool, Option("--explain", help="Print the device's plan first.")] = False,
+) -> None:
+    """Run a model and summarise its outputs."""
+    from sardonyx.data.summary import Summary, summarise
+    from sardonyx.data.writing import write_values
+    from sardonyx.evaluator import Evaluator
+
+    evaluator = Evaluator(model, device, threads)
+    feeds = options.gather_feeds(model, inputs, random, sizes, seed)
+    if explain:
+        show(evaluator.explain(feeds) + "\n")
+    names = outputs or evaluator.output_names
+    results = dict(zip(names, evaluator.run(names, feeds), strict=True))
+    rows = [(name, *summarise(value)) for name, value in results.items()]
+    show_table(("output", *Summary._fields), rows, numeric=("min", "mean", "max"))
+    if save:
+        write_values(save, results)

@@ -1,0 +1,82 @@
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.support.command import run_command
+
+MODEL = """<ir_version: 10, opset_import: ["" : 20]>
+two (float[batch, 3] x, int64[batch] ids) => (float[3, batch] y, int64[batch] z) {
+  inner = Transpose(x)
+  y = Transpose<perm = [0, 1]>(inner)
+  z = Transpose(ids)
+}"""
+X = np.array([[1, 2, np.nan], [4, 5, 6]], np.float32)
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("feeds.npz", x=X, ids=[2**60 + 1, 7])
+    np.save("x.npy", X)
+    path = tmp_path / "modèle un.onnxtxt"
+    path.write_bytes(MODEL.replace("\n", "\r\n").encode("utf-8-sig"))
+    return path
+
+
+def test_summarises_and_saves(model, capsys, device):
+    status, out, _ = run_command(capsys, "run", model, "-i", "feeds.npz", "--device", device, "--save", "out.npz")
+    assert status == 0
+    assert " ".join(out.splitlines()[1].split()) == "y float32[3, 2] 1 3.6 6 1 4 2 5 nan 6 (1 NaN)"
+    assert str(2**60 + 1) in out
+    np.testing.assert_array_equal(np.load("out.npz")["y"], X.T)
+
+
+def test_files_and_generated_inputs_mix(model, capsys):
+    assert "int64[2]" in run_command(capsys, "run", model, "-i", "x=x.npy", "--random").out
+
+
+def test_sizes_chosen_outputs_and_plan(model, capsys):
+    arguments = "--random", "--size", "batch=5", "--output", "inner", "--explain", "--device", "reference"
+    out = run_command(capsys, "run", model, *arguments).out
+    assert "3 steps" in out
+    assert out.splitlines()[-1].startswith("inner   float32[3, 5]")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give --input FILE or --random"),
+        (["-i", "x.npy"], "input 'ids' (int64[batch]) is missing"),
+        (["-i", "absent.npz"], "No such file"),
+        (["-i", "xs=x.npy"], "gives 'xs', which the model lacks; it has 'x'"),
+        (["-i", "feeds.npz", "-i", "x=x.npy"], "given twice"),
+        (["--random", "--size", "bach=2"], "'bach' is no symbolic dimension"),
+        (["--random", "--size", "batch"], "--size takes"),
+        (["--random", "--device", "gpu"], "unknown device 'gpu'"),
+        (["--random", "--save", "out.npy"], "holds one value"),
+    ],
+)
+def test_an_error_is_one_line(model, capsys, arguments, message):
+    status, _, err = run_command(capsys, "run", model, *arguments)
+    assert status == 2
+    assert message in err
+    assert err.count("\n") == 1
+
+
+def test_names_stay_text(model, capsys):
+    proto = onnx.parser.parse_model(MODEL)
+    proto.graph.output[1].name = proto.graph.node[2].output[0] = "[red]\x1b[2J:smile:\n"
+    onnx.save(proto, "named.onnx")
+    assert r"[red]\x1b[2J:smile:\n" in run_command(capsys, "run", "named.onnx", "--random").out
+
+
+def test_help_leaves_the_engine_alone():
+    command = [sys.executable, "-X", "importtime", "-m", "sardonyx", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "run" in result.stdout
+    assert "typer" in imported
+    assert not imported & {"numpy", "onnx", "llvmlite", "sardonyx.evaluator"}

@@ -1,0 +1,19 @@
+"""The `sardonyx` command, run in this process."""
+
+from typing import NamedTuple
+
+import pytest
+
+from sardonyx.cli import main
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def run_command(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([str(each) for each in arguments])
+    return Outcome(stop.value.code, *capsys.readouterr())
