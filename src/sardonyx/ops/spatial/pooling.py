@@ -1,0 +1,223 @@
+"""Pooling: a statistic of each window, or of the whole image."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sardonyx.errors import ModelError, ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dtypes import INT64, Array
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.kinds import Pooling
+from sardonyx.ops.operator import Backward, Operator
+from sardonyx.ops.registry import register
+from sardonyx.ops.spatial.adjoints import Adjoints
+from sardonyx.ops.spatial.geometry import Geometry, Sliding, check_choice, numbers
+
+#: MaxPool's gradient has a few nodes for each tap up to here (3 x 3 x 3), and scatters by index beyond.
+_MOST_UNROLLED = 27
+
+
+class _Pool(Sliding):
+    def validate(self) -> None:
+        super().validate()
+        if not self.kernel_shape:
+            raise ModelError("kernel_shape must have an entry for each spatial axis, but has none")
+
+    def geometry(self, x: TensorType | Array) -> Geometry:
+        return self.over(self.image_shape(TensorType(shape=x.shape))[2:], self.kernel_shape)
+
+    def infer(self, x: TensorType) -> Any:
+        return x.with_shape((*self.image_shape(x)[:2], *self.geometry(x).counts))
+
+    def adjoints(self, b: Builder, x: Value, y: Value) -> Adjoints:
+        return Adjoints(b, self, self.geometry(x.tensor), x, y, b.constant(self.kernel_shape, INT64))
+
+    def each_channel(self, b: Builder, x: Value, convolve: Callable[[Value, Value, int], Value]) -> Value:
+        """`convolve(x, weights, groups)` on each channel alone, with weights of one."""
+        channels = x.dims[1]
+        if isinstance(channels, int) and channels:
+            return convolve(x, b.like(np.ones((channels, 1, *self.kernel_shape)), x), channels)
+        # The number of groups is an attribute, so channels of unknown number join the batch.
+        planes = b.Reshape(x, [b.size(x, 0) * b.size(x, 1), 1, b.shape(x, 2)], allowzero=1)
+        planes = convolve(planes, b.like(np.ones((1, 1, *self.kernel_shape)), x), 1)
+        return b.Reshape(planes, [b.shape(x, 0, 2), b.shape(planes, 2)], allowzero=1)
+
+
+@register
+class MaxPool(_Pool):
+    storage_order: int = 0
+
+    def validate(self) -> None:
+        super().validate()
+        check_choice("storage_order", self.storage_order, (0, 1))
+
+    def reference(self, x: Array) -> Array | tuple[Array, Array]:
+        geometry, wide = self.geometry(x), dtypes.widen(x)
+        patches = geometry.patches(wide, -np.inf if dtypes.is_float(x.dtype) else np.iinfo(x.dtype).min)
+        y = _combine(np.maximum, geometry, patches)
+        result = y.astype(x.dtype, copy=False)
+        return (result, self._indices(geometry, patches, y, x.shape)) if self.wants(1) else result
+
+    def _indices(self, geometry: Geometry, patches: Array, y: Array, shape: tuple[int, ...]) -> Array:
+        """Where each window first has its maximum. The padding never wins, even if it ties."""
+        area = math.prod(shape[2:])
+        places = np.arange(area, dtype=INT64).reshape((1, 1, *shape[2:]), order="F" if self.storage_order else "C")
+        places = geometry.patches(places, -1)
+        indices = np.full(y.shape, -1, INT64)
+        for tap in reversed(list(geometry.taps())):
+            seen, place = patches[:, :, *tap], places[:, :, *tap]
+            np.copyto(indices, place, where=((seen == y) | np.isnan(seen)) & (place >= 0))
+        planes = np.arange(shape[0] * shape[1]).reshape(*shape[:2], *[1] * len(shape[2:]))
+        return np.where(indices < 0, indices, indices + planes * area)
+
+    def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
+        y = super().infer(x)
+        return y, y.with_dtype(INT64)
+
+    def lower(self, x: TensorType) -> Pooling | None:
+        return None if self.wants(1) else Pooling(self.geometry(x).window, "maximum")
+
+    def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
+        """All of a window's gradient goes to the first of its greatest elements."""
+        if math.prod(self.kernel_shape) > _MOST_UNROLLED:
+            _, indices = b.multi("MaxPool", x, outputs=2, **{**self.attributes, "storage_order": 0})
+            zeros, indices, grad = (b.Reshape(each, [-1]) for each in (b.full_like(x, 0), indices, back.grad))
+            spread = b.ScatterElements(zeros, indices, b.Where(indices < 0, 0.0, grad), reduction="add")
+            return b.Reshape(spread, b.shape(x), allowzero=1)
+        adjoints = self.adjoints(b, x, back.output)
+        taps = adjoints.taps(x, math.nan)  # NaN equals nothing, so the padding never wins.
+        winner = b.like(-1, x)
+        for index, tap in reversed(list(enumerate(taps))):
+            winner = b.Where(b.Equal(tap, back.output), float(index), winner)
+        return adjoints.fold([b.Where(b.Equal(winner, float(index)), back.grad, 0.0) for index in range(len(taps))])
+
+
+@register
+class AveragePool(_Pool):
+    count_include_pad: int = 0
+
+    def reference(self, x: Array) -> Array:
+        geometry = self.geometry(x)
+        total = _combine(np.add, geometry, geometry.patches(dtypes.widen(x)))
+        counted = geometry.absorb_padding() if self.count_include_pad else geometry
+        total /= _combine(np.add, counted, counted.patches(np.ones((1, 1, *numbers(counted.sizes)), total.dtype)))
+        return total.astype(x.dtype, copy=False)
+
+    def lower(self, x: TensorType) -> Pooling:
+        return Pooling(self.geometry(x).window, "mean", bool(self.count_include_pad))
+
+    def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
+        adjoints = self.adjoints(b, x, back.output)
+        return self.each_channel(b, back.grad / self._divisor(b, adjoints), adjoints.to_image)
+
+    def _divisor(self, b: Builder, adjoints: Adjoints) -> Value | int:
+        """How many elements each window counts."""
+        x, geometry = adjoints.image, adjoints.geometry
+        counted = geometry.absorb_padding() if self.count_include_pad else geometry
+        if all(
+            slide.before == 0 and (slide.after + slide.overhang == 0 or dims.is_nonnegative(-slide.reach))
+            for slide in counted
+        ):
+            return math.prod(self.kernel_shape)
+        sizes = b.shape(x, 2)
+        if self.count_include_pad:
+            sizes += b.constant(numbers([slide.before + slide.after for slide in geometry]), INT64)
+        ones = b.Expand(b.like(1, x), [1, 1, sizes])
+        counting = Adjoints(b, self, counted, ones, adjoints.windows, adjoints.kernel)
+        return b.Max(self.each_channel(b, ones, counting.to_windows), 1.0)
+
+
+class _Norm(Operator):
+    """The p-norm of some elements. In opset 1, p is a float."""
+
+    since = 2
+    p: float = 2
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.p > 0:
+            raise ModelError(f"p must be positive, but is {self.p}")
+
+    def total(self, b: Builder, powers: Value) -> Value:
+        raise NotImplementedError
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        wide = b.cast(x, dtypes.working(x.dtype))
+        if self.p == 1:
+            return b.cast(self.total(b, b.Abs(wide)), x.dtype)
+        total = self.total(b, wide * wide if self.p == 2 else b.Abs(wide) ** float(self.p))
+        # The root has no derivative at zero. Keeping zeros away from it makes the gradient there zero, not NaN.
+        is_positive = total > 0
+        safe = b.Where(is_positive, total, 1.0)
+        return b.cast(b.Where(is_positive, b.Sqrt(safe) if self.p == 2 else safe ** (1 / self.p), total), x.dtype)
+
+    def upgrade(self, b: Builder, x: Value) -> Value:
+        return (
+            b.op(self.op_type, x, **{**self.attributes, "p": int(self.p)}) if self.p % 1 == 0 else self.decompose(b, x)
+        )
+
+
+@register
+class LpPool(_Norm, _Pool):
+    def total(self, b: Builder, powers: Value) -> Value:
+        geometry = self.geometry(powers.tensor)
+        attributes: dict[str, Any] = {"strides": geometry.strides, "dilations": geometry.dilations}
+        if self.pads_to_same:
+            attributes["auto_pad"] = self.auto_pad
+        else:
+            attributes["pads"] = [*geometry.before, *(slide.after + slide.overhang for slide in geometry)]
+        return self.each_channel(b, powers, lambda x, ones, groups: b.Conv(x, ones, group=groups, **attributes))
+
+
+class _GlobalPool(Operator):
+    reduction: str
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_shape((*x.dims[:2], *(1 for _ in _spatial_axes(x.rank))))
+
+    def total(self, b: Builder, x: Value) -> Value:
+        return b.op(self.reduction, x, _spatial_axes(x.rank), noop_with_empty_axes=1)
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        return self.total(b, x)
+
+
+@register
+class GlobalAveragePool(_GlobalPool):
+    reduction = "ReduceMean"
+
+
+@register
+class GlobalMaxPool(_GlobalPool):
+    reduction = "ReduceMax"
+
+
+@register
+class GlobalLpPool(_GlobalPool, _Norm):
+    reduction = "ReduceSum"
+    decompose = _Norm.decompose
+
+
+def _spatial_axes(rank: int) -> range:
+    if rank < 2:
+        raise ShapeError(f"the input needs a batch and channels, but has rank {rank}")
+    return range(2, rank)
+
+
+def _combine(combine: np.ufunc, geometry: Geometry, patches: Array) -> Array:
+    """Each window's elements, combined."""
+    rank = len(geometry.slides)
+    if math.prod(patches.shape[2:-rank]) > math.prod(patches.shape[-rank:]):
+        return np.asarray(combine.reduce(patches, tuple(range(2, rank + 2))))
+    # NumPy reduces many short runs slowly, so few taps are taken one at a time.
+    first, *others = geometry.taps()
+    result = patches[:, :, *first].copy()
+    for tap in others:
+        combine(result, patches[:, :, *tap], out=result)
+    return result
