@@ -1,0 +1,175 @@
+"""Normalizations of [batch, channel, ...] data, with a scale and a bias for each channel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from sardonyx.errors import ModelError, ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dims import Dim
+from sardonyx.graph.dtypes import Array
+from sardonyx.graph.types import TensorType, type_of
+from sardonyx.ops.linear.shapes import agreed_shape
+from sardonyx.ops.network.layer_normalization import Stashing
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.reduction.rows import moments, widened
+from sardonyx.ops.registry import register
+
+
+def _channels(operator: Operator, x: TensorType, least_rank: int, **parameters: TensorType) -> Dim:
+    """The number of channels, which is also the length of each parameter."""
+    if x.shape is not None and x.rank < least_rank:
+        raise ShapeError(f"the input must have rank {least_rank} or more, but has rank {x.rank}")
+    channels = operator.unknown() if x.shape is None else x.dims[1] if x.rank > 1 else 1
+    for name, parameter in parameters.items():
+        (channels,) = agreed_shape(parameter, (channels,), name)
+    return channels
+
+
+def _per_channel(b: Builder, parameter: Value, x: Value) -> Value:
+    """A vector, in the type of `x` and shaped to run along its second axis."""
+    parameter = b.cast(parameter, x.dtype)
+    return b.Unsqueeze(parameter, range(1, x.rank - 1)) if x.rank > 2 else parameter
+
+
+@register
+class BatchNormalization(Operator):
+    since = 14
+    epsilon: float
+    momentum: float
+    training_mode: int
+
+    def validate(self) -> None:
+        if not self.is_outdated and not self.training_mode and any(self.node.outputs[1:]):
+            raise ModelError("it has running statistics as outputs, but training_mode is off")
+
+    def reference(self, x: Array, *parameters: Array) -> tuple[Array, ...]:
+        self.infer(*map(type_of, (x, *parameters)))  # type: ignore[arg-type]
+        wide = dtypes.widen(x)
+        scale, bias, mean, variance = (dtypes.widen(each).reshape(-1, *(1,) * (x.ndim - 2)) for each in parameters)
+        running: list[Array] = []
+        if self.training_mode:
+            axes = (0, *range(2, x.ndim))
+            count = x.size // max(len(scale), 1)
+            mean = wide.sum(axes, keepdims=True) / count
+            variance = np.square(wide - mean).sum(axes, keepdims=True) / count
+            for old, new in zip(parameters[2:], (mean, variance), strict=True):
+                running.append(
+                    (dtypes.widen(old) * self.momentum + new.ravel() * (1 - self.momentum)).astype(old.dtype)
+                )
+        result = wide - mean
+        result *= scale / np.sqrt(variance + self.epsilon)
+        result += bias
+        return result.astype(x.dtype, copy=False), *running
+
+    def infer(
+        self, x: TensorType, scale: TensorType, bias: TensorType, mean: TensorType, variance: TensorType
+    ) -> tuple[TensorType, ...]:
+        channels = _channels(self, x, 1, scale=scale, bias=bias, mean=mean, variance=variance)
+        return x.plain(), mean.with_shape([channels]), variance.with_shape([channels])
+
+    def decompose(self, b: Builder, x: Value, *parameters: Value) -> Any:
+        if self.training_mode:
+            return self._train(b, x, *parameters)[:3]
+        # Everything but the last line depends on the parameters alone, and folds where those are constant.
+        wide = widened(b, x)
+        scale, bias, mean, variance = (b.cast(each, wide.dtype) for each in parameters)
+        factor = scale / b.Sqrt(variance + self.epsilon)
+        shift = bias - mean * factor
+        return b.cast(wide * _per_channel(b, factor, wide) + _per_channel(b, shift, wide), x.dtype)
+
+    def _train(self, b: Builder, x: Value, scale: Value, bias: Value, *old: Value) -> tuple[Value, ...]:
+        """The result, the new running mean and variance, and the mean and variance of the batch."""
+        wide = widened(b, x)
+        mean, deviation, variance = moments(b, wide, [0, *range(2, x.rank)])
+        factor = _per_channel(b, scale, wide) / b.Sqrt(variance + self.epsilon)
+        result = b.cast(deviation * factor + _per_channel(b, bias, wide), x.dtype)
+        current = [b.Reshape(each, b.shape(scale), allowzero=1) for each in (mean, variance)]
+        running = (
+            b.cast(b.cast(before, wide.dtype) * self.momentum + now * (1 - self.momentum), before.dtype)
+            for before, now in zip(old, current, strict=True)
+        )
+        return result, *running, *(b.cast(each, x.dtype) for each in current)
+
+    def upgrade(self, b: Builder, x: Value, *parameters: Value) -> tuple[Value, ...]:
+        """`is_test`, and later the number of outputs, told the mode. Without `spatial`, each place is a channel."""
+        is_training = not self.attributes.get("is_test", not any(self.node.outputs[1:]))
+        is_flattened = not self.attributes.get("spatial", 1) and parameters[0].tensor.shape is not None
+        is_flattened = is_flattened and parameters[0].rank > 1
+        data, vectors = x, parameters
+        if is_flattened:
+            data, vectors = b.Flatten(x, axis=1), tuple(b.Reshape(each, [-1]) for each in parameters)
+        if is_training and x.tensor.shape is not None:
+            result, *statistics = self._train(b, data, *vectors)
+        else:
+            result, *statistics = b.multi(
+                "BatchNormalization",
+                data,
+                *vectors,
+                outputs=3 if is_training else 1,
+                epsilon=self.epsilon,
+                momentum=self.momentum,
+                training_mode=is_training,
+            )
+            if any(self.node.outputs[1:]):  # In test mode, the statistics that were used are those that were given.
+                statistics = [b.Identity(each) for each in (statistics or vectors[2:]) * 2]
+        if is_flattened:
+            result = b.Reshape(result, b.shape(x), allowzero=1)
+            statistics = [b.Reshape(each, b.shape(parameters[0]), allowzero=1) for each in statistics]
+        return result, *statistics
+
+
+@register
+class InstanceNormalization(Operator):
+    since = 6
+    epsilon: float
+
+    def infer(self, x: TensorType, scale: TensorType, bias: TensorType) -> TensorType:
+        _channels(self, x, 2, scale=scale, bias=bias)
+        return x.plain()
+
+    def decompose(self, b: Builder, x: Value, scale: Value, bias: Value) -> Value:
+        self.infer(x.tensor, scale.tensor, bias.tensor)
+        wide = widened(b, x)
+        _, deviation, variance = moments(b, wide, range(2, x.rank))
+        factor = _per_channel(b, scale, wide) / b.Sqrt(variance + self.epsilon)
+        return b.cast(deviation * factor + _per_channel(b, bias, wide), x.dtype)
+
+
+@register
+class GroupNormalization(Stashing):
+    since = 21
+    num_groups: int
+
+    def validate(self) -> None:
+        super().validate()
+        if self.num_groups < 1:
+            raise ModelError(f"num_groups must be positive, not {self.num_groups}")
+
+    def infer(self, x: TensorType, scale: TensorType, bias: TensorType) -> TensorType:
+        channels = _channels(self, x, 2, scale=scale, bias=bias)
+        if dims.equal(channels % self.num_groups, 0) is False:
+            raise ShapeError(f"{channels} channels do not divide into {self.num_groups} groups")
+        return x.plain()
+
+    def decompose(self, b: Builder, x: Value, scale: Value, bias: Value) -> Value:
+        self.infer(x.tensor, scale.tensor, bias.tensor)
+        wide = b.cast(x, self.precision(x.dtype))
+        # The channel axis is only split, and the parameters likewise, so that all the work has one shape.
+        groups: list[int | Value] = [self.num_groups, b.size(x, 1) / self.num_groups]
+        grouped = b.Reshape(wide, [b.size(x, 0), *groups, b.shape(x, 2)], allowzero=1)
+        scale, bias = (
+            b.Reshape(b.cast(each, wide.dtype), [*groups, *[1] * (x.rank - 2)], allowzero=1) for each in (scale, bias)
+        )
+        _, deviation, variance = moments(b, grouped, range(2, x.rank + 1))
+        result = deviation * b.Reciprocal(b.Sqrt(variance + self.epsilon)) * scale + bias
+        return b.Reshape(b.cast(result, x.dtype), b.shape(x), allowzero=1)
+
+    def upgrade(self, b: Builder, x: Value, *parameters: Value) -> Value:
+        """Opset 18 has a scale and a bias for each group."""
+        groups: list[int | Value] = [self.num_groups, b.size(x, 1) / self.num_groups]
+        repeated = (b.Reshape(b.Expand(b.Unsqueeze(each, [1]), groups), b.size(x, 1)) for each in parameters)
+        return b.GroupNormalization(x, *repeated, num_groups=self.num_groups, epsilon=self.epsilon)

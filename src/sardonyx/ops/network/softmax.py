@@ -1,0 +1,93 @@
+"""Softmax and its relatives."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sardonyx.graph import dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dtypes import Array
+from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.operator import Backward, Operator
+from sardonyx.ops.reduction.rows import widened
+from sardonyx.ops.registry import register
+
+
+class AlongAxis(Operator):
+    since = 13
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        normalize_axis(self.axis, x.rank)
+        return x.plain()
+
+    def upgrade(self, b: Builder, x: Value) -> Value:
+        """Before opset 13, all the axes from `axis` on form one row."""
+        rank = None if x.tensor.shape is None else x.rank
+        if self.axis == -1 or (rank is not None and normalize_axis(self.axis, rank) == rank - 1):
+            return b.op(self.op_type, x, axis=-1)
+        rows = b.op(self.op_type, b.Flatten(x, axis=self.axis), axis=-1)
+        return b.Reshape(rows, b.shape(x), allowzero=1)
+
+    def shifted_array(self, x: Array) -> Array:
+        """A new array in the working type, with each row's largest element at zero."""
+        x = dtypes.widen(x)
+        return np.asarray(x - x.max(normalize_axis(self.axis, x.ndim), keepdims=True, initial=-np.inf))
+
+    def shifted(self, b: Builder, x: Value) -> Value:
+        x = widened(b, x)
+        return x - b.ReduceMax(x, [self.axis])
+
+
+@register
+class Softmax(AlongAxis):
+    def reference(self, x: Array) -> Array:
+        result = self.shifted_array(x)
+        np.exp(result, out=result)
+        result /= result.sum(self.axis, keepdims=True)
+        return result.astype(x.dtype, copy=False)
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        weights = b.Exp(self.shifted(b, x))
+        return b.cast(weights * b.Reciprocal(b.ReduceSum(weights, [self.axis])), x.dtype)
+
+    def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
+        return back.output * (back.grad - b.ReduceSum(back.grad * back.output, [self.axis]))
+
+
+@register
+class LogSoftmax(AlongAxis):
+    """The largest element adds exactly 1 to the sum of exponentials, and would round the others away when they
+    are tiny. So the ones are counted apart, and the logarithm is taken as log1p of the rest."""
+
+    def reference(self, x: Array) -> Array:
+        result = self.shifted_array(x)
+        weights = np.exp(result)
+        ones = np.floor(weights)
+        weights -= ones
+        result -= np.log1p(weights.sum(self.axis, keepdims=True) + (ones.sum(self.axis, keepdims=True) - 1))
+        return result.astype(x.dtype, copy=False)
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        shifted = self.shifted(b, x)
+        weights = b.Exp(shifted)
+        ones = b.Floor(weights)
+        rest = b.ReduceSum(weights - ones, [self.axis]) + (b.ReduceSum(ones, [self.axis]) - 1)
+        total = rest + 1
+        log1p = b.Log(total) + (rest - (total - 1)) / total  # The second term restores what `total` rounded off.
+        return b.cast(shifted - log1p, x.dtype)
+
+    def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
+        return back.grad - b.Exp(back.output) * b.ReduceSum(back.grad, [self.axis])
+
+
+@register
+class Hardmax(AlongAxis):
+    def reference(self, x: Array) -> Array:
+        axis, result = normalize_axis(self.axis, x.ndim), np.zeros(x.shape, x.dtype)
+        if x.size:
+            np.put_along_axis(result, dtypes.widen(x).argmax(axis, keepdims=True), 1, axis)
+        return result
+
+    def gradient(self, b: Builder, back: Backward, x: Value) -> None:
+        return None

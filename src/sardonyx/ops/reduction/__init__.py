@@ -1,0 +1,1 @@
+"""Operators that combine the elements along axes: reductions, rankings and running totals."""

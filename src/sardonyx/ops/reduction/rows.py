@@ -1,0 +1,36 @@
+"""Pieces for decompositions that reduce an axis and broadcast the result back over it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+
+
+def widened(b: Builder, x: Value) -> Value:
+    """`x` in its working type."""
+    return b.cast(x, dtypes.working(x.dtype))
+
+
+def count_along(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """How many elements a reduction over `axes` combines, as a scalar of the type of `x`."""
+    if x.tensor.shape is not None and isinstance(count := dims.product(x.dims[axis] for axis in axes), int):
+        return b.like(count, x)
+    return b.cast(b.ReduceProd(b.Gather(b.shape(x), axes), keepdims=0), x.dtype)
+
+
+def sum_along(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """The sum over `axes`, which are kept with length 1."""
+    return b.ReduceSum(x, axes) if axes else x
+
+
+def mean_along(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return sum_along(b, x, axes) / count_along(b, x, axes)
+
+
+def moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+    """The mean, the deviations from it, and the variance. Two passes keep a large mean from swamping the rest."""
+    mean = mean_along(b, x, axes)
+    deviation = x - mean
+    return mean, deviation, mean_along(b, deviation * deviation, axes)
