@@ -11,14 +11,16 @@ from typing import TYPE_CHECKING, Any
 from sardonyx.errors import Error
 
 if TYPE_CHECKING:
+    from sardonyx.autodiff.grad import grad
     from sardonyx.evaluator import Evaluator
     from sardonyx.ops.operator import Operator
 
-__all__ = ["Error", "Evaluator", "Operator"]
+__all__ = ["Error", "Evaluator", "Operator", "grad"]
 
 _HOMES = {
     "Evaluator": "sardonyx.evaluator",
     "Operator": "sardonyx.ops.operator",
+    "grad": "sardonyx.autodiff.grad",
 }
 
 

@@ -1,1 +1,1 @@
-"""Reverse-mode differentiation of graphs. It emits ordinary nodes."""
+"""Reverse-mode differentiation. It reads ordinary nodes and writes ordinary nodes."""

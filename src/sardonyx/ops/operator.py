@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -183,7 +183,10 @@ class Backward:
     #: The gradient of each output; None where nothing flows back.
     grads: Sequence[Value | None]
     #: For each input, whether its gradient is wanted. Unwanted ones may be built: they are pruned.
+    #: The outer values that subgraphs capture count as further inputs, here and in what the rule returns.
     needed: Sequence[bool]
+    #: `differentiate(outputs, grads, variables)` is the reverse walk over the subgraph that is being built.
+    differentiate: Callable[[Sequence[Value], Sequence[Value | None], Sequence[Value]], list[Value | None]]
 
     @property
     def output(self) -> Value:
