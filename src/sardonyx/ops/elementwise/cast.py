@@ -1,0 +1,120 @@
+"""Operators that change the element type."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+
+from sardonyx.errors import ModelError, ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dtypes import BOOL, STRING, Array, DType
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.elementwise.conversion import ROUND_MODES, bit_width, convert
+from sardonyx.ops.elementwise.family import SIZE_TYPES
+from sardonyx.ops.kinds import Map, Reshaping
+from sardonyx.ops.operator import Backward, Operator
+from sardonyx.ops.registry import register
+
+
+class Conversion(Operator):
+    """What Cast and CastLike share: all but where the target type comes from."""
+
+    saturate: int = 1
+    round_mode: str = "up"
+
+    def validate(self) -> None:
+        if self.round_mode not in ROUND_MODES:
+            raise ModelError(f"round_mode must be one of {ROUND_MODES}, not {self.round_mode!r}")
+
+    def converted(self, x: Array, target: DType) -> Array:
+        return convert(x, target, saturate=bool(self.saturate), round_mode=self.round_mode)
+
+    def converted_type(self, x: TensorType, target: DType | None) -> TensorType:
+        if target is None or x.value is None:
+            return x.with_dtype(target)
+        if not x.is_symbolic:
+            if x.dtype == STRING:  # Parsing may fail, which is for the run to report.
+                return x.with_dtype(target)
+            return TensorType(target, x.shape, self.converted(x.value, target))
+        if target in SIZE_TYPES:
+            return TensorType(target, x.shape, x.value)
+        if target == BOOL and None not in (is_zero := [dims.equal(each, 0) for each in x.elements()]):
+            return TensorType(target, x.shape, ~np.array(is_zero, BOOL).reshape(x.value.shape))
+        return x.with_dtype(target)
+
+    def conversion(self, x: TensorType, target: DType) -> Map | Reshaping | None:
+        if x.element == target:
+            return Reshaping()
+        if any(dtype == STRING or (dtype.itemsize == 1 and dtypes.is_float(dtype)) for dtype in (x.element, target)):
+            return None
+        return Map.of(lambda element: ~element.equals(0) if target == BOOL else element.astype(target), x)
+
+    def gradient(self, b: Builder, back: Backward, x: Value, *_: Value) -> Value | None:
+        if x.tensor.dtype is None:
+            return b.CastLike(back.grad, x)
+        return b.cast(back.grad, x.dtype) if dtypes.is_float(x.dtype) and dtypes.is_float(back.output.dtype) else None
+
+
+@register
+class Cast(Conversion):
+    since = 6
+    to: int
+
+    def validate(self) -> None:
+        super().validate()
+        if self.is_outdated:
+            if str(self.to).upper() not in onnx.TensorProto.DataType.keys():  # noqa: SIM118
+                raise ModelError(f"{self.to!r} is not an ONNX element type")
+            self.to = onnx.TensorProto.DataType.Value(str(self.to).upper())
+        self.target = dtypes.from_code(self.to)
+        if self.target.kind == "c":
+            raise ModelError(f"it cannot cast to {self.target}")
+
+    def upgrade(self, b: Builder, x: Value) -> Value:
+        return b.Cast(x, to=self.to)
+
+    def reference(self, x: Array) -> Array:
+        return self.converted(x, self.target)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return self.converted_type(x, self.target)
+
+    def lower(self, x: TensorType) -> Map | Reshaping | None:
+        return self.conversion(x, self.target)
+
+
+@register
+class CastLike(Conversion):
+    def reference(self, x: Array, like: Array) -> Array:
+        return self.converted(x, like.dtype)
+
+    def infer(self, x: TensorType, like: TensorType) -> TensorType:
+        return self.converted_type(x, like.dtype)
+
+    def lower(self, x: TensorType, like: TensorType) -> Map | Reshaping | None:
+        return self.conversion(x, like.element)
+
+
+@register
+class BitCast(Operator):
+    to: int
+
+    def validate(self) -> None:
+        self.target = dtypes.from_code(self.to)
+        if self.target == STRING:
+            raise ModelError("strings have no bit pattern")
+
+    def check_width(self, source: DType) -> None:
+        if bit_width(source) != bit_width(self.target):
+            raise ShapeError(f"{source} has {bit_width(source)} bits, but {self.target} has {bit_width(self.target)}")
+
+    def reference(self, x: Array) -> Array:
+        self.check_width(x.dtype)
+        # NumPy's booleans must be the bytes 0 and 1.
+        return np.asarray(x.view(np.uint8) != 0) if self.target == BOOL else x.view(self.target)
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.dtype is not None:
+            self.check_width(x.dtype)
+        return x.with_dtype(self.target)
