@@ -12,9 +12,9 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import FLOAT64, Array, DType
-from sardonyx.graph.types import TensorType, type_of
+from sardonyx.graph.types import TensorType
 from sardonyx.ops.kinds import Contraction
-from sardonyx.ops.linear.shapes import check_broadcasts_to, check_rank
+from sardonyx.ops.linear.shapes import check_broadcasts_to, check_inputs, check_rank
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 
@@ -107,7 +107,7 @@ class Gemm(Operator):
         return dtypes.working(dtype) if dtypes.is_float(dtype) or is_whole else FLOAT64
 
     def reference(self, left: Array, right: Array, bias: Array | None = None) -> Array:
-        self.infer(*(None if each is None else type_of(each) for each in (left, right, bias)))  # type: ignore[arg-type]
+        check_inputs(self, left, right, bias)
         dtype, scaling = left.dtype, self._scaling_type(left.dtype)
         left, right = dtypes.widen(left), dtypes.widen(right)
         left = left.mT if self.transA and left.ndim > 1 else left

@@ -5,7 +5,14 @@ from __future__ import annotations
 from sardonyx.errors import ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Shape
-from sardonyx.graph.types import TensorType
+from sardonyx.graph.dtypes import Array
+from sardonyx.graph.types import TensorType, type_of
+from sardonyx.ops.operator import Operator
+
+
+def check_inputs(operator: Operator, *inputs: Array | None) -> None:
+    """Hold arrays to the operator's shape rule, where NumPy would broadcast or index them without complaint."""
+    operator.infer(*(None if each is None else type_of(each) for each in inputs))
 
 
 def check_rank(tensor: TensorType, rank: int, name: str) -> None:

@@ -11,8 +11,8 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType, type_of
-from sardonyx.ops.linear.shapes import agreed_shape
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.linear.shapes import agreed_shape, check_inputs
 from sardonyx.ops.network.layer_normalization import Stashing
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.reduction.rows import moments, widened
@@ -47,7 +47,7 @@ class BatchNormalization(Operator):
             raise ModelError("it has running statistics as outputs, but training_mode is off")
 
     def reference(self, x: Array, *parameters: Array) -> tuple[Array, ...]:
-        self.infer(*map(type_of, (x, *parameters)))  # type: ignore[arg-type]
+        check_inputs(self, x, *parameters)
         wide = dtypes.widen(x)
         scale, bias, mean, variance = (dtypes.widen(each).reshape(-1, *(1,) * (x.ndim - 2)) for each in parameters)
         running: list[Array] = []

@@ -11,7 +11,7 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, Array, DType
 from sardonyx.graph.types import TensorType, normalize_axes, normalize_axis
-from sardonyx.ops.linear.shapes import check_broadcasts_to
+from sardonyx.ops.linear.shapes import check_broadcasts_to, check_inputs
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.reduction.rows import count_along, mean_along, moments, sum_along, widened
 from sardonyx.ops.registry import register
@@ -41,10 +41,8 @@ class OverLastAxes(Stashing):
             return tuple(range(self.axis, 0))
         return tuple(range(normalize_axis(self.axis, x.rank) - x.rank, 0))
 
-    def checked_axes(self, x: Array, scale: Array, bias: Array | None = None) -> tuple[int, ...]:
-        for name, parameter in (("scale", scale), ("bias", bias)):
-            if parameter is not None:
-                check_broadcasts_to(TensorType(parameter.dtype, parameter.shape), x.shape, name)
+    def checked_axes(self, x: Array, *parameters: Array | None) -> tuple[int, ...]:
+        check_inputs(self, x, *parameters)
         return self.axes(TensorType(x.dtype, x.shape))
 
 

@@ -13,6 +13,26 @@ from sardonyx.ops.reduction.rows import widened
 from sardonyx.ops.registry import register
 
 
+def _shifted(x: Array, axis: int) -> Array:
+    """A new array in the working type, with each row's largest element at zero."""
+    x = dtypes.widen(x)
+    return np.asarray(x - x.max(normalize_axis(axis, x.ndim), keepdims=True, initial=-np.inf))
+
+
+def log_softmax(x: Array, axis: int) -> Array:
+    """The logarithm of the softmax, in the working type.
+
+    The largest element adds exactly 1 to the sum of exponentials, and would round the others away when they are
+    tiny. So the ones are counted apart, and the logarithm is taken as log1p of the rest.
+    """
+    result = _shifted(x, axis)
+    weights = np.exp(result)
+    ones = np.floor(weights)
+    weights -= ones
+    result -= np.log1p(weights.sum(axis, keepdims=True) + (ones.sum(axis, keepdims=True) - 1))
+    return result
+
+
 class AlongAxis(Operator):
     since = 13
     axis: int
@@ -29,11 +49,6 @@ class AlongAxis(Operator):
         rows = b.op(self.op_type, b.Flatten(x, axis=self.axis), axis=-1)
         return b.Reshape(rows, b.shape(x), allowzero=1)
 
-    def shifted_array(self, x: Array) -> Array:
-        """A new array in the working type, with each row's largest element at zero."""
-        x = dtypes.widen(x)
-        return np.asarray(x - x.max(normalize_axis(self.axis, x.ndim), keepdims=True, initial=-np.inf))
-
     def shifted(self, b: Builder, x: Value) -> Value:
         x = widened(b, x)
         return x - b.ReduceMax(x, [self.axis])
@@ -42,7 +57,7 @@ class AlongAxis(Operator):
 @register
 class Softmax(AlongAxis):
     def reference(self, x: Array) -> Array:
-        result = self.shifted_array(x)
+        result = _shifted(x, self.axis)
         np.exp(result, out=result)
         result /= result.sum(self.axis, keepdims=True)
         return result.astype(x.dtype, copy=False)
@@ -57,18 +72,11 @@ class Softmax(AlongAxis):
 
 @register
 class LogSoftmax(AlongAxis):
-    """The largest element adds exactly 1 to the sum of exponentials, and would round the others away when they
-    are tiny. So the ones are counted apart, and the logarithm is taken as log1p of the rest."""
-
     def reference(self, x: Array) -> Array:
-        result = self.shifted_array(x)
-        weights = np.exp(result)
-        ones = np.floor(weights)
-        weights -= ones
-        result -= np.log1p(weights.sum(self.axis, keepdims=True) + (ones.sum(self.axis, keepdims=True) - 1))
-        return result.astype(x.dtype, copy=False)
+        return log_softmax(x, self.axis).astype(x.dtype, copy=False)
 
     def decompose(self, b: Builder, x: Value) -> Value:
+        """As in `log_softmax`."""
         shifted = self.shifted(b, x)
         weights = b.Exp(shifted)
         ones = b.Floor(weights)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.types import normalize_axis
 
 
 def widened(b: Builder, x: Value) -> Value:
@@ -34,3 +35,11 @@ def moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Va
     mean = mean_along(b, x, axes)
     deviation = x - mean
     return mean, deviation, mean_along(b, deviation * deviation, axes)
+
+
+def positions(b: Builder, x: Value, axis: int) -> Value:
+    """0, 1, 2... along one axis of `x`, shaped to broadcast against it."""
+    axis = normalize_axis(axis, x.rank)
+    length = x.dims[axis]
+    counted = b.Range(0, length if isinstance(length, int) else b.Gather(b.shape(x), axis), 1)
+    return b.Unsqueeze(counted, range(1, x.rank - axis)) if axis < x.rank - 1 else counted

@@ -1,0 +1,153 @@
+"""Classification losses on [batch, class, ...] scores and integer labels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sardonyx.errors import ModelError, RunError, ShapeError
+from sardonyx.graph import dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dtypes import INT64, Array
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.linear.shapes import agreed_shape, check_inputs
+from sardonyx.ops.network.softmax import log_softmax
+from sardonyx.ops.operator import Backward, Operator
+from sardonyx.ops.reduction.rows import positions, widened
+from sardonyx.ops.registry import register
+
+
+@dataclass(frozen=True)
+class _Targets:
+    """The labels and what follows from them, each with an axis of length 1 in the place of the classes."""
+
+    #: Class 0 stands in for an ignored label.
+    labels: Value
+    ignored: Value | None
+    #: What each sample counts for: its class's weight, or 1; 0 if it is ignored.
+    weights: Value
+
+    def masked(self, x: Value) -> Value:
+        """`x`, with zeros for the ignored samples even where it is infinite."""
+        return x if self.ignored is None else x.builder.Where(self.ignored, 0.0, x)
+
+    def losses(self, log_probabilities: Value) -> Value:
+        """The loss of each sample, before it is weighted."""
+        return self.masked(-log_probabilities.builder.GatherElements(log_probabilities, self.labels, axis=1))
+
+
+class ClassLoss(Operator):
+    ignore_index: int | None
+    reduction: str
+
+    def validate(self) -> None:
+        if self.reduction not in ("none", "sum", "mean"):
+            raise ModelError(f"reduction must be 'none', 'sum' or 'mean', not {self.reduction!r}")
+
+    def infer(
+        self, scores: TensorType, labels: TensorType, weights: TensorType | None = None
+    ) -> tuple[TensorType, ...]:
+        shape = labels.shape
+        if scores.shape is not None:
+            if scores.rank < 2:
+                raise ShapeError(f"the scores must have rank 2 or more, but have rank {scores.rank}")
+            shape = agreed_shape(labels, (scores.dims[0], *scores.dims[2:]), "the labels")
+        if weights is not None:
+            agreed_shape(weights, (self.unknown() if scores.shape is None else scores.dims[1],), "the weights")
+        return scores.with_shape(shape if self.reduction == "none" else ()), scores.plain()
+
+    def loss_array(self, log_probabilities: Array, labels: Array, weights: Array | None) -> Array:
+        check_inputs(self, log_probabilities, labels, weights)
+        counted = np.full(labels.shape, True) if self.ignore_index is None else labels != self.ignore_index
+        batch, *places = np.nonzero(counted)
+        labels, classes = labels[counted], log_probabilities.shape[1]
+        if (outside := labels[(labels < 0) | (labels >= classes)]).size:
+            raise RunError(f"label {outside[0]} is out of range for {classes} classes")
+        losses = -dtypes.widen(log_probabilities[batch, labels, *places])
+        factors = np.ones_like(losses) if weights is None else dtypes.widen(weights)[labels]
+        if self.reduction == "none":
+            result = np.zeros(counted.shape, losses.dtype)
+            result[counted] = losses * factors
+            return result
+        return np.asarray((losses * factors).sum() / (factors.sum() if self.reduction == "mean" else 1))
+
+    def targets(self, b: Builder, scores: Value, labels: Value, weights: Value | None) -> _Targets:
+        labels = b.Unsqueeze(b.cast(labels, INT64), [1])
+        ignored = None if self.ignore_index is None else b.Equal(labels, self.ignore_index)
+        # A gather would count a negative label from the end. Pushed further down, it is refused instead.
+        labels = b.Where(labels < 0, labels - b.size(scores, 1), labels)
+        if ignored is not None:
+            labels = b.Where(ignored, 0, labels)
+        if weights is None:
+            factors = b.Expand(b.constant(1, dtypes.working(scores.dtype)), b.shape(labels))
+        else:
+            factors = b.Gather(widened(b, weights), labels)
+        return _Targets(labels, ignored, factors if ignored is None else b.Where(ignored, 0.0, factors))
+
+    def loss(self, b: Builder, log_probabilities: Value, targets: _Targets) -> Value:
+        losses = targets.losses(log_probabilities) * targets.weights
+        if self.reduction == "none":
+            return b.Squeeze(losses, [1])
+        total = b.ReduceSum(losses, keepdims=0)
+        return total / b.ReduceSum(targets.weights, keepdims=0) if self.reduction == "mean" else total
+
+    def share(self, b: Builder, back: Backward, targets: _Targets) -> Value:
+        """The gradient of each sample's weighted loss."""
+        grad = widened(b, back.grad)
+        if self.reduction == "none":
+            return b.Unsqueeze(grad, [1])
+        return grad / b.ReduceSum(targets.weights, keepdims=0) if self.reduction == "mean" else grad
+
+    def weights_gradient(self, b: Builder, back: Backward, log_probabilities: Value, targets: _Targets) -> Value:
+        losses = targets.losses(log_probabilities)
+        if self.reduction == "mean":  # A weight is in the divisor too.
+            losses = losses - widened(b, back.output)
+        is_label = b.Equal(positions(b, log_probabilities, 1), targets.labels)
+        by_class = b.Where(is_label, targets.masked(losses * self.share(b, back, targets)), 0.0)
+        return b.cast(b.ReduceSum(by_class, [0, *range(2, log_probabilities.rank)], keepdims=0), back.output.dtype)
+
+
+@register
+class NegativeLogLikelihoodLoss(ClassLoss):
+    def reference(self, x: Array, labels: Array, weights: Array | None = None) -> Array:
+        return self.loss_array(x, labels, weights).astype(x.dtype, copy=False)
+
+    def decompose(self, b: Builder, x: Value, labels: Value, weights: Value | None = None) -> Value:
+        return b.cast(self.loss(b, widened(b, x), self.targets(b, x, labels, weights)), x.dtype)
+
+    def gradient(
+        self, b: Builder, back: Backward, x: Value, labels: Value, weights: Value | None = None
+    ) -> tuple[Value | None, ...]:
+        targets = self.targets(b, x, labels, weights)
+        factor = targets.masked(-self.share(b, back, targets) * targets.weights)
+        to_x = b.cast(b.Where(b.Equal(positions(b, x, 1), targets.labels), factor, 0.0), x.dtype)
+        return (to_x,) if weights is None else (to_x, None, self.weights_gradient(b, back, widened(b, x), targets))
+
+
+@register
+class SoftmaxCrossEntropyLoss(ClassLoss):
+    def reference(self, scores: Array, labels: Array, weights: Array | None = None) -> tuple[Array, Array]:
+        log_probabilities = log_softmax(scores, 1)
+        loss = self.loss_array(log_probabilities, labels, weights)
+        return loss.astype(scores.dtype, copy=False), log_probabilities.astype(scores.dtype, copy=False)
+
+    def decompose(self, b: Builder, scores: Value, labels: Value, weights: Value | None = None) -> tuple[Value, Value]:
+        log_probabilities = b.LogSoftmax(widened(b, scores), axis=1)
+        loss = self.loss(b, log_probabilities, self.targets(b, scores, labels, weights))
+        return b.cast(loss, scores.dtype), b.cast(log_probabilities, scores.dtype)
+
+    def gradient(
+        self, b: Builder, back: Backward, scores: Value, labels: Value, weights: Value | None = None
+    ) -> tuple[Value | None, ...]:
+        targets, wide = self.targets(b, scores, labels, weights), widened(b, scores)
+        probabilities = b.Softmax(wide, axis=1)
+        one_hot = b.cast(b.Equal(positions(b, scores, 1), targets.labels), wide.dtype)
+        to_scores = targets.masked((probabilities - one_hot) * (self.share(b, back, targets) * targets.weights))
+        if len(back.grads) > 1 and back.grads[1] is not None:
+            of_logarithms = widened(b, back.grads[1])
+            to_scores = to_scores + (of_logarithms - probabilities * b.ReduceSum(of_logarithms, [1]))
+        to_scores = b.cast(to_scores, scores.dtype)
+        if weights is None:
+            return (to_scores,)
+        return to_scores, None, self.weights_gradient(b, back, b.LogSoftmax(wide, axis=1), targets)

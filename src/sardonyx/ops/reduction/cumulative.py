@@ -1,0 +1,96 @@
+"""Running totals along one axis."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import numpy as np
+
+from sardonyx.errors import ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dtypes import FLOAT64, Array
+from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.linear.shapes import check_inputs
+from sardonyx.ops.operator import Backward, Operator
+from sardonyx.ops.reduction.rows import widened
+from sardonyx.ops.registry import register
+
+
+class Cumulative(Operator):
+    function: ClassVar[np.ufunc]
+    exclusive: int
+    reverse: int
+
+    def reference(self, x: Array, axis: Array) -> Array:
+        check_inputs(self, x, axis)
+        wide = dtypes.widen(x)
+        result = np.full(x.shape, self.function.identity, wide.dtype)
+        source, target = (
+            np.moveaxis(each, axis.item(), -1)[..., :: -1 if self.reverse else 1] for each in (wide, result)
+        )
+        if self.exclusive:
+            source, target = source[..., :-1], target[..., 1:]
+        self.function.accumulate(source, -1, wide.dtype, target)
+        return result.astype(x.dtype, copy=False)
+
+    def infer(self, x: TensorType, axis: TensorType) -> TensorType:
+        if axis.shape is not None and dims.equal(axis.size, 1) is False:
+            raise ShapeError(f"axis must be one number, but is {axis}")
+        if axis.constant is not None:
+            normalize_axis(axis.ints()[0], x.rank)
+        return x.plain()
+
+    def sum_backwards(self, b: Builder, x: Value, axis: Value) -> Value:
+        """For each input position, the sum of `x` over the outputs that it went into."""
+        return b.CumSum(x, axis, exclusive=self.exclusive, reverse=not self.reverse)
+
+
+@register
+class CumSum(Cumulative):
+    function = np.add
+
+    def gradient(self, b: Builder, back: Backward, x: Value, axis: Value) -> Value:
+        return self.sum_backwards(b, back.grad, axis)
+
+
+@register
+class CumProd(Cumulative):
+    function = np.multiply
+
+    def gradient(self, b: Builder, back: Backward, x: Value, axis: Value) -> Value:
+        # An element is divided out of the products that it went into. The first zero cannot be, so its products
+        # are computed again without it; later zeros only went into products that the first one keeps at zero.
+        is_zero = b.Equal(x, 0.0)
+        is_first_zero = is_zero & (b.CumSum(b.cast(is_zero, dtypes.INT64), axis, reverse=self.reverse) < 2)
+        without = b.CumProd(b.Where(is_first_zero, 1.0, x), axis, exclusive=self.exclusive, reverse=self.reverse)
+        divided = self.sum_backwards(b, back.grad * back.output, axis) / b.Where(is_zero, 1.0, x)
+        return b.Where(is_first_zero, self.sum_backwards(b, back.grad * without, axis), divided)
+
+
+@register
+class LogCumSumExp(Operator):
+    axis: int
+
+    def reference(self, x: Array) -> Array:
+        # In float32, a long run of small terms would each be rounded away.
+        return np.logaddexp.accumulate(x.astype(FLOAT64), normalize_axis(self.axis, x.ndim)).astype(x.dtype)
+
+    def infer(self, x: TensorType) -> TensorType:
+        normalize_axis(self.axis, x.rank)
+        return x.plain()
+
+    def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
+        """The sum of grad[j] * exp(x[i] - y[j]) over j >= i, taken in logarithms for each sign of `grad`."""
+        grad, wide, result = (widened(b, each) for each in (back.grad, x, back.output))
+        # A prefix of minus infinities has no weight to share out.
+        result = b.Where(b.Equal(result, -np.inf), np.inf, result)
+
+        def flipped(value: Value) -> Value:
+            return b.Slice(value, [-1], [np.iinfo(np.int64).min], [self.axis], [-1])
+
+        def total(part: Value) -> Value:
+            terms = b.Log(part + float(np.finfo(part.dtype).tiny)) - result
+            return b.Exp(wide + flipped(b.LogCumSumExp(flipped(terms), axis=self.axis)))
+
+        return b.cast(total(b.Where(grad < 0, 0.0, grad)) - total(b.Where(grad < 0, -grad, 0.0)), x.dtype)
