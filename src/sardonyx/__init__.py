@@ -12,14 +12,16 @@ from sardonyx.errors import Error
 
 if TYPE_CHECKING:
     from sardonyx.autodiff.grad import grad
+    from sardonyx.comparison.search import compare
     from sardonyx.evaluator import Evaluator
     from sardonyx.ops.operator import Operator
 
-__all__ = ["Error", "Evaluator", "Operator", "grad"]
+__all__ = ["Error", "Evaluator", "Operator", "compare", "grad"]
 
 _HOMES = {
     "Evaluator": "sardonyx.evaluator",
     "Operator": "sardonyx.ops.operator",
+    "compare": "sardonyx.comparison.search",
     "grad": "sardonyx.autodiff.grad",
 }
 

@@ -1,0 +1,1 @@
+"""Finds where two engines, or two models, disagree, and whose fault it is."""

@@ -1,0 +1,115 @@
+"""Anything that runs ONNX models, behind one interface. Other projects' engines are compared, never relied on."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from sardonyx import devices
+from sardonyx.errors import InputError, RunError, UnsupportedError
+from sardonyx.evaluator import Evaluator
+from sardonyx.graph.dtypes import STRING
+from sardonyx.ops.operator import Operator
+
+Feeds: TypeAlias = Mapping[str, Any]
+Runner: TypeAlias = Callable[[Feeds], Iterable[Any]]
+#: A name, an `Engine`, or a backend in the sense of `onnx.backend`.
+EngineLike: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Engine:
+    """`load(model)` returns a function from the feeds, by name, to the outputs, in order."""
+
+    name: str
+    load: Callable[[onnx.ModelProto], Runner]
+
+    def run(self, model: onnx.ModelProto, feeds: Feeds) -> list[Any]:
+        """Raises `UnsupportedError` if the engine declines the model, and `RunError` if it accepts it and fails."""
+        runner = None
+        try:
+            runner = self.load(model)
+            # Copies, so that an engine which writes to its inputs cannot change what the next one sees.
+            results = [_plain(each) for each in runner({name: _plain(value) for name, value in feeds.items()})]
+        except Exception as error:
+            reason = " ".join(str(error).split()) or type(error).__name__
+            if runner is None or isinstance(error, NotImplementedError):
+                raise UnsupportedError(f"{self.name} cannot run the model: {reason}") from error
+            raise RunError(f"{self.name} fails: {reason}") from error
+        if len(results) != len(model.graph.output):
+            raise RunError(f"{self.name} gives {len(results)} outputs for a model with {len(model.graph.output)}")
+        return results
+
+
+def open_engine(engine: EngineLike, threads: int | None = None, new_ops: Iterable[type[Operator]] = ()) -> Engine:
+    """The engine for a device's name, "onnxruntime", "onnx.reference", a backend, or a backend's import path.
+
+    `new_ops` apply to Sardonyx's devices.
+    """
+    if isinstance(engine, Engine):
+        return engine
+    if not isinstance(engine, str):
+        return _backend(engine, getattr(engine, "__name__", type(engine).__name__))
+    if engine in devices.NAMES:
+        return Engine(engine, partial(_load_device, engine, threads, tuple(new_ops)))
+    if engine == "onnx.reference":
+        evaluator = importlib.import_module(engine).ReferenceEvaluator
+        return Engine(engine, lambda model: partial(evaluator(model).run, None))
+    if engine == "onnxruntime":
+        try:
+            return Engine(engine, partial(_load_onnxruntime, importlib.import_module(engine), threads))
+        except ImportError as error:
+            raise UnsupportedError("this engine needs an extra: pip install 'sardonyx[onnxruntime]'") from error
+    try:
+        backend = pkgutil.resolve_name(engine)
+    except (ImportError, AttributeError, ValueError) as error:
+        known = ", ".join(map(repr, (*devices.NAMES, "onnxruntime", "onnx.reference")))
+        raise InputError(f"unknown engine {engine!r}: use {known} or a backend's import path ({error})") from error
+    return _backend(backend, engine)
+
+
+def _load_device(name: str, threads: int | None, new_ops: Iterable[type[Operator]], model: onnx.ModelProto) -> Runner:
+    return partial(Evaluator(model, name, threads, new_ops=new_ops).run, None)
+
+
+def _load_onnxruntime(runtime: Any, threads: int | None, model: onnx.ModelProto) -> Runner:
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads or 0
+    session = runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return partial(session.run, None)
+
+
+def _backend(backend: Any, name: str) -> Engine:
+    if not callable(getattr(backend, "prepare", None)):
+        raise InputError(f"{name} is not an onnx.backend backend: it has no prepare(model)")
+
+    def load(model: onnx.ModelProto) -> Runner:
+        prepared = backend.prepare(model)
+
+        def run(feeds: Feeds) -> Iterable[Any]:
+            results = prepared.run([feeds[each.name] for each in model.graph.input if each.name in feeds])
+            if isinstance(results, Mapping):
+                return [results[each.name] for each in model.graph.output]
+            return [results] if isinstance(results, np.ndarray) else list(results)
+
+        return run
+
+    return Engine(name, load)
+
+
+def _plain(value: Any) -> Any:
+    """A copy of `value` in the form that Sardonyx uses."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, dict):
+        return value
+    array = np.asarray(value)
+    return array.astype(STRING if array.dtype.kind in "UT" else array.dtype, order="C")

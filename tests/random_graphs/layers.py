@@ -1,0 +1,169 @@
+"""Steps that make the layers of networks: products, attention, convolution and pooling."""
+
+import math
+
+import numpy as np
+
+from tests.random_graphs.arithmetic import activate, batch_normalize
+from tests.random_graphs.draft import BOOL, FLOAT, broadcast, derive, product, require, runs
+from tests.random_graphs.movement import permute
+
+MOST_MULTIPLICATIONS = 50_000_000
+
+
+def weights(g, dtype, shape, terms):
+    """Scaled so that a sum of `terms` products keeps its magnitude."""
+    return g.leaf(dtype, shape, 1 / math.sqrt(max(runs(terms))), constant=0.75)
+
+
+def epilogue(g, y):
+    for _ in range(g.between(0, 3)):
+        y = activate(g, y) if g.chance(0.4) else g.combine(g.pick(("Add", "Add", "Mul", "Sub")), y, g.partner(y))
+
+
+def multiply(g, left, right):
+    rows, columns = left.shape[-2:-1], right.shape[-1:] if right.rank > 1 else ()
+    shape = (*broadcast(left.shape[:-2], right.shape[:-2]), *rows, *columns)
+    require(max(runs(product([*shape, left.shape[-1]]))) <= MOST_MULTIPLICATIONS)
+    return g.add("MatMul", [left, right], shape)
+
+
+def swap_last(g, x):
+    return permute(g, x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def matrix_product(g):
+    x = g.operand("f", least_rank=1)
+    terms = x.shape[-1]
+    batch = [g.pick((1, dim)) for dim in x.shape[g.between(0, x.rank) : -2]] if g.chance(0.3) else []
+    fitting = [each for each in g.tensors if each.dtype == x.dtype and each.rank > 1 and terms in each.shape[-2:]]
+    if fitting and g.chance(0.3):
+        other = g.pick(fitting)
+        y = multiply(g, x, other if other.shape[-2] == terms else swap_last(g, other))
+    elif x.rank > 1 and g.chance(0.15):
+        y = multiply(g, weights(g, x.dtype, [*batch, g.dim(), x.shape[-2]], x.shape[-2]), x)
+    else:
+        y = multiply(g, x, weights(g, x.dtype, [*batch, terms, g.dim()] if g.chance(0.9) else [terms], terms))
+    epilogue(g, y)
+
+
+def gemm(g):
+    x = g.operand("f", rank=2)
+    flip_x, flip_weights = g.chance(0.3), g.chance(0.5)
+    (rows, terms), columns = x.shape[:: -1 if flip_x else 1], g.size()
+    matrix = weights(g, x.dtype, (terms, columns)[:: -1 if flip_weights else 1], terms)
+    bias = g.leaf(x.dtype, g.pick(([columns], [columns], [], [rows, 1], [rows, columns]))) if g.chance(0.7) else None
+    factors = {"alpha": g.pick((1.0, 1.0, 0.5)), "beta": g.pick((1.0, 1.0, -2.0))}
+    epilogue(g, g.add("Gemm", [x, matrix, bias], [rows, columns], transA=flip_x, transB=flip_weights, **factors))
+
+
+def attention(g):
+    x = g.operand("f", rank=3)
+    source = x if g.chance(0.7) else g.input(x.dtype, [x.shape[0], g.dim(), g.size()])
+    heads, width = g.between(1, 4), g.pick((3, 4, 8, 16, 20, 32, 64) if g.is_large else (1, 3, 4, 8))
+
+    def project(tensor, order):
+        y = multiply(g, tensor, weights(g, x.dtype, [tensor.shape[2], heads * width], tensor.shape[2]))
+        y = g.combine("Add", y, g.leaf(x.dtype, [heads * width], constant=1)) if g.chance(0.5) else y
+        return permute(g, g.add("Reshape", [y, g.ints([0, 0, heads, width])], [*y.shape[:2], heads, width]), order)
+
+    query = project(x, [0, 2, 1, 3])
+    key = project(source, [0, 2, 3, 1]) if g.chance(0.5) else swap_last(g, project(source, [0, 2, 1, 3]))
+    if g.chance(0.3):
+        scores = multiply(g, *(g.combine("Mul", each, g.constant(width**-0.25, x.dtype)) for each in (query, key)))
+    else:
+        scores = g.combine("Div", multiply(g, query, key), g.constant(width**0.5, x.dtype))
+    shares = g.add("Softmax", [masked(g, scores) if g.chance(0.7) else scores], axis=-1)
+    merged = permute(g, multiply(g, shares, project(source, [0, 2, 1, 3])), [0, 2, 1, 3])
+    g.add("Reshape", [merged, g.ints([0, 0, -1])], [*x.shape[:2], heads * width])
+
+
+def masked(g, scores):
+    """Some rows are masked entirely."""
+    shape = [g.pick((1, scores.shape[0])), 1, g.pick((1, scores.shape[2])), scores.shape[3]]
+    low = g.pick((-np.inf, -np.inf, np.finfo(np.float32).min, -10000))
+    if g.chance(0.4):
+        return g.combine("Where", g.leaf(BOOL, shape), scores, g.constant(low, scores.dtype), dtype=scores.dtype)
+
+    def draw(sizes):
+        return np.where(g.random.random(sizes) < 0.7, 0, low).astype(scores.dtype)
+
+    return g.combine("Add", scores, g.input(scores.dtype, shape, draw))
+
+
+def image(g):
+    """A float32 value of one to three spatial axes, with a static count of channels."""
+    rank = g.pick((3, 3, 4, 4, 4, 4, 4, 5))
+    fitting = [
+        each for each in g.tensors if each.dtype == FLOAT and each.rank in (3, 4) and isinstance(each.shape[1], int)
+    ]
+    if fitting and g.chance(0.7):
+        return fitting[-1]
+    spatial = [g.dim() if g.chance(0.3) else g.between(3, 30 if g.is_large else 12) for _ in range(rank - 2)]
+    return g.input(FLOAT, [g.pick((1, 1, 2, *g.symbols)), g.pick((g.size(), 4, 6, 8, 16)), *spatial])
+
+
+def window(g, x, dilated=True):
+    """The attributes of a sliding window, and for each axis its span, its stride and its padding."""
+    count, shared = x.rank - 2, g.pick((1, 3, 3, None, None))
+    kernel = [shared or g.pick((1, 2, 3, 4, 5, 7)) for _ in range(count)]
+    strides = [g.pick((1, 1, 1, 2, 2, 3))] * count if shared else [g.between(1, 3) for _ in kernel]
+    dilations = [g.pick((1, 1, 1, 1, 1, 2, 3)) if dilated else 1 for _ in kernel]
+    pads = [size // 2 for size in kernel] * 2 if g.chance(0.5) else [g.between(0, size - 1) for size in kernel * 2]
+    axes = [((kernel[i] - 1) * dilations[i] + 1, strides[i], pads[i] + pads[i + count]) for i in range(count)]
+    return {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}, axes
+
+
+def slide(x, axes):
+    return [
+        derive(lambda size, span, stride, padding: (size + padding - span) // stride + 1, dim, *axis)
+        for dim, axis in zip(x.shape[2:], axes, strict=True)
+    ]
+
+
+def convolution(g):
+    x = image(g)
+    attributes, axes = window(g, x)
+    channels, kernel = x.shape[1], attributes["kernel_shape"]
+    groups = g.pick((1, 1, channels, g.pick([each for each in range(1, 9) if channels % each == 0])))
+    share, outputs = channels // groups, groups * (g.size() if groups == 1 else g.pick((1, 1, 1, 2, 3, 8)))
+    if g.chance(0.25):
+        name, filter_shape = "ConvTranspose", [channels, outputs // groups, *kernel]
+        attributes["output_padding"] = extra = [g.between(0, stride - 1) for stride in attributes["strides"]]
+        spatial = [
+            derive(lambda size, more, span, stride, padding: (size - 1) * stride + span - padding + more, *pair, *axis)
+            for *pair, axis in zip(x.shape[2:], extra, axes, strict=True)
+        ]
+    else:
+        name, filter_shape, spatial = "Conv", [outputs, share, *kernel], slide(x, axes)
+    shape, terms = [x.shape[0], outputs, *spatial], share * math.prod(kernel)
+    require(max(runs(product([*shape, terms]))) <= MOST_MULTIPLICATIONS)
+
+    def draw(sizes):  # Always finite: whether padding is multiplied by a weight is not specified.
+        return g.elements(FLOAT, sizes, terms**-0.5)
+
+    filters = g.constant(draw(filter_shape)) if g.chance(0.85) else g.input(FLOAT, filter_shape, draw)
+    bias = g.leaf(FLOAT, [outputs], constant=0.9) if g.chance(0.7) else None
+    y = g.add(name, [x, filters, bias], shape, group=groups, **attributes)
+    epilogue(g, batch_normalize(g, y) if g.chance(0.2) else y)
+
+
+def pooling(g):
+    x = image(g)
+    if g.chance(0.2):
+        g.add(g.pick(("GlobalAveragePool", "GlobalMaxPool")), [x], [*x.shape[:2], *[1] * (x.rank - 2)])
+        return
+    attributes, axes = window(g, x, dilated=all(min(runs(dim)) > 6 for dim in x.shape[2:]))  # No window is all padding.
+    name, more = g.pick((("MaxPool", {}), ("AveragePool", {"count_include_pad": g.between(0, 1)})))
+    g.add(name, [x], [*x.shape[:2], *slide(x, axes)], **attributes, **more)
+
+
+def upsample(g):
+    x = image(g)
+    factor = g.between(2, 3)
+    shape = [*x.shape[:2], *(derive(lambda size: size * factor, dim) for dim in x.shape[2:])]
+    g.add("Resize", [x, None, g.constant([1, 1, *[factor] * (x.rank - 2)], FLOAT)], shape, mode="nearest")
+
+
+#: Each step with its weight.
+STEPS = {matrix_product: 8, gemm: 2, attention: 2, convolution: 7, pooling: 3, upsample: 0.5}
