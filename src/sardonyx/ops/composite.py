@@ -1,0 +1,92 @@
+"""Large operators that check their inputs against named sizes, and are then built from smaller ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sardonyx.errors import ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dims import Dim, Shape
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.operator import Operator
+
+
+class Composite(Operator):
+    """An operator whose `build` may trust its inputs: they passed `infer`, and narrow floats are widened.
+
+    The results are rounded once, to the types that `infer` gives or, without that rule, to the first input's.
+    """
+
+    def build(self, *builder_and_inputs: Any, **context: Any) -> Any:
+        """`build(b, *inputs)` makes the outputs, with None for any that is not wanted."""
+        raise NotImplementedError
+
+    def decompose(self, b: Builder, *inputs: Value | None) -> tuple[Value | None, ...]:
+        given = [None if each is None else each.tensor for each in inputs]
+        promised = self.results(self.infer(*given) if self.has("infer") else given[0])
+        results = self.results(self.build(b, *(None if each is None else _widen(b, each) for each in inputs)))
+        return tuple(
+            result if result is None or wanted.dtype is None else b.cast(result, wanted.dtype)
+            for result, wanted in zip(results, promised, strict=True)
+        )
+
+
+def _widen(b: Builder, value: Value) -> Value:
+    return value if value.tensor.dtype is None else b.cast(value, dtypes.working(value.dtype))
+
+
+class Sizes:
+    """The sizes that the inputs of one node share, by name. An axis is given by such a name, or by its size.
+
+    An input that is absent or of unknown rank says nothing, and a size that nothing gave is unknown.
+    """
+
+    def __init__(self, operator: Operator) -> None:
+        self._operator = operator
+        self._known: dict[str, Dim] = {}
+
+    def __getitem__(self, axis: str | Dim) -> Dim:
+        if not isinstance(axis, str):
+            return axis
+        if axis not in self._known:
+            self._known[axis] = self._operator.unknown()
+        return self._known[axis]
+
+    def __setitem__(self, name: str, size: Dim) -> None:
+        self._known[name] = dims.agree(self._known.get(name, size), size, f"all values of {name}")
+
+    def shape(self, *axes: str | Dim) -> Shape:
+        return tuple(self[axis] for axis in axes)
+
+    def match(self, name: str, tensor: TensorType | None, *axes: str | Dim) -> None:
+        """Require that the input `name` has these axes, and learn their sizes from it."""
+        if tensor is None or tensor.shape is None:
+            return
+        if tensor.rank != len(axes):
+            raise ShapeError(f"{name} must have the shape [{', '.join(map(str, axes))}], but is {tensor}")
+        for index, (axis, size) in enumerate(zip(axes, tensor.shape, strict=True)):
+            if isinstance(axis, str):
+                self._known[axis] = dims.agree(size, self._known.get(axis, size), f"axis {index} of {name} and {axis}")
+            else:
+                dims.agree(size, axis, f"axis {index} of {name} and the size that it needs")
+
+    def match_broadcast(self, name: str, tensor: TensorType | None, *axes: str | Dim) -> None:
+        """Require that the input `name` broadcasts to these axes."""
+        if tensor is None or tensor.shape is None:
+            return
+        shape = self.shape(*axes)
+        pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+        if tensor.rank > len(shape) or any(dims.equal(a, b) is False and dims.equal(a, 1) is False for a, b in pairs):
+            raise ShapeError(f"{name} must broadcast to [{', '.join(map(str, shape))}], but is {tensor}")
+
+    def divide(self, whole: str, parts: str | Dim) -> Dim:
+        """The size of each of so many equal parts."""
+        size, count = self[whole], self[parts]
+        if dims.at_most(count, 0) or dims.equal(size % count, 0) is False:
+            raise ShapeError(f"{whole} is {size}, which is no multiple of {count}")
+        return size // count
+
+
+def rank_of(tensor: TensorType | None) -> int | None:
+    return None if tensor is None or tensor.shape is None else tensor.rank

@@ -1,0 +1,242 @@
+"""The attention and the rotary embedding of optimized decoder models such as Llama, Qwen, Phi and Gemma."""
+
+from __future__ import annotations
+
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+from sardonyx.errors import ModelError, RunError, ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.attention.heads import (
+    merge_heads,
+    per_batch,
+    positions,
+    require_positive,
+    require_together,
+    reshape,
+    split_heads,
+)
+from sardonyx.ops.attention.rotary import Rotation, check_pairs, rotate
+from sardonyx.ops.attention.scores import Scores, pad_keys
+from sardonyx.ops.composite import Sizes, rank_of
+from sardonyx.ops.contrib.base import Contrib
+from sardonyx.ops.registry import register
+
+T = TypeVar("T", TensorType, Value)
+
+
+@register
+class RotaryEmbedding(Contrib, Rotation):
+    """`position_ids` has a position for each token, or is a single number: that of the first token."""
+
+    input_names = ("input", "position_ids", "cos_cache", "sin_cache")
+    integer_inputs = ("position_ids",)
+    output_names = ("output",)
+    fixed_attributes: ClassVar = {"is_packed_batching": 0, "scale": 1.0}
+
+    def validate(self) -> None:
+        super().validate()
+        if self.rotary_embedding_dim and not self.num_heads:
+            raise ModelError("rotary_embedding_dim needs num_heads")
+
+    def infer(self, x: TensorType, position_ids: TensorType, cos: TensorType, sin: TensorType) -> TensorType:
+        sizes = Sizes(self)
+        sizes.match("cos_cache", cos, "positions", "pairs")
+        sizes.match("sin_cache", sin, "positions", "pairs")
+        self.match_input(sizes, x)
+        sizes.match_broadcast("position_ids", position_ids, *([1] if rank_of(position_ids) == 1 else _TOKENS))
+        return x.plain()
+
+    def build(self, b: Builder, x: Value, position_ids: Value, cos: Value, sin: Value) -> Value:
+        if position_ids.rank < 2:
+            position_ids = b.Unsqueeze(b.cast(position_ids, dtypes.INT64) + positions(b, b.size(x, -2)), [0])
+        return self.turn(b, x, b.Gather(cos, position_ids), b.Gather(sin, position_ids))
+
+
+_TOKENS = ("batch", "sequence")
+
+
+class _Inputs(NamedTuple, Generic[T]):
+    query: T
+    key: T | None
+    value: T | None
+    past_key: T | None
+    past_value: T | None
+    seqlens_k: T
+    total_sequence_length: T
+    cos_cache: T | None = None
+    sin_cache: T | None = None
+    position_ids: T | None = None
+    attention_bias: T | None = None
+    head_sink: T | None = None
+    k_scale: T | None = None
+    v_scale: T | None = None
+    q_norm_weight: T | None = None
+    k_norm_weight: T | None = None
+    query_seqlens: T | None = None
+
+
+@register
+class GroupQueryAttention(Contrib):
+    """Attention over a cache that each entry of the batch fills to its own length, `seqlens_k` + 1.
+
+    The cache is either as long as the past, and grows to `total_sequence_length`, or a longer buffer that keeps
+    its size. Its unused rows come out as zeros. Without `key` and `value`, `query` holds all three side by side.
+    """
+
+    input_names = _Inputs._fields
+    optional_inputs = (*input_names[1:5], *input_names[7:])
+    unsupported_inputs = ("k_scale", "v_scale")
+    integer_inputs = ("seqlens_k", "total_sequence_length", "position_ids", "query_seqlens")
+    output_names = ("output", "present_key", "present_value", "output_qk")
+    fixed_attributes: ClassVar = {
+        "k_quant_type": "NONE",
+        "v_quant_type": "NONE",
+        "kv_cache_bit_width": 0,
+        "sliding_window_cache": 0,
+        "qk_output": 0,
+    }
+    num_heads: int
+    kv_num_heads: int
+    scale: float = 0.0
+    softcap: float = 0.0
+    causal: int = 1
+    local_window_size: int = -1
+    smooth_softmax: int = -1
+    do_rotary: int = 0
+    rotary_interleaved: int = 0
+    qk_norm_epsilon: float = 9.999999974752427e-07  # 1e-6 as float32.
+    q_norm_epsilon: float | None = None
+    k_norm_epsilon: float | None = None
+
+    def validate(self) -> None:
+        super().validate()
+        require_positive(self, "num_heads", "kv_num_heads")
+        if self.num_heads % self.kv_num_heads:
+            raise ModelError(f"{self.num_heads} heads cannot share {self.kv_num_heads} key heads evenly")
+        if self.local_window_size != -1 and (self.local_window_size <= 0 or not self.causal):
+            raise ModelError(f"local_window_size is {self.local_window_size}: it must be -1, or positive and causal")
+        if self.wants(3):
+            raise self.refusal("the output 'output_qk'")
+
+    def match_inputs(self, given: _Inputs[TensorType]) -> Sizes:
+        require_together(key=given.key, value=given.value)
+        require_together(past_key=given.past_key, past_value=given.past_value)
+        require_together(q_norm_weight=given.q_norm_weight, k_norm_weight=given.k_norm_weight)
+        sizes, groups = Sizes(self), self.kv_num_heads
+        sizes.match("query", given.query, *_TOKENS, "width")
+        sizes["head size"] = sizes.divide("width", self.num_heads + (2 * groups if given.key is None else 0))
+        for name in ("key", "value"):
+            sizes.match(name, getattr(given, name), *_TOKENS, groups * sizes["head size"])
+            sizes.match(f"past_{name}", getattr(given, f"past_{name}"), "batch", groups, "past", "head size")
+        for name in ("q_norm_weight", "k_norm_weight"):
+            sizes.match(name, getattr(given, name), "head size")
+        # Only the sizes of these are fixed: files give them with and without further axes of length 1.
+        for name, size in (("seqlens_k", "batch"), ("query_seqlens", "batch"), ("total_sequence_length", 1)):
+            if rank_of(counts := getattr(given, name)) is not None:
+                sizes.match(name, counts.with_shape([counts.size]), size)
+        sizes.match("head_sink", given.head_sink, self.num_heads)
+        if self.do_rotary:
+            if given.cos_cache is None or given.sin_cache is None:
+                raise ModelError("do_rotary needs cos_cache and sin_cache")
+            sizes.match("cos_cache", given.cos_cache, "positions", "pairs")
+            sizes.match("sin_cache", given.sin_cache, "positions", "pairs")
+            sizes.match("position_ids", given.position_ids, *_TOKENS)
+            check_pairs(sizes)
+        return sizes
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        given = _Inputs(*inputs)
+        sizes, total = self.match_inputs(given), given.total_sequence_length
+        rows = self.unknown() if total.value is None else total.elements()[0]
+        if dims.at_most(sizes["sequence"], rows) is False:
+            raise ShapeError(f"total_sequence_length is {rows}, but this step alone has {sizes['sequence']} tokens")
+        sizes.match_broadcast("attention_bias", given.attention_bias, "batch", self.num_heads, "sequence", rows)
+        if given.past_key is not None:
+            rows = dims.maximum(rows, sizes["past"])
+        present = given.query.with_shape(sizes.shape("batch", self.kv_num_heads, rows, "head size"))
+        output = given.query.with_shape(sizes.shape(*_TOKENS, self.num_heads * sizes["head size"]))
+        return output, present, present
+
+    def build(self, b: Builder, *inputs: Value) -> tuple[Value, ...]:
+        given = _Inputs(*inputs)
+        query, key, value = self.split_inputs(b, given)
+        batch, length = b.size(query, 0), b.size(query, 2)
+        total = reshape(b, b.cast(given.total_sequence_length, dtypes.INT64), 1)
+        ends = per_batch(b, reshape(b, given.seqlens_k, batch)) + 1
+        if given.query_seqlens is None:
+            starts = b.Max(ends - length, 0)  # A first prompt may be padded on the right.
+        else:
+            starts = ends - per_batch(b, reshape(b, given.query_seqlens, batch))
+        self.check_lengths(starts, ends, total, given.past_key)
+        places = starts + b.Unsqueeze(positions(b, length), [1])
+        if self.do_rotary:
+            query, key = self.rotate(b, given, [query, key], b.Squeeze(places, [1, 3]), total)
+        key, value = (
+            self.store(b, past, new, starts, places, total)
+            for past, new in ((given.past_key, key), (given.past_value, value))
+        )
+
+        scores = Scores(b, query, key, self.scale or None)
+        scores.cap(self.softcap)
+        if given.attention_bias is not None:
+            scores.add(pad_keys(b, b.Expand(given.attention_bias, total), key, 0))
+        scores.keep_first(ends)
+        if self.causal:
+            scores.keep_window(starts, None if self.local_window_size < 0 else self.local_window_size - 1, 0)
+        if given.head_sink is not None:
+            scores.softmax_with_sink(b.Unsqueeze(given.head_sink, [1, 2]))
+        elif self.smooth_softmax == 1:
+            scores.softmax_with_sink(b.like(0, query))
+        else:
+            scores.softmax(zero_hidden_rows=self.local_window_size > 0)  # A window may hold nothing but padding.
+        return merge_heads(b, scores.mix(value)), key, value
+
+    def split_inputs(self, b: Builder, given: _Inputs[Value]) -> list[Value]:
+        """Queries, keys and values as [batch, heads, sequence, size], normalized if weights are given."""
+        counts = self.num_heads, self.kv_num_heads, self.kv_num_heads
+        if given.key is None or given.value is None:
+            parts = b.multi("Split", split_heads(b, given.query, sum(counts)), counts, outputs=3, axis=1)
+        else:
+            parts = [split_heads(b, *each) for each in zip((given.query, given.key, given.value), counts, strict=True)]
+        norms = (given.q_norm_weight, self.q_norm_epsilon), (given.k_norm_weight, self.k_norm_epsilon)
+        for at, (weight, epsilon) in enumerate(norms):
+            if weight is not None:
+                stash_type = dtypes.to_code(weight.dtype)
+                epsilon = epsilon or self.qk_norm_epsilon
+                parts[at] = b.RMSNormalization(parts[at], weight, epsilon=epsilon, stash_type=stash_type)
+        return parts
+
+    @staticmethod
+    def check_lengths(starts: Value, ends: Value, total: Value, past: Value | None) -> None:
+        """Refuse lengths that do not fit the cache, if they are known. Otherwise `store` still checks its indices."""
+        rows = 0 if past is None else past.dims[2]
+        if starts.constant is None or ends.constant is None or total.constant is None or not isinstance(rows, int):
+            return
+        if (ends.constant < 1).any() or (ends.constant > total.constant).any() or (starts.constant > rows).any():
+            raise RunError(
+                f"seqlens_k {(ends.constant - 1).ravel().tolist()} does not fit a total_sequence_length of "
+                f"{total.constant.item()} and a past of {rows}"
+            )
+
+    def rotate(self, b: Builder, given: _Inputs[Value], parts: list[Value], ids: Value, total: Value) -> list[Value]:
+        if given.position_ids is not None and given.query_seqlens is None:
+            # A first prompt counts up from the first of the given positions.
+            first = b.Slice(given.position_ids, [0, 0], [1, 1])
+            ids = b.Where(b.Equal(b.size(ids, 1), total), first + ids, given.position_ids)
+        elif given.position_ids is not None:
+            ids = given.position_ids
+        cos, sin = b.Gather(given.cos_cache, ids), b.Gather(given.sin_cache, ids)
+        return [rotate(b, part, cos, sin, interleaved=bool(self.rotary_interleaved)) for part in parts]
+
+    @staticmethod
+    def store(b: Builder, past: Value | None, new: Value, starts: Value, places: Value, total: Value) -> Value:
+        """The cache: the first `starts` rows of the past, then the new rows at their `places`, then zeros."""
+        if past is None:
+            return b.Pad(new, [0, total - b.size(new, 2)], None, [2])
+        rows = b.Max(total, b.size(past, 2))
+        grown = b.Pad(past, [0, rows - b.size(past, 2)], None, [2])
+        # Unused rows of a buffer may hold anything, and a weight of zero would not hide a NaN.
+        kept = b.Where(b.Unsqueeze(positions(b, rows), [1]) < starts, grown, 0.0)
+        return b.ScatterElements(kept, b.Expand(places, b.shape(new)), new, axis=2)

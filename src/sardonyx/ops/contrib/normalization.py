@@ -1,0 +1,150 @@
+"""Layer normalization, fused with the residual sum or the embedding look-ups before it."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from sardonyx.errors import ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.attention.heads import positions, require_together
+from sardonyx.ops.composite import Sizes
+from sardonyx.ops.contrib.base import Contrib
+from sardonyx.ops.registry import register
+
+
+class Normalization(Contrib):
+    epsilon: float = 9.999999960041972e-13  # 1e-12 as float32.
+    centers: ClassVar = True
+
+    def normalize(self, b: Builder, x: Value, scale: Value, shift: Value | None = None, axis: int = -1) -> Value:
+        attributes: dict[str, Any] = {"axis": axis, "epsilon": self.epsilon, "stash_type": dtypes.to_code(x.dtype)}
+        return b.op("LayerNormalization" if self.centers else "RMSNormalization", x, scale, shift, **attributes)
+
+    def statistics(self, b: Builder, x: Value, axis: int = -1) -> tuple[Value, Value]:
+        """The mean that is taken off, and the inverse of the deviation from it."""
+        axes = range(normalize_axis(axis, x.rank), x.rank)
+        mean = b.ReduceMean(x, axes) if self.centers else b.full_like(b.ReduceMean(x, axes), 0)
+        return mean, 1 / b.Sqrt(b.ReduceMean((x - mean) * (x - mean), axes) + self.epsilon)
+
+
+@register
+class SimplifiedLayerNormalization(Normalization):
+    """The forerunner of RMSNormalization, which ONNX Runtime keeps in the default domain."""
+
+    domain = ""
+    input_names = ("X", "scale")
+    output_names = ("Y", "inv_std_var")
+    centers = False
+    axis: int = -1
+    epsilon: float = 9.999999747378752e-06  # 1e-5 as float32.
+    stash_type: int = 1
+
+    def infer(self, x: TensorType, scale: TensorType) -> tuple[TensorType, TensorType]:
+        statistic = TensorType(dtypes.from_code(self.stash_type))
+        if x.shape is not None:
+            axis = normalize_axis(self.axis, x.rank)
+            Sizes(self).match_broadcast("scale", scale, *x.shape)
+            statistic = statistic.with_shape((*x.shape[:axis], *[1] * (x.rank - axis)))
+        return scale.with_shape(x.shape), statistic
+
+    def build(self, b: Builder, x: Value, scale: Value) -> tuple[Value, Value | None]:
+        y = self.normalize(b, x, b.cast(scale, x.dtype), axis=self.axis)
+        return y, self.statistics(b, x, self.axis)[1] if self.wants(1) else None
+
+
+class SkipNormalization(Normalization):
+    optional_inputs = ("beta", "bias")
+    output_names = ("output", "mean", "inv_std_var", "input_skip_bias_sum")
+
+    def infer(self, x: TensorType, skip: TensorType, *vectors: TensorType | None) -> tuple[TensorType, ...]:
+        sizes, statistic = Sizes(self), TensorType(dtypes.FLOAT32)
+        if x.shape is not None:
+            sizes["width"] = x.shape[normalize_axis(-1, x.rank)]
+            sizes.match_broadcast("skip", skip, *x.shape)
+            statistic = statistic.with_shape((*x.shape[:-1], 1))
+        for name, vector in zip(self.input_names[2:], vectors, strict=False):
+            sizes.match(name, vector, "width")
+        return x.plain(), statistic, statistic, x.plain()
+
+    def build(self, b: Builder, x: Value, skip: Value, gamma: Value, *rest: Value | None) -> tuple[Value | None, ...]:
+        given = dict(zip(self.input_names[3:], rest, strict=False))
+        # The bias comes first, since it belongs to the matrix product that made x.
+        total = (x if (bias := given.get("bias")) is None else x + bias) + skip
+        statistics = self.statistics(b, total) if self.wants(1) or self.wants(2) else (None, None)
+        return self.normalize(b, total, gamma, given.get("beta")), *statistics, total
+
+
+@register
+class SkipLayerNormalization(SkipNormalization):
+    input_names = ("input", "skip", "gamma", "beta", "bias")
+
+
+@register
+class SkipSimplifiedLayerNormalization(SkipNormalization):
+    input_names = ("input", "skip", "gamma", "bias")
+    centers = False
+
+
+@register
+class EmbedLayerNormalization(Normalization):
+    input_names = (
+        *("input_ids", "segment_ids", "word_embedding", "position_embedding", "segment_embedding"),
+        *("gamma", "beta", "mask", "position_ids"),
+    )
+    optional_inputs = ("segment_ids", "segment_embedding", "mask", "position_ids")
+    integer_inputs = ("input_ids", "segment_ids", "mask", "position_ids")
+    output_names = ("output", "mask_index", "embedding_sum")
+    #: A hint to ONNX Runtime's shape inference, with no effect on a run.
+    mask_index_type: int = 1
+
+    def infer(
+        self,
+        ids: TensorType,
+        segment_ids: TensorType | None,
+        words: TensorType,
+        places: TensorType,
+        segments: TensorType | None,
+        gamma: TensorType,
+        beta: TensorType,
+        mask: TensorType | None = None,
+        position_ids: TensorType | None = None,
+    ) -> tuple[TensorType, ...]:
+        require_together(segment_ids=segment_ids, segment_embedding=segments)
+        sizes = Sizes(self)
+        for name, tokens in (("input_ids", ids), ("segment_ids", segment_ids), ("mask", mask)):
+            sizes.match(name, tokens, "batch", "sequence")
+        for name, table in (("word", words), ("position", places), ("segment", segments)):
+            sizes.match(f"{name}_embedding", table, f"{name}s", "width")
+        sizes.match("gamma", gamma, "width")
+        sizes.match("beta", beta, "width")
+        sizes.match_broadcast("position_ids", position_ids, "batch", "sequence")
+        if position_ids is None and dims.at_most(sizes["sequence"], sizes["positions"]) is False:
+            raise ShapeError(f"{sizes['sequence']} tokens are given, but there are {sizes['positions']} positions")
+        embedded = words.with_shape(sizes.shape("batch", "sequence", "width"))
+        return embedded, TensorType(dtypes.INT32, sizes.shape("batch")), embedded
+
+    def build(
+        self,
+        b: Builder,
+        ids: Value,
+        segment_ids: Value | None,
+        words: Value,
+        places: Value,
+        segments: Value | None,
+        gamma: Value,
+        beta: Value,
+        mask: Value | None = None,
+        position_ids: Value | None = None,
+    ) -> tuple[Value, ...]:
+        if position_ids is None:
+            position_ids = positions(b, b.size(ids, 1))
+        total = b.Gather(words, ids) + b.Gather(places, position_ids)
+        if segments is not None:
+            total = total + b.Gather(segments, segment_ids)
+        if mask is None:
+            lengths = b.Expand(b.constant(0, dtypes.INT32), b.size(ids, 0))
+        else:
+            lengths = b.ReduceSum(b.cast(b.Equal(mask, b.like(1, mask)), dtypes.INT32), [1], keepdims=0)
+        return self.normalize(b, total, gamma, beta), lengths, total
