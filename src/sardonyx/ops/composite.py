@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from sardonyx.errors import ShapeError
+from sardonyx.errors import RunError, ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
+from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.operator import Operator
 
@@ -86,6 +87,22 @@ class Sizes:
         if dims.at_most(count, 0) or dims.equal(size % count, 0) is False:
             raise ShapeError(f"{whole} is {size}, which is no multiple of {count}")
         return size // count
+
+
+def check_counts(name: str, counts: Array, most: int) -> None:
+    if ((counts < 0) | (counts > most)).any():
+        raise RunError(f"{name} must lie between 0 and {most}, but is {counts.ravel().tolist()}")
+
+
+def bounded(b: Builder, name: str, counts: Value, most: Value) -> Value:
+    """`counts` as int64, in such a way that a run fails unless they lie between 0 and `most`, a vector of one."""
+    counts = b.cast(counts, dtypes.INT64)
+    if counts.constant is not None and most.constant is not None:
+        check_counts(name, counts.constant, most.constant.item())
+        return counts
+    # Every device checks the indices of a look-up.
+    end = b.Squeeze(most, [0]) + 1
+    return b.Gather(b.Range(0, end, 1), b.Where(counts < 0, counts - end, counts))
 
 
 def rank_of(tensor: TensorType | None) -> int | None:

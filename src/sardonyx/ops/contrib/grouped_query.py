@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from sardonyx.errors import ModelError, RunError, ShapeError
+from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.types import TensorType
@@ -19,11 +19,12 @@ from sardonyx.ops.attention.heads import (
 )
 from sardonyx.ops.attention.rotary import Rotation, check_pairs, rotate
 from sardonyx.ops.attention.scores import Scores, pad_keys
-from sardonyx.ops.composite import Sizes, rank_of
+from sardonyx.ops.composite import Sizes, bounded, rank_of
 from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.registry import register
 
 T = TypeVar("T", TensorType, Value)
+_TOKENS = ("batch", "sequence")
 
 
 @register
@@ -52,9 +53,6 @@ class RotaryEmbedding(Contrib, Rotation):
         if position_ids.rank < 2:
             position_ids = b.Unsqueeze(b.cast(position_ids, dtypes.INT64) + positions(b, b.size(x, -2)), [0])
         return self.turn(b, x, b.Gather(cos, position_ids), b.Gather(sin, position_ids))
-
-
-_TOKENS = ("batch", "sequence")
 
 
 class _Inputs(NamedTuple, Generic[T]):
@@ -162,15 +160,9 @@ class GroupQueryAttention(Contrib):
     def build(self, b: Builder, *inputs: Value) -> tuple[Value, ...]:
         given = _Inputs(*inputs)
         query, key, value = self.split_inputs(b, given)
-        batch, length = b.size(query, 0), b.size(query, 2)
         total = reshape(b, b.cast(given.total_sequence_length, dtypes.INT64), 1)
-        ends = per_batch(b, reshape(b, given.seqlens_k, batch)) + 1
-        if given.query_seqlens is None:
-            starts = b.Max(ends - length, 0)  # A first prompt may be padded on the right.
-        else:
-            starts = ends - per_batch(b, reshape(b, given.query_seqlens, batch))
-        self.check_lengths(starts, ends, total, given.past_key)
-        places = starts + b.Unsqueeze(positions(b, length), [1])
+        starts, ends = self.span(b, given, total)
+        places = starts + b.Unsqueeze(positions(b, b.size(query, 2)), [1])
         if self.do_rotary:
             query, key = self.rotate(b, given, [query, key], b.Squeeze(places, [1, 3]), total)
         key, value = (
@@ -209,16 +201,16 @@ class GroupQueryAttention(Contrib):
         return parts
 
     @staticmethod
-    def check_lengths(starts: Value, ends: Value, total: Value, past: Value | None) -> None:
-        """Refuse lengths that do not fit the cache, if they are known. Otherwise `store` still checks its indices."""
-        rows = 0 if past is None else past.dims[2]
-        if starts.constant is None or ends.constant is None or total.constant is None or not isinstance(rows, int):
-            return
-        if (ends.constant < 1).any() or (ends.constant > total.constant).any() or (starts.constant > rows).any():
-            raise RunError(
-                f"seqlens_k {(ends.constant - 1).ravel().tolist()} does not fit a total_sequence_length of "
-                f"{total.constant.item()} and a past of {rows}"
-            )
+    def span(b: Builder, given: _Inputs[Value], total: Value) -> tuple[Value, Value]:
+        """For each entry of the batch, how many tokens the cache holds before this step and after it."""
+        batch, length = b.size(given.query, 0), b.size(given.query, 1)
+        ends = bounded(b, "seqlens_k", reshape(b, given.seqlens_k, batch), total - 1) + 1
+        if given.query_seqlens is None:
+            starts = b.Max(ends - length, 0)  # A first prompt may be padded on the right.
+        else:
+            starts = ends - bounded(b, "query_seqlens", reshape(b, given.query_seqlens, batch), length)
+        rows = b.constant([0], dtypes.INT64) if given.past_key is None else b.size(given.past_key, 2)
+        return per_batch(b, bounded(b, "the past that seqlens_k implies", starts, rows)), per_batch(b, ends)
 
     def rotate(self, b: Builder, given: _Inputs[Value], parts: list[Value], ids: Value, total: Value) -> list[Value]:
         if given.position_ids is not None and given.query_seqlens is None:

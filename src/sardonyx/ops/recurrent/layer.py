@@ -7,12 +7,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from sardonyx.errors import ModelError, RunError
+from sardonyx.errors import ModelError
 from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.composite import Composite, Sizes
+from sardonyx.ops.attention.heads import positions
+from sardonyx.ops.composite import Composite, Sizes, bounded, check_counts
 from sardonyx.ops.recurrent.arithmetic import Activation, Arithmetic, OnArrays, OnValues, read_activations
 
 #: For each direction of a layer, whether it runs backwards.
@@ -109,7 +110,8 @@ class Layer(Composite):
         if self.layout:
             x, *initial = (None if each is None else each.swapaxes(0, 1) for each in (x, *initial))
         (steps, batch, width), hidden = x.shape, recurrence.shape[2]
-        _check_lengths(lengths, steps)
+        if lengths is not None:
+            check_counts("sequence_lens", lengths, steps)
         outputs = np.zeros((steps, len(self.directions), batch, hidden), x.dtype)
         finals = np.zeros((self.states, *outputs.shape[1:]), x.dtype)
         for way, backwards in enumerate(self.directions):
@@ -138,6 +140,8 @@ class Layer(Composite):
         zeros = b.Expand(b.like(0, x), [b.size(x, 1), b.size(recurrence, 2)])
         if bias is None:
             bias = b.Expand(b.like(0, x), [len(self.directions), b.size(recurrence, 1) * 2])
+        if lengths is not None:
+            lengths = b.Unsqueeze(bounded(b, "sequence_lens", lengths, b.size(x, 0)), [1])
         arithmetic, results = OnValues(b), []
         for way, backwards in enumerate(self.directions):
             input_bias, recurrence_bias = arithmetic.split(b.Gather(bias, way), 2)
@@ -160,23 +164,13 @@ class Layer(Composite):
         return [*inputs, *[None] * (6 + self.states - len(inputs))]
 
 
-def _check_lengths(lengths: Array | None, steps: int) -> None:
-    if lengths is not None and ((lengths < 0) | (lengths > steps)).any():
-        raise RunError(f"sequence_lens must lie between 0 and {steps}, but is {lengths.tolist()}")
-
-
 def _scan(
     b: Builder, cell: Cell, projected: Value, initial: list[Value], lengths: Value | None, backwards: bool
 ) -> list[Value]:
     """One direction's outputs at every step, and then its final states."""
     sequences = [projected]
     if lengths is not None:
-        # A look-up among the valid lengths lets every device refuse one that is out of range.
-        steps, lengths = b.Squeeze(b.size(projected, 0), [0]), b.cast(lengths, dtypes.INT64)
-        lengths = b.Unsqueeze(
-            b.Gather(b.Range(0, steps + 1, 1), b.Where(lengths < 0, lengths - steps - 1, lengths)), [1]
-        )
-        sequences.append(b.Unsqueeze(b.Range(0, steps, 1), [1, 2]) < lengths)
+        sequences.append(b.Unsqueeze(positions(b, b.size(projected, 0)), [1, 2]) < lengths)
 
     def step(*values: Value) -> list[Value]:
         states, (now, *active) = values[: len(initial)], values[len(initial) :]
