@@ -28,6 +28,8 @@ class Conversion(Operator):
             raise ModelError(f"round_mode must be one of {ROUND_MODES}, not {self.round_mode!r}")
 
     def converted(self, x: Array, target: DType) -> Array:
+        if self.node.version < 24 and target.name.endswith("fnuz") and dtypes.is_float(x.dtype):
+            x = np.where(np.isinf(x), np.nan, dtypes.widen(x))  # Infinities did not yet saturate to these types.
         return convert(x, target, saturate=bool(self.saturate), round_mode=self.round_mode)
 
     def converted_type(self, x: TensorType, target: DType | None) -> TensorType:
@@ -50,10 +52,11 @@ class Conversion(Operator):
             return None
         return Map.of(lambda element: ~element.equals(0) if target == BOOL else element.astype(target), x)
 
-    def gradient(self, b: Builder, back: Backward, x: Value, *_: Value) -> Value | None:
+    def gradient(self, b: Builder, back: Backward, x: Value, *_: Value) -> Value:
+        """An integer input has a gradient only if it is quantized, and that gradient stays a float."""
         if x.tensor.dtype is None:
             return b.CastLike(back.grad, x)
-        return b.cast(back.grad, x.dtype) if dtypes.is_float(x.dtype) and dtypes.is_float(back.output.dtype) else None
+        return b.cast(back.grad, x.dtype) if dtypes.is_float(x.dtype) and x.dtype.itemsize > 1 else back.grad
 
 
 @register

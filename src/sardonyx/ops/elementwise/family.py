@@ -11,7 +11,7 @@ from sardonyx.errors import GradientError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Shape
-from sardonyx.graph.dtypes import BOOL, INT32, INT64, Array, DType
+from sardonyx.graph.dtypes import BOOL, INT32, INT64, DType
 from sardonyx.graph.types import SMALL, TensorType, Unknown
 from sardonyx.ops.kinds import Kind, Map
 from sardonyx.ops.operator import Backward, Operator

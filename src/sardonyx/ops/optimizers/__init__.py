@@ -1,0 +1,1 @@
+"""Operators that update weights from their gradients."""

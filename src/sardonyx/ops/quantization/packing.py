@@ -1,0 +1,119 @@
+"""Small codes packed into words, least significant bit first."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from sardonyx.errors import ModelError, RunError, ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.dims import Dim
+from sardonyx.graph.dtypes import Array, DType
+from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.registry import register
+
+_UINT8, _UINT32 = np.dtype(np.uint8), np.dtype(np.uint32)
+
+
+class Packing(Operator):
+    """Codes are the digits of groups, each of which takes `width` bits. With `bits`, a group is one code."""
+
+    axis: int
+    bits: int | None
+    radix: int
+    group_size: int
+
+    def validate(self) -> None:
+        given = [name for name in ("bits", "radix", "group_size") if self.attributes[name] is not None]
+        if given not in (["bits"], ["radix", "group_size"]):
+            raise ModelError(f"it needs either bits, or radix and group_size, but has {given}")
+        if self.bits is not None:
+            if not 1 <= self.bits <= 8:
+                raise ModelError(f"bits must be 1 to 8, not {self.bits}")
+            self.radix, self.group_size = 2**self.bits, 1
+        if not (2 <= self.radix <= 256 and 1 <= self.group_size < 63 and self.radix**self.group_size < 2**63):
+            raise ModelError(f"radix {self.radix} and group_size {self.group_size} are out of range")
+        self.width: int = (self.radix**self.group_size - 1).bit_length()
+        self.group_type = np.min_scalar_type(2**self.width - 1).newbyteorder("<")
+
+    @property
+    def digit_weights(self) -> Array:
+        return np.array([self.radix**place for place in range(self.group_size)], self.group_type)
+
+    def words(self, count: Dim, storage: DType) -> Any:
+        return dims.ceil_divide(dims.ceil_divide(count, self.group_size) * self.width, 8 * storage.itemsize)
+
+    def resized(self, x: TensorType, length: Dim, dtype: DType) -> TensorType:
+        axis = normalize_axis(self.axis, x.rank)
+        return TensorType(dtype, (*x.dims[:axis], length, *x.dims[axis + 1 :]))
+
+
+@register
+class Pack(Packing):
+    output_type: int
+
+    def validate(self) -> None:
+        super().validate()
+        self.storage = dtypes.from_code(self.output_type)
+        if self.storage not in (_UINT8, _UINT32):
+            raise ModelError(f"output_type must be uint8 or uint32, not {self.storage}")
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.shape is None:
+            return TensorType(self.storage)
+        return self.resized(x, self.words(x.dims[normalize_axis(self.axis, x.rank)], self.storage), self.storage)
+
+    def reference(self, x: Array) -> Array:
+        if x.max(initial=0) >= self.radix:
+            raise RunError(f"codes must be below {self.radix}, but one is {x.max()}")
+        codes = np.moveaxis(x, normalize_axis(self.axis, x.ndim), -1)
+        *rows, count = codes.shape
+        groups = -(-count // self.group_size)
+        digits = _padded(codes, groups * self.group_size).reshape(*rows, groups, self.group_size)
+        numbers = (digits * self.digit_weights).sum(axis=-1, keepdims=True).astype(self.group_type)
+        bits = _to_bits(numbers, self.width).reshape(*rows, groups * self.width)
+        return np.moveaxis(_from_bits(bits, self.words(count, self.storage), self.storage), -1, self.axis)
+
+
+@register
+class Unpack(Packing):
+    def infer(self, x: TensorType, count: TensorType) -> TensorType:
+        if count.shape:
+            raise ShapeError(f"count must be a scalar, but is {count}")
+        if count.value is None:
+            return self.resized(x, self.unknown(), _UINT8)
+        (length,) = count.elements()
+        if dims.at_most(0, length) is False:
+            raise ShapeError(f"count must not be negative, but is {length}")
+        stored = x.dims[normalize_axis(self.axis, x.rank)]
+        if x.dtype is not None:
+            dims.agree(self.words(length, x.dtype), stored, f"the words that {length} codes take and those given")
+        return self.resized(x, length, _UINT8)
+
+    def reference(self, x: Array, count: Array) -> Array:
+        self.infer(TensorType(x.dtype, x.shape), TensorType(count.dtype, count.shape, count))
+        words = np.moveaxis(x, self.axis, -1)
+        rows, groups = words.shape[:-1], -(-int(count) // self.group_size)
+        bits = _to_bits(words, groups * self.width).reshape(*rows, groups, self.width)
+        digits = _from_bits(bits, 1, self.group_type) // self.digit_weights
+        digits = digits if self.group_size == 1 else digits % self.radix
+        codes = digits.astype(_UINT8).reshape(*rows, groups * self.group_size)[..., : int(count)]
+        return np.moveaxis(codes, -1, self.axis)
+
+
+def _padded(x: Array, length: int) -> Array:
+    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1])])
+
+
+def _to_bits(words: Array, count: int) -> Array:
+    """The first `count` bits of each row."""
+    raw = np.ascontiguousarray(words, words.dtype.newbyteorder("<")).view(_UINT8)
+    return np.unpackbits(raw, axis=-1, count=count, bitorder="little")
+
+
+def _from_bits(bits: Array, count: int, dtype: DType) -> Array:
+    """Each row as `count` words, filled up with zeros."""
+    raw = _padded(np.packbits(bits, axis=-1, bitorder="little"), count * dtype.itemsize)
+    return np.ascontiguousarray(raw).view(dtype.newbyteorder("<")).astype(dtype, copy=False)
