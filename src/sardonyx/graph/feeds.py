@@ -23,10 +23,10 @@ def conform(name: str, value: Any, declared: ValueType) -> Any:
             # Exporters declare one item's shape for sequences whose items differ.
             item = item.with_shape(None) if isinstance(item, TensorType) else item
             return [conform(f"{name}[{index}]", each, item) for index, each in enumerate(value)]
-        case MapType():
+        case MapType(_, item):
             if not isinstance(value, dict):
                 raise InputError(f"input {name!r} is a {declared}: feed a dict, not {type(value).__name__}")
-            return value
+            return {key: _map_item(f"{name}[{key!r}]", each, item) for key, each in value.items()}
     if declared == UNKNOWN and _is_container(value):
         return value
     array = _as_array(name, value)
@@ -35,6 +35,13 @@ def conform(name: str, value: Any, declared: ValueType) -> Any:
     if declared.shape is not None and not _fits(array.shape, declared):
         raise InputError(f"input {name!r} must be {declared}, but has shape {list(array.shape)}")
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _map_item(name: str, value: Any, declared: ValueType) -> Any:
+    """A map's tensors are single numbers or strings, whatever shape is declared. They keep their element type."""
+    if not isinstance(declared, TensorType):
+        return conform(name, value, declared)
+    return value if declared.dtype is None else conform(name, value, declared.with_shape(None))[()]
 
 
 def _is_container(value: Any) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from sardonyx.errors import ModelError
 from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.ir import Graph, Node
@@ -66,6 +67,14 @@ class Operator:
 
     def validate(self) -> None:
         """Raise `ModelError` for attribute values that no input could make right."""
+
+    def choice(self, attribute: str, options: Collection[str]) -> str:
+        """The option that an attribute picks, by its name or by its position. Anything else is refused."""
+        given = self.attributes[attribute]
+        for position, option in enumerate(options):
+            if given in (option, position):
+                return option
+        raise ModelError(f"{attribute} must be one of {', '.join(options)}, but is {given!r}")
 
     @property
     def is_random(self) -> bool:

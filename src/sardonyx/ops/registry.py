@@ -10,7 +10,7 @@ from functools import cache
 from typing import TypeVar
 
 from sardonyx.errors import InputError, ModelError, UnsupportedError
-from sardonyx.graph.ir import Function, Graph, Node
+from sardonyx.graph.ir import Function, Graph, Link, Node
 from sardonyx.graph.opsets import NEWEST
 from sardonyx.ops.functions import define_function
 from sardonyx.ops.operator import Operator
@@ -72,7 +72,10 @@ class Registry:
         """Refuse a graph in which any node, at any depth, is unknown or malformed."""
         for each in graph.walk():
             for node in each.nodes:
-                self.bind(node)
+                # A linked attribute has no value to check until the function is called.
+                is_linked = any(isinstance(value, Link) for value in node.attributes.values())
+                if not is_linked or self.find(node) is None:
+                    self.bind(node)
 
     def is_random(self, node: Node) -> bool:
         """Whether `node`, or any node in its subgraphs or its function, may differ between runs."""

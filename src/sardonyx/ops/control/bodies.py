@@ -18,8 +18,6 @@ from sardonyx.ops.operator import RunScope
 
 def check_arity(graph: Graph, attribute: str, inputs: int, outputs: int) -> None:
     """Refuse a subgraph that cannot be called with so many inputs, or gives another number of outputs."""
-    if not isinstance(graph, Graph):  # A link, which is checked once the function's caller has filled it in.
-        return
     if len(graph.inputs) < inputs or any(name not in graph.initializers for name in graph.inputs[inputs:]):
         raise ModelError(f"{attribute} must have {inputs} inputs, but has {len(graph.inputs)}")
     if len(graph.outputs) != outputs:

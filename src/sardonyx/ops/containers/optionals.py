@@ -1,0 +1,55 @@
+"""Optional values. At run time one is None or its content."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from sardonyx.errors import ModelError, RunError
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dtypes import BOOL, Array
+from sardonyx.graph.types import UNKNOWN, OptionalType, TensorType, ValueType
+from sardonyx.ops.operator import Backward, Operator
+from sardonyx.ops.registry import register
+
+
+@register
+class Optional(Operator):
+    type: ValueType | None
+
+    def validate(self) -> None:
+        if self.type is None and not any(self.node.inputs):
+            raise ModelError("it needs an input or the attribute 'type'")
+
+    def reference(self, content: Any = None) -> Any:
+        return content
+
+    def infer(self, content: ValueType | None = None) -> OptionalType:
+        return OptionalType(content or self.type or UNKNOWN)
+
+    def gradient(self, b: Builder, back: Backward, content: Value) -> Value:
+        return back.grad
+
+
+@register
+class OptionalHasElement(Operator):
+    def reference(self, optional: Any = None) -> Array:
+        return np.array(optional is not None)
+
+    def infer(self, optional: ValueType | None = None) -> TensorType:
+        return TensorType(BOOL, ())
+
+
+@register
+class OptionalGetElement(Operator):
+    def reference(self, optional: Any) -> Any:
+        if optional is None:
+            raise RunError("the optional is empty")
+        return optional
+
+    def infer(self, optional: ValueType) -> ValueType:
+        return optional.content if isinstance(optional, OptionalType) else optional
+
+    def gradient(self, b: Builder, back: Backward, optional: Value) -> Value:
+        return back.grad

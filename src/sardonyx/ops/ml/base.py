@@ -1,0 +1,126 @@
+"""What the operators of ai.onnx.ml share: tables in attributes, rows of features, and transforms of scores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from sardonyx.errors import ModelError, ShapeError
+from sardonyx.graph import dims
+from sardonyx.graph.dims import Dim
+from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.operator import Operator
+
+_DTYPES = {float: FLOAT32, int: INT64, str: STRING}
+
+
+class MLOperator(Operator):
+    domain = "ai.onnx.ml"
+
+    def table(self, *names: str) -> Array:
+        """The vector in whichever of these attributes is given; an empty one if none is."""
+        given = [name for name in names if self.attributes.get(name) is not None and len(self.attributes[name])]
+        if len(given) > 1:
+            raise ModelError(f"only one of {' and '.join(given)} may be given")
+        entries = self.attributes[given[0]] if given else np.empty(0, INT64)
+        return entries.ravel() if isinstance(entries, np.ndarray) else np.array(entries, _DTYPES[type(entries[0])])
+
+    def required_table(self, *names: str) -> Array:
+        if not len(table := self.table(*names)):
+            raise ModelError(f"{' or '.join(names)} is required")
+        return table
+
+
+def check_lengths(**tables: Array) -> None:
+    lengths = {name: len(table) for name, table in tables.items()}
+    if len(set(lengths.values())) > 1:
+        raise ModelError(f"these must have one length: {lengths}")
+
+
+def _softmax(scores: Array) -> Array:
+    powers: Array = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def _softmax_of_nonzero(scores: Array) -> Array:
+    is_zero = np.abs(scores) <= 1e-7
+    return _softmax(np.where(is_zero & ~is_zero.all(axis=-1, keepdims=True), -np.inf, scores))
+
+
+def logistic(scores: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-scores)))
+
+
+def _probit(scores: Array) -> Array:
+    """By Winitzki's formula for the inverse of erf. It is good to three digits, but other engines all use it."""
+    centred, a = 2 * scores - 1, 0.147
+    logarithm = np.log1p(-(centred**2))
+    middle = 2 / (np.pi * a) + logarithm / 2
+    return np.asarray(np.copysign(np.sqrt(2 * (np.sqrt(middle**2 - logarithm / a) - middle)), centred))
+
+
+#: In the order in which TreeEnsemble numbers them.
+_TRANSFORMS: dict[str, Callable[[Array], Array]] = {
+    "NONE": np.asarray,
+    "SOFTMAX": _softmax,
+    "LOGISTIC": logistic,
+    "SOFTMAX_ZERO": _softmax_of_nonzero,
+    "PROBIT": _probit,
+}
+
+
+class Predictor(MLOperator):
+    """A model that gives scores for each row of features. A vector is one row."""
+
+    def validate(self) -> None:
+        self.transform_name = self.choice("post_transform", _TRANSFORMS)
+
+    @property
+    def feature_count(self) -> int | None:
+        """How many features a row must have, if the model fixes that."""
+        return None
+
+    @property
+    def score_count(self) -> int:
+        raise NotImplementedError
+
+    def rows(self, x: Array) -> Array:
+        self.row_count(TensorType(x.dtype, x.shape))
+        return np.atleast_2d(x)
+
+    def row_count(self, x: TensorType) -> Dim:
+        if x.shape is None:
+            return self.unknown()
+        if x.rank not in (1, 2):
+            raise ShapeError(f"the features must be a matrix or a vector, but have rank {x.rank}")
+        if self.feature_count is not None:
+            dims.agree(x.dims[-1], self.feature_count, "the input's and the model's numbers of features")
+        return x.dims[0] if x.rank == 2 else 1
+
+    def transform(self, scores: Array) -> Array:
+        return _TRANSFORMS[self.transform_name](scores.astype(np.float64))
+
+    def infer(self, x: TensorType) -> TensorType | tuple[TensorType, TensorType]:
+        return TensorType(FLOAT32, (self.row_count(x), self.score_count))
+
+
+class Classifier(Predictor):
+    """A model that also gives each row a label."""
+
+    @cached_property
+    def labels(self) -> Array:
+        return self.required_table("classlabels_strings", "classlabels_ints", "classlabels_int64s")
+
+    @property
+    def no_and_yes(self) -> Array:
+        """The labels of a model with a single score."""
+        if len(self.labels) == 2:
+            return self.labels
+        return np.array(["0", "1"] if self.labels.dtype == STRING else [0, 1], self.labels.dtype)
+
+    def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
+        rows = self.row_count(x)
+        return TensorType(self.labels.dtype, (rows,)), TensorType(FLOAT32, (rows, self.score_count))

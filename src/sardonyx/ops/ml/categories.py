@@ -1,0 +1,120 @@
+"""Mapping categories to other values."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from sardonyx.errors import RunError, ShapeError
+from sardonyx.graph import dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array, DType
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.lookup import Lookup
+from sardonyx.ops.ml.base import MLOperator, check_lengths
+from sardonyx.ops.operator import Backward
+from sardonyx.ops.registry import register
+
+_KINDS = ("tensor", "strings", "int64s", "floats")
+
+
+class Encoder(MLOperator):
+    def gradient(self, b: Builder, back: Backward, x: Value) -> None:
+        return None  # A table is piecewise constant.
+
+
+class _Mapping:
+    """Keys to values, and anything else to a default."""
+
+    def __init__(self, keys: Array, values: Array, default: object) -> None:
+        check_lengths(keys=keys, values=values)
+        self._keys, self._find = keys.dtype, Lookup(keys)
+        self._values = np.append(values, np.array(default, values.dtype))  # Position -1 is the default.
+
+    def result_type(self, x: TensorType) -> TensorType:
+        if x.dtype is not None and x.dtype != self._keys:
+            raise ShapeError(f"the keys are {dtypes.onnx_name(self._keys)}, so the input must be too")
+        return x.with_dtype(self._values.dtype)
+
+    def __call__(self, x: Array) -> Array:
+        self.result_type(TensorType(x.dtype))
+        return self._values[self._find(x).ravel()].reshape(x.shape)
+
+
+@register
+class LabelEncoder(Encoder):
+    since = 2
+    default_float: float
+    default_int64: int
+    default_string: str
+
+    @cached_property
+    def mapping(self) -> _Mapping:
+        keys, values = (self.required_table(*(f"{side}_{kind}" for kind in _KINDS)) for side in ("keys", "values"))
+        default = self.attributes.get("default_tensor")
+        if default is None:
+            by_kind = {"O": self.default_string, "f": self.default_float}
+            default = by_kind.get(values.dtype.kind, self.default_int64)
+        elif default.size != 1 or default.dtype != values.dtype:
+            given = TensorType(default.dtype, default.shape)
+            raise ShapeError(f"default_tensor must be one {dtypes.onnx_name(values.dtype)}, but is {given}")
+        return _Mapping(keys, values, default)
+
+    def reference(self, x: Array) -> Array:
+        return self.mapping(x)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return self.mapping.result_type(x)
+
+    def upgrade(self, b: Builder, x: Value) -> Value:
+        """The first version maps strings to their positions in a list, or back."""
+        classes = self.attributes["classes_strings"] or ()
+        defaults = {name: self.attributes[name] for name in ("default_int64", "default_string")}
+        return b.CategoryMapper(x, domain=self.domain, cats_strings=classes, cats_int64s=range(len(classes)), **defaults)
+
+
+@register
+class CategoryMapper(Encoder):
+    default_int64: int
+    default_string: str
+
+    @cached_property
+    def mappings(self) -> dict[DType, _Mapping]:
+        """By the type of the input."""
+        strings, integers = self.table("cats_strings").astype(STRING), self.table("cats_int64s")
+        return {
+            STRING: _Mapping(strings, integers, self.default_int64),
+            INT64: _Mapping(integers, strings, self.default_string),
+        }
+
+    def reference(self, x: Array) -> Array:
+        return self.mappings[x.dtype](x)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x if x.dtype is None else self.mappings[x.dtype].result_type(x)
+
+
+@register
+class OneHotEncoder(Encoder):
+    zeros: int
+
+    @cached_property
+    def categories(self) -> Array:
+        return self.required_table("cats_strings", "cats_int64s")
+
+    @cached_property
+    def find(self) -> Lookup:
+        return Lookup(self.categories)
+
+    def reference(self, x: Array) -> Array:
+        self.infer(TensorType(x.dtype))
+        positions = self.find(x if x.dtype == STRING else x.astype(INT64))
+        if not self.zeros and (positions < 0).any():
+            raise RunError(f"{x[positions < 0].tolist()[0]!r} is not one of the categories")
+        return np.asarray(positions[..., None] == np.arange(len(self.categories)), FLOAT32)
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.dtype is not None and (x.dtype == STRING) != (self.categories.dtype == STRING):
+            raise ShapeError(f"the categories are {dtypes.onnx_name(self.categories.dtype)}, unlike the input")
+        return TensorType(FLOAT32, None if x.shape is None else (*x.shape, len(self.categories)))

@@ -1,0 +1,42 @@
+"""Decoding images."""
+
+from __future__ import annotations
+
+import io
+
+import numpy as np
+
+from sardonyx.errors import ShapeError, UnsupportedError
+from sardonyx.graph.dtypes import Array
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.registry import register
+
+#: Only the standard's formats: for some of its others, Pillow would start an outside program.
+_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
+
+
+@register
+class ImageDecoder(Operator):
+    def validate(self) -> None:
+        self.layout = self.choice("pixel_format", ("RGB", "BGR", "Grayscale"))
+        self.channels = 1 if self.layout == "Grayscale" else 3
+
+    def reference(self, stream: Array) -> Array:
+        try:
+            from PIL import Image
+        except ImportError as error:
+            raise UnsupportedError("decoding images needs the extra: pip install 'sardonyx[image]'") from error
+        try:
+            with Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:
+                # Pillow would clip 16-bit grey to 255 and not scale it.
+                narrow = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if image.mode[0] == "I" else image
+                pixels = np.atleast_3d(narrow.convert("L" if self.channels == 1 else "RGB"))
+        except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError):
+            return np.empty((0, 0, self.channels), np.uint8)  # What the standard asks for, whatever the reason.
+        return pixels[..., ::-1] if self.layout == "BGR" else pixels
+
+    def infer(self, stream: TensorType) -> TensorType:
+        if stream.shape is not None and stream.rank != 1:
+            raise ShapeError(f"the stream must be a vector, but has rank {stream.rank}")
+        return TensorType(np.dtype(np.uint8), (*self.unknown_shape(2), self.channels))

@@ -1,0 +1,103 @@
+"""Counting n-grams."""
+
+from __future__ import annotations
+
+import itertools
+from functools import cached_property
+
+import numpy as np
+
+from sardonyx.errors import ModelError, ShapeError
+from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.lookup import Lookup
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.registry import register
+
+
+class _Grams:
+    """The n-grams of one length, as a trie with a `Lookup` for each level, and the output column of each."""
+
+    def __init__(self, words: Array, columns: Array, vocabulary_size: int) -> None:
+        self.length, self._columns, self._radix = words.shape[1], columns, vocabulary_size + 1
+        self._levels: list[Lookup] = []
+        prefixes = np.zeros(len(words), INT64)
+        for word in words.T:
+            keys = prefixes * self._radix + word
+            self._levels.append(Lookup(keys))
+            prefixes = self._levels[-1](keys)
+
+    def find(self, words: Array, stride: int) -> tuple[Array, Array]:
+        """The row and the output column of each occurrence, with `stride` between its words. No word is -1."""
+        rows, starts = np.nonzero(words[:, : max(words.shape[1] - (self.length - 1) * stride, 0)] >= 0)
+        prefixes = np.zeros(len(rows), INT64)
+        for offset, level in enumerate(self._levels):
+            prefixes = level(prefixes * self._radix + words[rows, starts + offset * stride])
+            rows, starts, prefixes = (each[prefixes >= 0] for each in (rows, starts, prefixes))
+        return rows, self._columns[prefixes]
+
+
+@register
+class TfIdfVectorizer(Operator):
+    max_gram_length: int
+    max_skip_count: int
+    min_gram_length: int
+    ngram_counts: tuple[int, ...]
+    ngram_indexes: tuple[int, ...]
+    pool_int64s: tuple[int, ...] | None
+    pool_strings: tuple[str, ...] | None
+    weights: tuple[float, ...] | None
+
+    def validate(self) -> None:
+        self.weighting = self.choice("mode", ("TF", "IDF", "TFIDF"))
+        if bool(self.pool_strings) == bool(self.pool_int64s):
+            raise ModelError("it needs exactly one of 'pool_strings' and 'pool_int64s'")
+        if not 1 <= self.min_gram_length <= self.max_gram_length:
+            raise ModelError(f"gram lengths cannot run from {self.min_gram_length} to {self.max_gram_length}")
+        if self.max_skip_count < 0 or min(self.ngram_indexes, default=-1) < 0:
+            raise ModelError("max_skip_count and ngram_indexes cannot be negative, nor ngram_indexes empty")
+        if self.weights and len(self.weights) != len(self.ngram_indexes):
+            raise ModelError(f"there are {len(self.weights)} weights for {len(self.ngram_indexes)} n-grams")
+        self.width = max(self.ngram_indexes) + 1
+
+    @cached_property
+    def tables(self) -> tuple[Lookup, list[_Grams]]:
+        """A number for each word, and the n-grams of each wanted length."""
+        pool = np.array(self.pool_strings, STRING) if self.pool_strings else np.array(self.pool_int64s, INT64)
+        vocabulary, columns, grams = Lookup(pool), np.array(self.ngram_indexes), []
+        for length, (start, stop) in enumerate(itertools.pairwise((*self.ngram_counts, len(pool))), 1):
+            count, rest = divmod(stop - start, length)
+            if rest or not 0 <= start <= stop <= len(pool) or count > len(columns):
+                raise ModelError(f"ngram_counts {list(self.ngram_counts)} does not fit the pool and ngram_indexes")
+            if count and self.min_gram_length <= length <= self.max_gram_length:
+                grams.append(_Grams(vocabulary(pool[start:stop]).reshape(count, length), columns[:count], len(pool)))
+            columns = columns[count:]
+        return vocabulary, grams
+
+    @cached_property
+    def column_weights(self) -> Array:
+        """Engines, and so the converters that target them, index `weights` by output column and not by n-gram."""
+        weights = np.ones(self.width, FLOAT32)
+        given = (self.weights or ())[: self.width]
+        weights[: len(given)] = given
+        return weights
+
+    def reference(self, x: Array) -> Array:
+        self.infer(TensorType(x.dtype, x.shape))
+        vocabulary, all_grams = self.tables
+        words = vocabulary(np.atleast_2d(x))
+        counts = np.zeros((len(words), self.width), FLOAT32)
+        for grams in all_grams:
+            widest = 1 if grams.length == 1 else min(self.max_skip_count + 1, words.shape[1])
+            for stride in range(1, widest + 1):
+                np.add.at(counts, grams.find(words, stride), np.float32(1))
+        if self.weighting != "TF":
+            counts = (counts > 0 if self.weighting == "IDF" else counts) * self.column_weights
+        return counts.reshape(*x.shape[:-1], self.width)
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.dtype is not None and (x.dtype == STRING) != bool(self.pool_strings):
+            raise ShapeError("the input and the pool must both be strings, or both be integers")
+        if x.rank not in (1, 2):
+            raise ShapeError(f"the input must have shape [C] or [N, C], but has rank {x.rank}")
+        return TensorType(FLOAT32, (*x.dims[:-1], self.width))

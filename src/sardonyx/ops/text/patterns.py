@@ -1,0 +1,123 @@
+"""Operators that take regular expressions. These are RE2's, which match in linear time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sardonyx.errors import ModelError, ShapeError, UnsupportedError
+from sardonyx.graph import dims
+from sardonyx.graph.dtypes import BOOL, STRING, Array
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.registry import register
+from sardonyx.ops.text.strings import padded
+
+
+def _compile(pattern: str, *, longest: bool = False) -> Any:
+    """A pattern for UTF-8 bytes: on `str`, every search would encode the whole text again."""
+    try:
+        import re2
+    except ImportError as error:
+        raise UnsupportedError("regular expressions need the extra: pip install 'sardonyx[regex]'") from error
+    options = re2.Options()
+    options.longest_match, options.log_errors = longest, False
+    try:
+        return re2.compile(pattern.encode(), options)
+    except re2.error as error:
+        raise ModelError(f"{pattern!r} is not a valid RE2 pattern: {error}") from error
+
+
+@register
+class RegexFullMatch(Operator):
+    pattern: str | None
+
+    @cached_property
+    def compiled(self) -> Any:
+        return _compile(self.pattern or "")
+
+    def reference(self, x: Array) -> Array:
+        match = self.compiled.fullmatch
+        return np.array([match(text.encode()) is not None for text in x.flat], BOOL).reshape(x.shape)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_dtype(BOOL)
+
+
+@register
+class Tokenizer(Operator):
+    """Tokens are what matches `tokenexp`, or what lies between `separators`."""
+
+    domain = "com.microsoft"
+    input_names = ("X",)
+    output_names = ("Y",)
+    mark: int = 0
+    mincharnum: int = 1
+    pad_value: str = ""
+    separators: tuple[str, ...] = ()
+    tokenexp: str = ""
+
+    def validate(self) -> None:
+        if bool(self.separators) == bool(self.tokenexp):
+            raise ModelError("it needs exactly one of 'separators' and 'tokenexp'")
+        if self.mincharnum < 1:
+            raise ModelError(f"mincharnum must be positive, but is {self.mincharnum}")
+
+    @cached_property
+    def patterns(self) -> list[Any]:
+        return [_compile(pattern, longest=True) for pattern in self.separators or (self.tokenexp,)]
+
+    def reference(self, x: Array) -> Array:
+        self.infer(TensorType(STRING, x.shape))
+        if not x.size:
+            return x
+        rows = list(map(self.tokens, x.flat))
+        if self.mark and any(rows):
+            rows = [["\x02", *row, "\x03"] for row in rows]
+        return padded(rows, x.shape, self.pad_value)
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.shape is None:
+            return TensorType(STRING)
+        if x.rank not in (1, 2):
+            raise ShapeError(f"the input must have shape [C] or [N, C], but has rank {x.rank}")
+        is_empty = dims.equal(x.size, 0)  # An empty input gets no axis for its tokens.
+        return TensorType(STRING, None if is_empty is None else x.dims if is_empty else (*x.dims, self.unknown()))
+
+    def tokens(self, text: str) -> list[str]:
+        if self.separators == ("",) or self.tokenexp == ".":
+            return list(text)
+        if self.tokenexp:
+            return list(self._matches(text.encode()))
+        pieces = [text]
+        for separator in self.patterns:
+            parts = (part for piece in pieces for part in _between(separator, piece.encode()))
+            pieces = [part for part in parts if len(part) >= self.mincharnum]
+        return pieces
+
+    def _matches(self, text: bytes) -> Iterator[str]:
+        start = 0
+        while start < len(text) and (match := self.patterns[0].search(text, start)):
+            if len(token := match.group().decode()) >= self.mincharnum:
+                yield token
+                start = match.end()
+            else:
+                start = _next_character(text, match.start())
+
+
+def _between(separator: Any, text: bytes) -> Iterator[str]:
+    start = 0
+    while start < len(text) and (match := separator.search(text, start)):
+        yield text[start : match.start()].decode()
+        start = match.end() if match.group() else _next_character(text, match.start())
+    yield text[start:].decode()
+
+
+def _next_character(text: bytes, position: int) -> int:
+    position += 1
+    while position < len(text) and text[position] & 0xC0 == 0x80:  # A continuation byte of UTF-8.
+        position += 1
+    return position

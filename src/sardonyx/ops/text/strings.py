@@ -1,0 +1,80 @@
+"""Joining, splitting and cleaning strings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from sardonyx.errors import ShapeError
+from sardonyx.graph import dims
+from sardonyx.graph.dtypes import INT64, STRING, Array
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.registry import register
+
+_CASES = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+
+
+def padded(rows: Sequence[Sequence[str]], shape: Sequence[int], filler: str) -> Array:
+    """A row of strings for each element of a tensor of `shape`, along a new last axis as long as the longest."""
+    table = np.full((len(rows), max(map(len, rows), default=0)), filler, STRING)
+    for index, row in enumerate(rows):
+        table[index, : len(row)] = row
+    return table.reshape(*shape, table.shape[1])
+
+
+@register
+class StringConcat(Operator):
+    def reference(self, left: Array, right: Array) -> Array:
+        return np.asarray(left + right, STRING)
+
+    def infer(self, left: TensorType, right: TensorType) -> TensorType:
+        return TensorType(STRING, dims.broadcast_shapes(left.dims, right.dims))
+
+
+@register
+class StringSplit(Operator):
+    delimiter: str | None
+    maxsplit: int | None
+
+    def split(self, text: str) -> list[str]:
+        limit = -1 if self.maxsplit is None else self.maxsplit
+        if not self.delimiter:
+            return text.strip().split(None, limit)
+        return text.split(self.delimiter, limit) if text else []
+
+    def reference(self, x: Array) -> tuple[Array, Array]:
+        rows = list(map(self.split, x.flat))
+        return padded(rows, x.shape, ""), np.array(list(map(len, rows)), INT64).reshape(x.shape)
+
+    def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
+        return TensorType(STRING, (*x.dims, self.unknown())), x.with_dtype(INT64)
+
+
+@register
+class StringNormalizer(Operator):
+    """Case follows Unicode's default rules, whatever the `locale`."""
+
+    is_case_sensitive: int
+    stopwords: tuple[str, ...] | None
+
+    def validate(self) -> None:
+        self.change_case = _CASES[self.choice("case_change_action", _CASES)]
+        self.comparable = str if self.is_case_sensitive else str.lower
+
+    @cached_property
+    def dropped(self) -> frozenset[str]:
+        return frozenset(map(self.comparable, self.stopwords or ()))
+
+    def reference(self, x: Array) -> Array:
+        self.infer(TensorType(STRING, x.shape))
+        kept = [self.change_case(word) for word in x.flat if self.comparable(word) not in self.dropped]
+        return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.rank not in (1, 2):
+            raise ShapeError(f"the input must have shape [C] or [1, C], but has rank {x.rank}")
+        rows = [dims.agree(dim, 1, "the number of rows and 1") for dim in x.dims[:-1]]
+        return TensorType(STRING, (*rows, self.unknown() if self.stopwords else dims.maximum(x.dims[-1], 1)))
