@@ -55,7 +55,7 @@ def test_inference(name, inputs):
             proto.graph.input.remove(declared)
 
     model = load(proto)
-    types = Inference(Registry(model.functions)).graph(model.graph)
+    types = Inference(Registry(model.functions), trusts_bodies=True).graph(model.graph)
     theirs = onnx.shape_inference.infer_shapes(proto, data_prop=True).graph
     declared = {info.name: info.type for info in (*theirs.output, *theirs.value_info)}
     for output, expected in zip(model.graph.outputs, case.expected, strict=True):

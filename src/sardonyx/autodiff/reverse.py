@@ -87,8 +87,10 @@ class _Walk:
 
     def accumulate(self, value: Value, grad: Value) -> None:
         grad = self._conform(grad, value)
-        earlier = self.grads.get(value.name)
-        self.grads[value.name] = grad if earlier is None else earlier + grad
+        if (earlier := self.grads.get(value.name)) is not None:
+            is_sequence = isinstance(grad.type, SequenceType)
+            grad = self.b.map_items(self.b.Add, earlier, grad) if is_sequence else earlier + grad
+        self.grads[value.name] = grad
 
     def _visit(self, operator: Operator) -> list[Node] | None:
         """Apply the operator's rule, or else give the nodes to visit in its place."""

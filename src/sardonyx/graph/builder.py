@@ -21,7 +21,7 @@ from sardonyx.graph.dtypes import INT64, Array, DType
 from sardonyx.graph.ir import Graph, Node
 from sardonyx.graph.opsets import NEWEST
 from sardonyx.graph.rename import rename_node, resolve_links
-from sardonyx.graph.types import UNKNOWN, TensorType, Unknown, ValueType, type_of
+from sardonyx.graph.types import UNKNOWN, SequenceType, TensorType, Unknown, ValueType, type_of
 
 #: None is an absent input. An int is an int64 scalar, and a float takes the type of the node's first
 #: floating-point input. A list is an int64 vector, joined from ints and one-dimensional values.
@@ -200,6 +200,12 @@ class Builder(ABC):
             return self.finish(inputs, [self.op("Identity", result) for result in write(*inputs)])
         finally:
             self.nodes, self.constants = outer
+
+    def map_items(self, write: Callable[..., Value], *sequences: Value) -> Value:
+        """The sequence of `write(*items)`, for the items at each position of `sequences`."""
+        types = [each.type for each in sequences]
+        items = [each.any_item("a sequence") if isinstance(each, SequenceType) else UNKNOWN for each in types]
+        return self.op("SequenceMap", *sequences, body=self.subgraph(items, lambda *values: [write(*values)]))
 
     def finish(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
         """The graph of all that was added."""

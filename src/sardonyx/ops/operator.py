@@ -183,6 +183,9 @@ class TypeScope(Protocol):
 
     def infer(self, graph: Graph, inputs: Sequence[ValueType]) -> list[ValueType]: ...
 
+    def declared(self, graph: Graph, name: str) -> ValueType:
+        """What `graph` declares for one of its values, if declarations are trusted, and otherwise `UNKNOWN`."""
+
 
 @dataclass(frozen=True)
 class Backward:

@@ -23,8 +23,13 @@ Types = Mapping[str, ValueType]
 class Inference:
     """Applies the shape rules of one registry's operators."""
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, *, trusts_bodies: bool = False) -> None:
+        """With `trusts_bodies`, a loop body's declarations fill what the rules leave open about its scan outputs.
+
+        No run checks those, so they may inform a reader, but must not steer a compiler.
+        """
         self.registry = registry
+        self.trusts_bodies = trusts_bodies
 
     def graph(
         self, graph: Graph, inputs: Sequence[ValueType] | None = None, outer: Types | None = None
@@ -98,6 +103,9 @@ class _Scope:
     def infer(self, graph: Graph, inputs: Sequence[ValueType]) -> list[ValueType]:
         types = self.inference.graph(graph, inputs, self.outer)
         return [types.get(name) or self.outer.get(name, UNKNOWN) for name in graph.outputs]
+
+    def declared(self, graph: Graph, name: str) -> ValueType:
+        return graph.types.get(name, UNKNOWN) if self.inference.trusts_bodies else UNKNOWN
 
 
 def _with_values(

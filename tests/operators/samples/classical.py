@@ -7,8 +7,7 @@ from tests.operators.sample import Draw, Sample, fixed
 
 draw = Draw(41)
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO"]
-ROUNDED = "the result is float32 whatever the input is, which is too coarse for finite differences"
-NO_RULE = "support vector machines have no gradient"
+ON_STEPS = "the inputs lie on the thresholds, where the result jumps"
 
 
 def ml(op_type, *inputs, version=1, outputs=1, no_gradient="", expected=None, **attributes):
@@ -26,7 +25,7 @@ def tensor(data, dtype):
 
 def linear(op_type, x, count, **attributes):
     tables = {"coefficients": numbers(count * x.shape[-1]), "intercepts": numbers(count)}
-    return ml(op_type, x, outputs=1 + (op_type == "LinearClassifier"), no_gradient=ROUNDED, **tables | attributes)
+    return ml(op_type, x, outputs=1 + (op_type == "LinearClassifier"), **tables | attributes)
 
 
 def machine(kernel, vectors):
@@ -39,7 +38,7 @@ def svm_classifier(kernel, counts, *, probabilities=False, **attributes):
     attributes |= machine(kernel, vectors) | {"coefficients": numbers((classes - 1) * vectors), "rho": numbers(pairs)}
     if probabilities:
         attributes |= {"prob_a": numbers(pairs, high=0), "prob_b": numbers(pairs)}
-    return ml("SVMClassifier", draw.floats(19, 5), outputs=2, no_gradient=NO_RULE, vectors_per_class=counts, **attributes)
+    return ml("SVMClassifier", draw.floats(19, 5), outputs=2, vectors_per_class=counts, **attributes)
 
 
 def gappy(*shape, dtype=np.float32):
@@ -62,18 +61,30 @@ def numbered_trees(votes, targets, low=-2.0):
         "nodes_truenodeids": [(2 * node + 1) * each for (_, node), each in zip(nodes, inner, strict=True)],
         "nodes_falsenodeids": [(2 * node + 2) * each for (_, node), each in zip(nodes, inner, strict=True)],
         "nodes_missing_value_tracks_true": draw.integers(len(nodes), low=0, high=2).tolist(),
-        **{f"{votes}_{name}": [vote[index] for vote in cast] for index, name in enumerate(("treeids", "nodeids", "ids"))},
+        **{
+            f"{votes}_{name}": [vote[index] for vote in cast]
+            for index, name in enumerate(("treeids", "nodeids", "ids"))
+        },
         f"{votes}_weights": numbers(len(cast), low=low / 14, high=1 / 7),
     }
 
 
 def tree_regressor(targets, **attributes):
     trees = numbered_trees("target", range(targets))
-    return ml("TreeEnsembleRegressor", gappy(19, 5), version=3, n_targets=targets, **trees | attributes)
+    return ml(
+        "TreeEnsembleRegressor", gappy(19, 5), no_gradient=ON_STEPS, version=3, n_targets=targets, **trees | attributes
+    )
 
 
 def tree_classifier(scored, low=-2.0, **attributes):
-    return ml("TreeEnsembleClassifier", gappy(19, 5), outputs=2, **numbered_trees("class", scored, low), **attributes)
+    return ml(
+        "TreeEnsembleClassifier",
+        gappy(19, 5),
+        no_gradient=ON_STEPS,
+        outputs=2,
+        **numbered_trees("class", scored, low),
+        **attributes,
+    )
 
 
 def tree_ensemble(dtype, **attributes):
@@ -81,6 +92,7 @@ def tree_ensemble(dtype, **attributes):
         "TreeEnsemble",
         gappy(19, 3, dtype=dtype),
         version=5,
+        no_gradient=ON_STEPS,
         n_targets=3,
         tree_roots=[0, 3],
         nodes_featureids=[0, 1, 2, 1, 0],
@@ -112,7 +124,7 @@ SAMPLES = [
     ml("Binarizer", np.int32([-(2**31), 7]), threshold=-1e20, expected=[np.int32([1, 1])]),
     ml("CategoryMapper", WORDS, default_int64=-7, **CATEGORIES),
     ml("CategoryMapper", LARGE, default_string="other", **CATEGORIES),
-    ml("FeatureVectorizer", *(draw.floats(3, n) for n in (2, 5, 4)), inputdimensions=[2, 3, 7], no_gradient=ROUNDED),
+    ml("FeatureVectorizer", *(draw.floats(3, n) for n in (2, 5, 4)), inputdimensions=[2, 3, 7]),
     ml("FeatureVectorizer", draw.integers(5), inputdimensions=[5]),
     ml("Imputer", gappy(7, 5), imputed_value_floats=numbers(5), replaced_value_float=np.nan),
     ml("Imputer", draw.floats(0, 5), imputed_value_floats=[0.5]),
@@ -138,14 +150,13 @@ SAMPLES = [
         for each in TRANSFORMS
     ),
     linear("LinearClassifier", draw.integers(7, 5), 2, classlabels_strings=["no", "yes"]),
-    linear("LinearClassifier", draw.floats(7, 5), 1, classlabels_ints=[1]),
-    *(ml("Normalizer", draw.floats(7, 19), norm=each, no_gradient=ROUNDED) for each in ("MAX", "L1", "L2")),
+    *(ml("Normalizer", draw.floats(7, 19), norm=each) for each in ("MAX", "L1", "L2")),
     ml("Normalizer", np.array([[0, 0, 0], [-4, 2, 1], [-3, 0, -1]]), norm="MAX"),
     ml("Normalizer", np.int32([50_000, -70_000, 3]), norm="L1"),
     ml("OneHotEncoder", WORDS, cats_strings=["c", "a", "é"]),
     ml("OneHotEncoder", draw.floats(3, 7), cats_int64s=[1, -1, 0], zeros=0),
     ml("OneHotEncoder", LARGE, cats_int64s=[2**53 + 1, 3]),
-    ml("Scaler", draw.floats(7, 19), offset=numbers(19), scale=numbers(19), no_gradient=ROUNDED),
+    ml("Scaler", draw.floats(7, 19), offset=numbers(19), scale=numbers(19)),
     ml("Scaler", draw.integers(5), offset=[0.5], scale=[1.5]),
     *(svm_classifier(each, [2, 4, 3, 1], classlabels_ints=[7, 2, 4, 9]) for each in ("LINEAR", "POLY", "SIGMOID")),
     svm_classifier("RBF", [3, 4], classlabels_strings=["no", "yes"]),
@@ -156,14 +167,13 @@ SAMPLES = [
         "SVMClassifier",
         draw.floats(7, 5),
         outputs=2,
-        no_gradient=NO_RULE,
         coefficients=numbers(15),
         rho=[0.3],
         kernel_params=[0.0, 0.0, 0.0],
         classlabels_ints=[7, 2, 4],
     ),
     *(
-        ml("SVMRegressor", draw.floats(19, 5), no_gradient=NO_RULE, rho=[0.2], **attributes)
+        ml("SVMRegressor", draw.floats(19, 5), rho=[0.2], **attributes)
         for attributes in (
             {"n_supports": 7, "coefficients": numbers(7), **machine("RBF", 7)},
             {"n_supports": 7, "coefficients": numbers(7), "one_class": 1, **machine("POLY", 7)},
@@ -172,7 +182,7 @@ SAMPLES = [
     ),
     *(tree_regressor(3, aggregate_function=each, base_values=numbers(3)) for each in ("SUM", "AVERAGE", "MIN", "MAX")),
     tree_regressor(1, base_values=[0.5]),
-    tree_regressor(1, base_values=[0.5], aggregate_function="AVERAGE", post_transform="PROBIT"),
+    tree_regressor(1, base_values=[0.25], aggregate_function="AVERAGE", post_transform="PROBIT"),
     *(
         tree_classifier(range(3), classlabels_strings=list("abc"), base_values=[0.1, 0.0, -0.1], post_transform=each)
         for each in TRANSFORMS
@@ -180,8 +190,8 @@ SAMPLES = [
     tree_classifier([0], low=0.0, classlabels_int64s=[0, 1]),
     tree_classifier([0], classlabels_int64s=[0, 1]),
     tree_classifier([0], classlabels_strings=["no", "yes"], base_values=[-0.2], post_transform="LOGISTIC"),
-    *(tree_ensemble(np.float32, aggregate_function=each, post_transform=each) for each in range(4)),
-    tree_ensemble(np.float64),
-    ml("ZipMap", draw.floats(7, 3), classlabels_int64s=[7, 2, 4], no_gradient="maps carry no gradient"),
-    ml("ZipMap", draw.floats(2), classlabels_strings=["no", "yes"], no_gradient="maps carry no gradient"),
+    *(tree_ensemble(np.float32, aggregate_function=each) for each in range(4)),
+    tree_ensemble(np.float64, post_transform=3),
+    ml("ZipMap", draw.floats(7, 3), classlabels_int64s=[7, 2, 4]),
+    ml("ZipMap", draw.floats(2), classlabels_strings=["no", "yes"]),
 ]

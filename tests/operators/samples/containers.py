@@ -5,11 +5,10 @@ import numpy as np
 from tests.operators.sample import Draw, Sample, fixed
 
 draw = Draw(44)
-WHY = "the outputs are sequences; their gradients are checked through graphs that end in tensors"
 
 SAMPLES = [
-    Sample("SequenceConstruct", [draw.floats(3, 5), draw.floats(), draw.floats(0, 7)], no_gradient=WHY),
-    Sample("SplitToSequence", [draw.floats(3, 5, 7)], {"axis": -2}, no_gradient=WHY),
+    Sample("SequenceConstruct", [draw.floats(3, 5), draw.floats(), draw.floats(0, 7)]),
+    Sample("SplitToSequence", [draw.floats(3, 5, 7)], {"axis": -2}),
     Sample("SplitToSequence", [draw.integers(5)], {"keepdims": 0}, opset=11),
     Sample("SplitToSequence", [draw.integers(3, 19), fixed(4)], {"axis": 1}),
     Sample("SplitToSequence", [draw.integers(3, 19), np.array(20, np.int32)], {"axis": 1}),

@@ -7,7 +7,9 @@ draw = Draw(43)
 
 
 def mel(bands, length, rate, lower, upper):
-    return Sample("MelWeightMatrix", [*map(fixed, (bands, length, rate)), *(fixed(each, "f") for each in (lower, upper))])
+    return Sample(
+        "MelWeightMatrix", [*map(fixed, (bands, length, rate)), *(fixed(each, "f") for each in (lower, upper))]
+    )
 
 
 SAMPLES = [

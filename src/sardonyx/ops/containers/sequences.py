@@ -1,4 +1,4 @@
-"""Making sequences, and reading or changing their items."""
+"""Making sequences, and reading or changing their items. A sequence's gradient is a sequence of the same shapes."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import numpy as np
 
 from sardonyx.errors import ShapeError
 from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, INT64, Array
 from sardonyx.graph.types import UNKNOWN, OptionalType, SequenceType, TensorType, ValueType, either
-from sardonyx.ops.operator import Operator
+from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 
 _LAST = TensorType.holding(-1)
@@ -50,6 +51,12 @@ def index_of(position: Array, length: int, *, inserts: bool = False) -> int:
     return index + length if index < 0 else index
 
 
+def _build_index(b: Builder, sequence: Value, position: Value) -> Value:
+    """`position` counted from the front, so that it names the same place in a longer or shorter sequence."""
+    position = b.cast(position, INT64)
+    return b.Where(position < 0, position + b.SequenceLength(sequence), position)
+
+
 @register
 class SequenceEmpty(Operator):
     dtype: int | None
@@ -68,6 +75,9 @@ class SequenceConstruct(SequenceOperator):
 
     def infer(self, *items: TensorType) -> SequenceType:
         return self.sequence_of(items)
+
+    def gradient(self, b: Builder, back: Backward, *items: Value) -> tuple[Value, ...]:
+        return tuple(b.SequenceAt(back.grad, index) for index in range(len(items)))
 
 
 @register
@@ -92,6 +102,11 @@ class SequenceAt(SequenceOperator):
             return sequence.any_item(str(self.node))
         return sequence.items[index]
 
+    def gradient(self, b: Builder, back: Backward, sequence: Value, position: Value) -> Value:
+        index = _build_index(b, sequence, position)
+        zeros = b.map_items(lambda item: b.full_like(item, 0), sequence)
+        return b.SequenceInsert(b.SequenceErase(zeros, index), back.grad, index)
+
 
 @register
 class SequenceInsert(SequenceOperator):
@@ -112,6 +127,12 @@ class SequenceInsert(SequenceOperator):
         assert isinstance(longer, SequenceType)
         return SequenceType(longer.item, (*sequence.items[:index], item, *sequence.items[index:]))
 
+    def gradient(
+        self, b: Builder, back: Backward, sequence: Value, item: Value, position: Value | None = None
+    ) -> tuple[Value, Value]:
+        index = -1 if position is None else _build_index(b, sequence, position)
+        return b.SequenceErase(back.grad, index), b.SequenceAt(back.grad, index)
+
 
 @register
 class SequenceErase(SequenceOperator):
@@ -126,3 +147,7 @@ class SequenceErase(SequenceOperator):
             return SequenceType(sequence.item)
         rest = sequence.items[:index] + sequence.items[index + 1 :]
         return self.sequence_of(rest) if rest else SequenceType(sequence.item, ())
+
+    def gradient(self, b: Builder, back: Backward, sequence: Value, position: Value | None = None) -> Value:
+        index = _build_index(b, sequence, b.constant(-1, INT64) if position is None else position)
+        return b.SequenceInsert(back.grad, b.full_like(b.SequenceAt(sequence, index), 0), index)

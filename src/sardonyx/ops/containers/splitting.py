@@ -9,10 +9,12 @@ import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph import dims
+from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import SMALL, SequenceType, TensorType, ValueType, normalize_axis
 from sardonyx.ops.containers.sequences import SequenceOperator
+from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 
 
@@ -55,6 +57,9 @@ class SplitToSequence(SequenceOperator):
                 return SequenceType(part(step if step > 0 and length % step == 0 else self.unknown()))
             sizes = _equal_parts(length, step)
         return self.sequence_of(list(map(part, sizes))) if sizes else SequenceType(part(1), ())
+
+    def gradient(self, b: Builder, back: Backward, data: Value, split: Value | None = None) -> Value:
+        return b.ConcatFromSequence(back.grad, axis=self.axis, new_axis=split is None and not self.keepdims)
 
 
 def _equal_parts(length: int, step: int) -> list[int]:
@@ -101,3 +106,9 @@ class ConcatFromSequence(SequenceOperator):
         shape = [reduce(lambda left, right: dims.agree(left, right, "the items' sizes"), each) for each in columns]
         shape.insert(axis, sum(lengths) if sequence.items and len(ranked) == len(items) else self.unknown())
         return ranked[0].with_shape(shape)
+
+    def gradient(self, b: Builder, back: Backward, sequence: Value) -> Value:
+        if self.new_axis:
+            return b.SplitToSequence(back.grad, axis=self.axis, keepdims=0)
+        sizes = b.ConcatFromSequence(b.map_items(lambda item: b.size(item, self.axis), sequence), axis=0)
+        return b.SplitToSequence(back.grad, sizes, axis=self.axis)

@@ -13,7 +13,7 @@ from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import FLOAT32, Array
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, normalize_axis
-from sardonyx.ops.operator import RunScope
+from sardonyx.ops.operator import RunScope, TypeScope
 
 
 def check_arity(graph: Graph, attribute: str, inputs: int, outputs: int) -> None:
@@ -37,6 +37,26 @@ def known_truth(condition: ValueType) -> bool | None:
     if condition.shape is not None:
         dims.agree(condition.size, 1, "the size of a condition and 1")
     return None if condition.constant is None else is_true(condition.constant)
+
+
+def with_declarations(body: Graph, results: Sequence[ValueType], scope: TypeScope) -> list[ValueType]:
+    """The types of the body's last outputs, with any static sizes that it declares in place of symbolic ones."""
+    names = body.outputs[len(body.outputs) - len(results) :]
+    return [_refine(result, scope.declared(body, name)) for result, name in zip(results, names, strict=True)]
+
+
+def _refine(inferred: ValueType, declared: ValueType) -> ValueType:
+    if not (isinstance(inferred, TensorType) and isinstance(declared, TensorType)):
+        return inferred
+    shape = inferred.shape
+    if shape is None and declared.shape is not None:
+        shape = tuple(dims.unknown("a scan output") for _ in declared.shape)
+    if shape is not None and declared.shape is not None and len(shape) == declared.rank:
+        pairs = zip(shape, declared.shape, strict=True)
+        shape = tuple(
+            theirs if isinstance(theirs, int) and not isinstance(ours, int) else ours for ours, theirs in pairs
+        )
+    return TensorType(declared.dtype if inferred.dtype is None else inferred.dtype, shape)
 
 
 def stack(items: Sequence[Array], axis: int = 0) -> Array:

@@ -14,7 +14,15 @@ from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType, either, type_of
-from sardonyx.ops.control.bodies import check_arity, empty_stacks, is_true, known_truth, stack, stacked_type
+from sardonyx.ops.control.bodies import (
+    check_arity,
+    empty_stacks,
+    is_true,
+    known_truth,
+    stack,
+    stacked_type,
+    with_declarations,
+)
 from sardonyx.ops.operator import Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
 
@@ -85,7 +93,8 @@ class Loop(Operator):
         exhausts = starts is False or (starts and (not self.heeds_condition or known_truth(goes_on)))
         trips = most if exhausts and most is not None else self.unknown()
         final = results[: len(initial)] if runs else map(self._first_or_last, initial, results)
-        return (*final, *(stacked_type(item, trips) for item in results[len(initial) :]))
+        items = with_declarations(self.body, results[len(initial) :], scope)
+        return (*final, *(stacked_type(item, trips) for item in items))
 
     def _most_trips(self, limit: TensorType | None) -> Dim | None:
         if limit is None or limit.value is None:

@@ -15,7 +15,7 @@ from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, normalize_axis
-from sardonyx.ops.control.bodies import check_arity, empty_stacks, stack, stacked_type
+from sardonyx.ops.control.bodies import check_arity, empty_stacks, stack, stacked_type, with_declarations
 from sardonyx.ops.operator import Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
 
@@ -76,12 +76,12 @@ class Scan(Operator):
         length, body_types = self._length(inputs), self.body_types(inputs)
         states = body_types[: self.state_count]
         try:
-            results = scope.infer(self.body, body_types)
+            results = with_declarations(self.body, scope.infer(self.body, body_types), scope)
         except ShapeError:
             if length != 0:
                 raise
             return (*states, *[UNKNOWN] * len(self.output_axes))
-        if dims.is_nonnegative(length - 1):  # Only then has the body had to keep the states' shapes.
+        if not dims.equal(length, 0):  # The standard requires the body to keep the states' shapes.
             states = list(map(_kept_state, states, results))
         items = zip(results[self.state_count :], self.output_axes, strict=True)
         return (*states, *(stacked_type(item, length, axis) for item, axis in items))

@@ -71,7 +71,9 @@ class LabelEncoder(Encoder):
         """The first version maps strings to their positions in a list, or back."""
         classes = self.attributes["classes_strings"] or ()
         defaults = {name: self.attributes[name] for name in ("default_int64", "default_string")}
-        return b.CategoryMapper(x, domain=self.domain, cats_strings=classes, cats_int64s=range(len(classes)), **defaults)
+        return b.CategoryMapper(
+            x, domain=self.domain, cats_strings=classes, cats_int64s=range(len(classes)), **defaults
+        )
 
 
 @register

@@ -47,7 +47,9 @@ class Scaler(MLOperator):
 @register
 class Normalizer(MLOperator):
     def validate(self) -> None:
-        self.reduction = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}[self.choice("norm", ("MAX", "L1", "L2"))]
+        self.reduction = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}[
+            self.choice("norm", ("MAX", "L1", "L2"))
+        ]
 
     def infer(self, x: TensorType) -> TensorType:
         if x.shape is not None and x.rank not in (1, 2):

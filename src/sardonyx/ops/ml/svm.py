@@ -132,7 +132,9 @@ class SVMClassifier(SupportVectorMachine, Classifier):
         check_lengths(coefficients_per_class=coefficients, support_vectors=self.vectors)
         check_lengths(rho=self.table("rho"), pairs_of_classes=first)
         owner = np.repeat(np.arange(len(counts)), counts)[:, None]
-        return np.where(owner == first, coefficients[:, second - 1], np.where(owner == second, coefficients[:, first], 0))
+        return np.where(
+            owner == first, coefficients[:, second - 1], np.where(owner == second, coefficients[:, first], 0)
+        )
 
     def reference(self, x: Array) -> tuple[Array, Array]:
         scores = standing = self.decisions(x)

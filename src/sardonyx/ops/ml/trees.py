@@ -116,7 +116,9 @@ class NumberedTrees(TreeModel):
         branches = Branches(codes[roots], codes[children], *columns, sets=np.empty(0))
         voters = codes[find(vote_trees, vote_ids)]
         at_leaf = voters < 0  # Some converters also record votes at inner nodes, where no walk ends.
-        return Forest(branches, int((~inner).sum()), self.score_count, ~voters[at_leaf], targets[at_leaf], weights[at_leaf])
+        return Forest(
+            branches, int((~inner).sum()), self.score_count, ~voters[at_leaf], targets[at_leaf], weights[at_leaf]
+        )
 
 
 @register

@@ -7,10 +7,10 @@ from typing import ClassVar
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims
+from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import FLOAT64, INT64, Array, DType
+from sardonyx.graph.dtypes import INT64, Array, DType
 from sardonyx.graph.types import TensorType, normalize_axis, static, type_of
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
@@ -20,13 +20,13 @@ _LAST_SIGNAL_AXIS = TensorType.holding(-2)
 
 
 def _numbers(signal: Array) -> Array:
-    """`signal` as real or complex doubles, without its last axis."""
-    parts = np.ascontiguousarray(signal, FLOAT64)
-    return (parts.view(np.complex128) if parts.shape[-1] == 2 else parts)[..., 0]
+    """`signal` as real or complex numbers, without its last axis."""
+    parts = np.ascontiguousarray(dtypes.widen(signal))
+    return (parts.view(np.result_type(parts, np.complex64)) if parts.shape[-1] == 2 else parts)[..., 0]
 
 
 def _parts(numbers: Array, dtype: DType) -> Array:
-    return np.ascontiguousarray(numbers[..., None]).view(FLOAT64).astype(dtype)
+    return np.ascontiguousarray(numbers[..., None]).view(numbers.real.dtype).astype(dtype, copy=False)
 
 
 def _check_parts(count: Dim, required: int | None) -> None:
@@ -126,7 +126,7 @@ class STFT(Operator):
         count = static(self.frame_length(signal.shape[1], *_types(window, length)))
         numbers = _numbers(np.atleast_3d(signal))
         frames = np.lib.stride_tricks.sliding_window_view(numbers, count, axis=1)[:, :: step.item()]
-        frames = frames if window is None else frames * window.astype(FLOAT64)
+        frames = frames if window is None else frames * dtypes.widen(window)
         return _parts((np.fft.rfft if self.onesided else np.fft.fft)(frames), signal.dtype)
 
     def infer(

@@ -16,10 +16,10 @@ from sardonyx.ops.registry import register
 
 
 class _Grams:
-    """The n-grams of one length, as a trie with a `Lookup` for each level, and the output column of each."""
+    """The n-grams of one length, as a trie with a `Lookup` for each level. `first` is the number of the first."""
 
-    def __init__(self, words: Array, columns: Array, vocabulary_size: int) -> None:
-        self.length, self._columns, self._radix = words.shape[1], columns, vocabulary_size + 1
+    def __init__(self, words: Array, first: int, vocabulary_size: int) -> None:
+        self.length, self._first, self._radix = words.shape[1], first, vocabulary_size + 1
         self._levels: list[Lookup] = []
         prefixes = np.zeros(len(words), INT64)
         for word in words.T:
@@ -28,13 +28,13 @@ class _Grams:
             prefixes = self._levels[-1](keys)
 
     def find(self, words: Array, stride: int) -> tuple[Array, Array]:
-        """The row and the output column of each occurrence, with `stride` between its words. No word is -1."""
+        """The row and the number of each n-gram found with `stride` between its words. An unknown word is -1."""
         rows, starts = np.nonzero(words[:, : max(words.shape[1] - (self.length - 1) * stride, 0)] >= 0)
         prefixes = np.zeros(len(rows), INT64)
         for offset, level in enumerate(self._levels):
             prefixes = level(prefixes * self._radix + words[rows, starts + offset * stride])
             rows, starts, prefixes = (each[prefixes >= 0] for each in (rows, starts, prefixes))
-        return rows, self._columns[prefixes]
+        return rows, self._first + prefixes
 
 
 @register
@@ -64,36 +64,38 @@ class TfIdfVectorizer(Operator):
     def tables(self) -> tuple[Lookup, list[_Grams]]:
         """A number for each word, and the n-grams of each wanted length."""
         pool = np.array(self.pool_strings, STRING) if self.pool_strings else np.array(self.pool_int64s, INT64)
-        vocabulary, columns, grams = Lookup(pool), np.array(self.ngram_indexes), []
+        vocabulary, first, grams = Lookup(pool), 0, []
         for length, (start, stop) in enumerate(itertools.pairwise((*self.ngram_counts, len(pool))), 1):
             count, rest = divmod(stop - start, length)
-            if rest or not 0 <= start <= stop <= len(pool) or count > len(columns):
+            if rest or not 0 <= start <= stop <= len(pool) or first + count > len(self.ngram_indexes):
                 raise ModelError(f"ngram_counts {list(self.ngram_counts)} does not fit the pool and ngram_indexes")
             if count and self.min_gram_length <= length <= self.max_gram_length:
-                grams.append(_Grams(vocabulary(pool[start:stop]).reshape(count, length), columns[:count], len(pool)))
-            columns = columns[count:]
+                grams.append(_Grams(vocabulary(pool[start:stop]).reshape(count, length), first, len(pool)))
+            first += count
         return vocabulary, grams
 
     @cached_property
-    def column_weights(self) -> Array:
-        """Engines, and so the converters that target them, index `weights` by output column and not by n-gram."""
-        weights = np.ones(self.width, FLOAT32)
-        given = (self.weights or ())[: self.width]
-        weights[: len(given)] = given
-        return weights
+    def columns_and_weights(self) -> tuple[Array, Array]:
+        is_weighted = self.weights and self.weighting != "TF"
+        return np.array(self.ngram_indexes), np.array(self.weights if is_weighted else [1] * len(self.ngram_indexes))
 
     def reference(self, x: Array) -> Array:
         self.infer(TensorType(x.dtype, x.shape))
         vocabulary, all_grams = self.tables
         words = vocabulary(np.atleast_2d(x))
-        counts = np.zeros((len(words), self.width), FLOAT32)
+        columns, weights = self.columns_and_weights
+        result = np.zeros((len(words), self.width), FLOAT32)
         for grams in all_grams:
             widest = 1 if grams.length == 1 else min(self.max_skip_count + 1, words.shape[1])
             for stride in range(1, widest + 1):
-                np.add.at(counts, grams.find(words, stride), np.float32(1))
-        if self.weighting != "TF":
-            counts = (counts > 0 if self.weighting == "IDF" else counts) * self.column_weights
-        return counts.reshape(*x.shape[:-1], self.width)
+                rows, found = grams.find(words, stride)
+                if self.weighting == "IDF":
+                    result[rows, columns[found]] = weights[found]
+                else:
+                    cells, counts = np.unique(rows * len(columns) + found, return_counts=True)
+                    rows, found = np.divmod(cells, len(columns))
+                    np.add.at(result, (rows, columns[found]), counts * weights[found])
+        return result.reshape(*x.shape[:-1], self.width)
 
     def infer(self, x: TensorType) -> TensorType:
         if x.dtype is not None and (x.dtype == STRING) != bool(self.pool_strings):
