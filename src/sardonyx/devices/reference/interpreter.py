@@ -18,14 +18,22 @@ Observer = Callable[[Node, Mapping[str, Any]], None]
 class ReferenceDevice:
     def __init__(self, registry: Registry, observer: Observer | None = None, *, check_types: bool = True) -> None:
         self.observer = observer
-        self.runner = NodeRunner(registry, self.compile, check_types=check_types)
+        self.runner = NodeRunner(registry, self._compile_subgraph, check_types=check_types)
 
     def compile(self, graph: Graph, updates: Mapping[str, str] | None = None) -> Interpreter:
         return Interpreter(self, graph, updates or {})
 
+    def _compile_subgraph(self, graph: Graph) -> Interpreter:
+        # Its results stay inside the run. Copying them would copy a growing sequence in every iteration.
+        return Interpreter(self, graph, {}, lends=True)
+
 
 class Interpreter:
-    def __init__(self, device: ReferenceDevice, graph: Graph, updates: Mapping[str, str]) -> None:
+    def __init__(
+        self, device: ReferenceDevice, graph: Graph, updates: Mapping[str, str], *, lends: bool = False
+    ) -> None:
+        """One that `lends` may return read-only views of its inputs and weights."""
+        self._lends = lends
         self._device = device
         self._graph = graph
         self._updates = updates
@@ -45,6 +53,8 @@ class Interpreter:
                 observer(operator.node, values)
             for name in expired:
                 del values[name]
+        if self._lends:
+            return [values[name] for name in graph.outputs]
         results = dict(zip(graph.outputs, owned([values[name] for name in graph.outputs]), strict=True))
         for output, target in self._updates.items():
             np.copyto(given[target], results[output])

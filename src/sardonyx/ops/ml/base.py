@@ -1,8 +1,7 @@
-"""What the operators of ai.onnx.ml share: tables in attributes, rows of features, and transforms of scores."""
+"""What the operators of ai.onnx.ml share: tables in attributes, rows of features, and labels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +11,7 @@ from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.ml.transforms import TRANSFORMS
 from sardonyx.ops.operator import Operator
 
 _DTYPES = {float: FLOAT32, int: INT64, str: STRING}
@@ -40,43 +40,11 @@ def check_lengths(**tables: Array) -> None:
         raise ModelError(f"these must have one length: {lengths}")
 
 
-def _softmax(scores: Array) -> Array:
-    powers: Array = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
-
-
-def _softmax_of_nonzero(scores: Array) -> Array:
-    is_zero = np.abs(scores) <= 1e-7
-    return _softmax(np.where(is_zero & ~is_zero.all(axis=-1, keepdims=True), -np.inf, scores))
-
-
-def logistic(scores: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-scores)))
-
-
-def _probit(scores: Array) -> Array:
-    """By Winitzki's formula for the inverse of erf. It is good to three digits, but other engines all use it."""
-    centred, a = 2 * scores - 1, 0.147
-    logarithm = np.log1p(-(centred**2))
-    middle = 2 / (np.pi * a) + logarithm / 2
-    return np.asarray(np.copysign(np.sqrt(2 * (np.sqrt(middle**2 - logarithm / a) - middle)), centred))
-
-
-#: In the order in which TreeEnsemble numbers them.
-_TRANSFORMS: dict[str, Callable[[Array], Array]] = {
-    "NONE": np.asarray,
-    "SOFTMAX": _softmax,
-    "LOGISTIC": logistic,
-    "SOFTMAX_ZERO": _softmax_of_nonzero,
-    "PROBIT": _probit,
-}
-
-
 class Predictor(MLOperator):
     """A model that gives scores for each row of features. A vector is one row."""
 
     def validate(self) -> None:
-        self.transform_name = self.choice("post_transform", _TRANSFORMS)
+        self.transform_name = self.choice("post_transform", TRANSFORMS)
 
     @property
     def feature_count(self) -> int | None:
@@ -101,7 +69,7 @@ class Predictor(MLOperator):
         return x.dims[0] if x.rank == 2 else 1
 
     def transform(self, scores: Array) -> Array:
-        return _TRANSFORMS[self.transform_name](scores.astype(np.float64))
+        return TRANSFORMS[self.transform_name].compute(scores.astype(np.float64))
 
     def infer(self, x: TensorType) -> TensorType | tuple[TensorType, TensorType]:
         return TensorType(FLOAT32, (self.row_count(x), self.score_count))

@@ -8,12 +8,10 @@ import numpy as np
 
 from sardonyx.errors import ModelError
 from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, Array
-from sardonyx.graph.types import Unknown
+from sardonyx.graph.dtypes import FLOAT32, FLOAT64, Array
 from sardonyx.ops.ml.base import Classifier, Predictor
+from sardonyx.ops.ml.transforms import TRANSFORMS
 from sardonyx.ops.registry import register
-
-_AS_OPERATORS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
 
 
 class LinearModel(Predictor):
@@ -44,13 +42,11 @@ class LinearModel(Predictor):
 
     def build_scores(self, b: Builder, x: Value) -> tuple[Value, Value]:
         """The scores before and after the transform."""
-        if self.transform_name not in _AS_OPERATORS:
-            raise Unknown(f"{self.transform_name} has no operator")
         rows = b.Unsqueeze(x, [0]) if x.rank == 1 else x
-        rows = rows if x.dtype == FLOAT32 else b.cast(rows, np.dtype(np.float64))
+        rows = rows if x.dtype == FLOAT32 else b.cast(rows, FLOAT64)
         weights, intercepts = (b.like(each, rows) for each in self.affine)
         scores = rows @ weights + intercepts
-        return scores, b.cast(b.op(_AS_OPERATORS[self.transform_name], scores), FLOAT32)
+        return scores, b.cast(TRANSFORMS[self.transform_name].build(b, scores), FLOAT32)
 
 
 @register

@@ -14,6 +14,8 @@ from sardonyx.graph.types import TensorType
 from sardonyx.ops.ml.base import MLOperator
 from sardonyx.ops.registry import register
 
+_NORMS = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}
+
 
 def _as_float(b: Builder, x: Value) -> Value:
     return x if dtypes.is_float(x.dtype) else b.cast(x, FLOAT64)
@@ -47,9 +49,7 @@ class Scaler(MLOperator):
 @register
 class Normalizer(MLOperator):
     def validate(self) -> None:
-        self.reduction = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}[
-            self.choice("norm", ("MAX", "L1", "L2"))
-        ]
+        self.reduction = _NORMS[self.choice("norm", _NORMS)]
 
     def infer(self, x: TensorType) -> TensorType:
         if x.shape is not None and x.rank not in (1, 2):

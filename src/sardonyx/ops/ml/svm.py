@@ -8,7 +8,8 @@ import numpy as np
 
 from sardonyx.errors import ModelError
 from sardonyx.graph.dtypes import FLOAT32, FLOAT64, Array
-from sardonyx.ops.ml.base import Classifier, Predictor, check_lengths, logistic
+from sardonyx.ops.ml.base import Classifier, Predictor, check_lengths
+from sardonyx.ops.ml.transforms import logistic
 from sardonyx.ops.registry import register
 
 #: How many entries of the kernel matrix are held at a time.
