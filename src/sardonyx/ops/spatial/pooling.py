@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,14 @@ class MaxPool(_Pool):
 @register
 class AveragePool(_Pool):
     count_include_pad: int = 0
+
+    def geometry(self, x: TensorType | Array) -> Geometry:
+        # The standard's text defers to PyTorch, which never counts the overhang of `ceil_mode`. PyTorch has no
+        # dilated mean, though, and for that the standard's test data count the overhang as padding.
+        geometry = super().geometry(x)
+        if max(geometry.dilations) == 1:
+            return geometry
+        return Geometry(tuple(replace(each, after=each.after + each.overhang, overhang=0) for each in geometry))
 
     def reference(self, x: Array) -> Array:
         geometry = self.geometry(x)

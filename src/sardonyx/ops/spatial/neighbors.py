@@ -1,0 +1,89 @@
+"""Operators that combine each element with a few neighbours along one axis."""
+
+from __future__ import annotations
+
+from sardonyx.errors import ModelError, ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dims import UNREACHABLE
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.registry import register
+from sardonyx.ops.spatial.geometry import check_choice, expect_shape
+from sardonyx.ops.spatial.interpolation import along, length, positions, total
+
+#: A causal kernel up to this long becomes a sum of slices, which fuses with its activation.
+_MOST_UNROLLED = 16
+
+
+@register
+class LRN(Operator):
+    alpha: float
+    beta: float
+    bias: float
+    size: int
+
+    def validate(self) -> None:
+        if self.size < 1:
+            raise ModelError(f"size must be at least 1, but is {self.size}")
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.shape is not None and x.rank < 2:
+            raise ShapeError(f"the input needs a batch and channels, but has rank {x.rank}")
+        return x.plain()
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        wide = b.cast(x, dtypes.working(x.dtype))
+        squares = b.Pad(wide * wide, [(self.size - 1) // 2, self.size // 2], None, [1])
+        energy = total(_shifts(b, squares, 1, self.size))
+        return b.cast(wide / (self.bias + self.alpha / self.size * energy) ** self.beta, x.dtype)
+
+
+@register
+class CausalConvWithState(Operator):
+    activation: str
+    dilation: int = 1
+
+    def validate(self) -> None:
+        check_choice("activation", self.activation, ("none", "silu", "swish"))
+        if self.dilation < 1:
+            raise ModelError(f"dilation must be at least 1, but is {self.dilation}")
+
+    def infer(
+        self, x: TensorType, w: TensorType, bias: TensorType | None = None, past: TensorType | None = None
+    ) -> tuple[TensorType, TensorType]:
+        batch, channels, steps = expect_shape(x, [None] * 3, "the input")
+        channels, _, kernel = expect_shape(w, (channels, 1, None), "the weights")
+        if dims.at_most(1, kernel) is False:
+            raise ShapeError("the kernel is empty")
+        expect_shape(bias, [channels], "the bias")
+        state = expect_shape(past, (batch, channels, (kernel - 1) * self.dilation), "the past state")
+        return x.with_shape((batch, channels, steps)), x.with_shape(state)
+
+    def decompose(
+        self, b: Builder, x: Value, w: Value, bias: Value | None = None, past: Value | None = None
+    ) -> tuple[Value, Value]:
+        self.infer(x.tensor, w.tensor, *(None if each is None else each.tensor for each in (bias, past)))
+        if past is None:
+            history = b.Pad(x, [(b.size(w, 2) - 1) * self.dilation, 0], None, [2])
+        else:
+            history = b.Concat(past, x, axis=2)
+        dtype, kernel = dtypes.working(x.dtype), w.dims[2]
+        samples, w = b.cast(history, dtype), b.cast(w, dtype)
+        if isinstance(kernel, int) and kernel <= _MOST_UNROLLED:
+            shifts = _shifts(b, samples, 2, kernel, self.dilation)
+            y = total(shift * b.Gather(w, tap, axis=2) for tap, shift in enumerate(shifts))
+        else:
+            places = positions(b, length(b, x, 2), 1) + positions(b, length(b, w, 2)) * self.dilation
+            y = b.ReduceSum(b.Gather(samples, places, axis=2) * w, [3], keepdims=0)
+        if bias is not None:
+            y += along(b, b.cast(bias, dtype), 1)
+        if self.activation != "none":
+            y *= b.Sigmoid(y)
+        return b.cast(y, x.dtype), b.Slice(history, b.size(x, 2), [UNREACHABLE], [2])
+
+
+def _shifts(b: Builder, padded: Value, axis: int, count: int, step: int = 1) -> list[Value]:
+    """The `count` equally long slices of an axis that start `step` apart, from its start to its end."""
+    last = (count - 1) * step
+    return [b.Slice(padded, [start], [start - last or UNREACHABLE], [axis]) for start in range(0, last + 1, step)]

@@ -1,0 +1,141 @@
+"""Resampling one axis, as Gathers and a weighted sum.
+
+The tables of indices and weights are graphs on the sizes alone, so where those are static they fold to constants.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dtypes import INT64, STRING
+from sardonyx.ops.spatial.interpolation import (
+    along,
+    clamp,
+    cubic_far,
+    cubic_near,
+    cubic_taps,
+    is_within,
+    linear_taps,
+    positions,
+    total,
+)
+
+ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
+_CENTERED = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"
+TRANSFORMATIONS = *_CENTERED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """An axis that goes from `size` to `count` elements. All values are scalars; the last two bound a crop."""
+
+    axis: int
+    size: Value
+    count: Value
+    scale: Value
+    start: Value
+    end: Value
+
+
+@dataclass(frozen=True)
+class Method:
+    mode: str
+    transformation: str
+    rounding: str
+    cubic_coefficient: float
+    antialias: bool
+    exclude_outside: bool
+    extrapolation: float
+
+    def resample(self, b: Builder, x: Value, stretch: Stretch) -> Value:
+        if self.mode == "nearest":
+            return self._nearest(b, x, stretch)
+        source, scale = self._source(b, stretch), stretch.scale.constant
+        if self.antialias and (scale is None or scale < 1):
+            return self._filtered(b, x, stretch, source)
+        taps = linear_taps(b, source) if self.mode == "linear" else cubic_taps(b, source, self.cubic_coefficient)
+        weights = [self._masked(b, index, weight, stretch) for index, weight in taps if weight is not None]
+        if self.exclude_outside:
+            weight_sum = _nonzero(b, total(weights))
+            weights = [weight / weight_sum for weight in weights]
+        return total(
+            b.Gather(x, clamp(b, tap.index, stretch.size), axis=stretch.axis)
+            * along(b, weight, x.rank - 1 - stretch.axis)
+            for tap, weight in zip(taps, weights, strict=True)
+        )
+
+    def extrapolate(self, b: Builder, y: Value, stretches: Sequence[Stretch]) -> Value:
+        """`y`, with the extrapolation value wherever a crop has left the image."""
+        if self.transformation == "tf_crop_and_resize":
+            fill = b.like("" if y.dtype == STRING else self.extrapolation, y)
+            for stretch in stretches:
+                source = self._source(b, stretch)
+                is_outside = b.Or(source < 0, source > b.cast(stretch.size - 1, source.dtype))
+                y = b.Where(along(b, is_outside, y.rank - 1 - stretch.axis), fill, y)
+        return y
+
+    def _source(self, b: Builder, stretch: Stretch) -> Value:
+        """Where each element of the result lies on the input's axis."""
+        scale, start, end = stretch.scale, stretch.start, stretch.end
+        target = positions(b, stretch.count, dtype=scale.dtype)
+        size, count = b.cast(stretch.size, scale.dtype), b.cast(stretch.count, scale.dtype)
+        match self.transformation:
+            case "asymmetric":
+                return target / scale
+            case "tf_half_pixel_for_nn":
+                return (target + 0.5) / scale
+            case "align_corners":
+                return target * (size - 1) / b.Max(count - 1, 1.0)
+            case "tf_crop_and_resize":
+                spread = start * (size - 1) + target * (end - start) * (size - 1) / b.Max(count - 1, 1.0)
+                return b.Where(count > 1, spread, 0.5 * (start + end) * (size - 1))
+            case "half_pixel_symmetric":
+                return size / 2 * (1 - count / (scale * size)) + (target + 0.5) / scale - 0.5
+            case "pytorch_half_pixel":
+                return b.Where(count > 1, (target + 0.5) / scale - 0.5, 0.0)
+        return (target + 0.5) / scale - 0.5
+
+    def _nearest(self, b: Builder, x: Value, stretch: Stretch) -> Value:
+        axis, scale = stretch.axis, stretch.scale.constant
+        if scale is not None and scale >= 1 and scale % 1 == 0 and self._repeats_evenly:
+            repeated = b.Expand(b.Unsqueeze(x, [axis + 1]), [int(scale), *[1] * (x.rank - 1 - axis)])
+            shape = [b.size(x, each) * int(scale) if each == axis else b.size(x, each) for each in range(x.rank)]
+            return b.Reshape(repeated, shape, allowzero=1)
+        source = self._source(b, stretch)
+        if self.rounding.startswith("round"):
+            index = b.Ceil(source - 0.5) if self.rounding == "round_prefer_floor" else b.Floor(source + 0.5)
+        else:
+            index = b.Floor(source) if self.rounding == "floor" else b.Ceil(source)
+        return b.Gather(x, clamp(b, b.cast(index, INT64), stretch.size), axis=axis)
+
+    @property
+    def _repeats_evenly(self) -> bool:
+        """Whether a whole scale just repeats each element, which needs no table and sums in its gradient."""
+        if self.rounding == "floor":
+            return self.transformation in ("asymmetric", "tf_half_pixel_for_nn")
+        return self.rounding != "ceil" and self.transformation in _CENTERED
+
+    def _filtered(self, b: Builder, x: Value, stretch: Stretch, source: Value) -> Value:
+        """Against aliasing the kernel widens as the axis shrinks, so the taps get an axis of their own."""
+        shrink, support = b.Min(stretch.scale, 1.0), 1 if self.mode == "linear" else 2
+        radius = b.cast(b.Ceil(support / _nonzero(b, shrink)), INT64)
+        index = b.cast(b.Floor(source), INT64) + along(b, b.Range(1 - radius, radius + 1, 1), 1)
+        distance = b.Min(b.Abs(b.cast(index, source.dtype) - source) * shrink, float(support))
+        if self.mode == "linear":
+            weights = 1 - distance
+        else:
+            a = self.cubic_coefficient
+            weights = b.Where(distance < 1, cubic_near(distance, a), cubic_far(distance, a))
+        weights = self._masked(b, index, weights, stretch)
+        weights /= _nonzero(b, b.ReduceSum(weights, [0]))
+        taps = b.Gather(x, clamp(b, index, stretch.size), axis=stretch.axis)
+        return b.ReduceSum(taps * along(b, weights, x.rank - 1 - stretch.axis), [stretch.axis], keepdims=0)
+
+    def _masked(self, b: Builder, index: Value, weight: Value, stretch: Stretch) -> Value:
+        return b.Where(is_within(index, stretch.size), weight, 0.0) if self.exclude_outside else weight
+
+
+def _nonzero(b: Builder, divisor: Value) -> Value:
+    return b.Where(b.Equal(divisor, 0.0), 1.0, divisor)

@@ -1,0 +1,221 @@
+"""Resize and Upsample, as one resampling after another along single axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from sardonyx.errors import ModelError, ShapeError, UnsupportedError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dims import Dim, Shape
+from sardonyx.graph.dtypes import FLOAT32, INT64
+from sardonyx.graph.opsets import NEWEST
+from sardonyx.graph.types import TensorType, Unknown, normalize_axes
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.registry import register
+from sardonyx.ops.spatial.geometry import are_static, check_choice, expect_shape
+from sardonyx.ops.spatial.interpolation import fractional, length
+from sardonyx.ops.spatial.resampling import ROUNDINGS, TRANSFORMATIONS, Method, Stretch
+
+#: A scale with a numerator up to here, such as 2, 3/2 or 1/8, times the size of an image is exact in float32.
+_EXACT_NUMERATOR = 256
+
+
+@register
+class Resize(Operator):
+    """Sizes follow from scales in float32, the scales' own type: 10 elements at 0.7 give 7."""
+
+    since = 11
+    antialias: int = 0
+    axes: tuple[int, ...] = ()
+    coordinate_transformation_mode: str = "asymmetric"
+    cubic_coeff_a: float = -0.75
+    exclude_outside: int = 0
+    extrapolation_value: float = 0.0
+    keep_aspect_ratio_policy: str = "stretch"
+    mode: str
+    nearest_mode: str = "floor"
+
+    def validate(self) -> None:
+        check_choice("mode", self.mode, ("nearest", "linear", "cubic"))
+        check_choice("coordinate_transformation_mode", self.coordinate_transformation_mode, TRANSFORMATIONS)
+        check_choice("nearest_mode", self.nearest_mode, ROUNDINGS)
+        policies = "stretch", "not_larger", "not_smaller"
+        check_choice("keep_aspect_ratio_policy", self.keep_aspect_ratio_policy, policies)
+
+    @property
+    def crops(self) -> bool:
+        return self.coordinate_transformation_mode == "tf_crop_and_resize"
+
+    def resized_axes(self, rank: int) -> tuple[int, ...]:
+        axes = normalize_axes(self.axes or range(rank), rank)
+        if len(set(axes)) < len(axes):
+            raise ShapeError(f"axes {list(self.axes)} repeat")
+        return axes
+
+    def infer(
+        self,
+        x: TensorType,
+        roi: TensorType | None = None,
+        scales: TensorType | None = None,
+        sizes: TensorType | None = None,
+    ) -> TensorType:
+        given = [each for each in (scales, sizes) if each is not None and each.shape != (0,)]
+        if x.shape is None and not self.axes and len(given) == 1 and isinstance(rank := given[0].size, int):
+            x = x.with_shape(self.unknown_shape(rank))
+        axes = self.resized_axes(x.rank)
+        shape, before = list(x.dims), [x.dims[axis] for axis in axes]
+        try:
+            after = self._sizes(before, scales, sizes)
+        except Unknown:
+            after = self.unknown_shape(len(axes))
+        for axis, size in zip(axes, after, strict=True):
+            shape[axis] = size
+        return x.with_shape(shape)
+
+    def _sizes(self, before: Sequence[Dim], scales: TensorType | None, sizes: TensorType | None) -> Shape:
+        if scales is not None and _goes_by_scales(scales, sizes, len(before)):
+            factors = scales.array()
+            if not np.all((factors > 0) & np.isfinite(factors)):
+                raise ShapeError(f"scales must be positive and finite, but are {factors.tolist()}")
+            return tuple(map(self._scaled, before, factors))
+        if sizes is None:
+            raise ShapeError("either scales or sizes must be given")
+        expect_shape(sizes, [len(before)], "sizes")
+        wanted = sizes.elements()
+        for old, new in zip(before, wanted, strict=True):
+            if isinstance(new, int) and (new < 0 or (new > 0 and old == 0)):
+                raise ShapeError(f"sizes {list(before)} cannot be resized to {list(wanted)}")
+        if self.keep_aspect_ratio_policy == "stretch":
+            return wanted
+        if not (are_static(before) and are_static(wanted)):
+            raise Unknown("aspect ratio")
+        old_sizes = np.array(before, FLOAT32)
+        ratios = np.array(wanted, FLOAT32) / np.maximum(old_sizes, 1)
+        scale = ratios.min() if self.keep_aspect_ratio_policy == "not_larger" else ratios.max()
+        return tuple(int(size) for size in old_sizes * scale + 0.5)
+
+    def _scaled(self, size: Dim, scale: np.float32) -> Dim:
+        if scale == 1:
+            return size
+        if isinstance(size, int):
+            return int(np.float32(size) * scale)
+        ratio = Fraction(float(scale))
+        return size * ratio.numerator // ratio.denominator if ratio.numerator <= _EXACT_NUMERATOR else self.unknown()
+
+    def decompose(
+        self, b: Builder, x: Value, roi: Value | None = None, scales: Value | None = None, sizes: Value | None = None
+    ) -> Value:
+        interpolates = self.mode != "nearest"
+        if interpolates and x.dtype.kind in "Oc":
+            raise UnsupportedError(f"{self.mode} interpolation of {dtypes.onnx_name(x.dtype)} is not supported")
+        method = Method(
+            self.mode,
+            self.coordinate_transformation_mode,
+            self.nearest_mode,
+            self.cubic_coeff_a,
+            bool(self.antialias),
+            bool(self.exclude_outside),
+            self.extrapolation_value,
+        )
+        stretches = self._stretches(b, x, roi, scales, sizes)
+        if not stretches:
+            return b.Identity(x)
+        y = b.cast(x, fractional(x.dtype)) if interpolates else x
+        # The innermost axis is the dearest to gather along, so it goes while an enlarged image is still small.
+        for stretch in sorted(stretches, key=lambda stretch: -stretch.axis):
+            y = method.resample(b, y, stretch)
+        y = method.extrapolate(b, y, stretches)
+        if interpolates and not dtypes.is_float(x.dtype):
+            y = b.Round(y)
+            if dtypes.is_integer(x.dtype):  # Cubic weights overshoot. No float64 is as large as 2**63 - 1 exactly.
+                limits = np.iinfo(x.dtype)
+                y = b.Clip(y, float(limits.min), float(limits.max - (limits.max >> 53)))
+        return b.cast(y, x.dtype)
+
+    def _stretches(
+        self, b: Builder, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None
+    ) -> list[Stretch]:
+        """What becomes of each axis that changes."""
+        axes = self.resized_axes(x.rank)
+        scale_type, size_type = (None if each is None else each.tensor for each in (scales, sizes))
+        shape = self.infer(x.tensor, None, scale_type, size_type).dims
+        dtype = FLOAT32 if self.mode == "nearest" else fractional(x.dtype)
+        before = b.Gather(b.shape(x), axes)
+        by_size = False
+        if scales is not None and _goes_by_scales(scales.tensor, size_type, len(axes)):
+            after = b.cast(b.cast(before, FLOAT32) * scales, INT64)
+        elif self.keep_aspect_ratio_policy == "stretch":
+            assert sizes is not None
+            after, scales, by_size = sizes, b.cast(sizes, dtype) / b.Max(b.cast(before, dtype), 1.0), True
+        else:
+            assert sizes is not None
+            ratios = b.cast(sizes, FLOAT32) / b.Max(b.cast(before, FLOAT32), 1.0)
+            scale = b.op("ReduceMin" if self.keep_aspect_ratio_policy == "not_larger" else "ReduceMax", ratios)
+            after, scales = b.cast(b.cast(before, FLOAT32) * scale + 0.5, INT64), b.Expand(scale, [len(axes)])
+        if self.crops and roi is not None and roi.tensor.shape != (0,):
+            expect_shape(roi.tensor, [2 * len(axes)], "roi")
+        else:
+            roi = b.constant([0] * len(axes) + [1] * len(axes), dtype)
+
+        stretches = []
+        for entry, axis in enumerate(axes):
+            old, count = length(b, x, axis), b.Gather(after, entry)
+            scale = b.cast(b.Gather(scales, entry), dtype)
+            start, end = (b.cast(b.Gather(roi, each), dtype) for each in (entry, entry + len(axes)))
+            ratio = None if scale.constant is None else Fraction(float(scale.constant))
+            if by_size and shape[axis] == x.dims[axis]:
+                ratio = Fraction(1)
+            if ratio == 1 and start.constant == 0 and end.constant == 1:
+                continue
+            if ratio is not None and not by_size and shape[axis] == x.dims[axis] * ratio.numerator // ratio.denominator:
+                count = old * ratio.numerator / ratio.denominator  # Inference can follow integers, but not floats.
+            stretches.append(Stretch(axis, old, count, scale, start, end))
+        return stretches
+
+    def upgrade(self, b: Builder, x: Value, scales: Value) -> Value:
+        attributes = {"mode": self.mode, "coordinate_transformation_mode": "asymmetric"}
+        if self.mode != "nearest" or (scales.constant is not None and np.all(scales.constant >= 1)):
+            return b.Resize(x, None, scales, nearest_mode="floor", **attributes)
+        # Opset 10 does not say how to round. ONNX Runtime rounds up where it shrinks, and down where it enlarges.
+        x = b.Resize(x, None, b.Min(scales, 1.0), nearest_mode="ceil", **attributes)
+        return b.Resize(x, None, b.Max(scales, 1.0), nearest_mode="floor", **attributes)
+
+
+@register
+class Upsample(Operator):
+    since = NEWEST[""] + 1  # Resize has replaced it, so every node is outdated.
+    mode: str
+    height_scale: float
+    width_scale: float
+
+    def validate(self) -> None:
+        check_choice("mode", self.mode, ("nearest", "linear", "bilinear"))
+
+    def upgrade(self, b: Builder, x: Value, scales: Value | None = None) -> Value:
+        if scales is None:
+            given = self.attributes["scales"] if self.node.version >= 7 else (1, 1, self.height_scale, self.width_scale)
+            scales = b.constant(given, FLOAT32)
+        if scales.constant is not None and np.any(scales.constant < 1):
+            raise ModelError(f"scales must be at least 1, but are {scales.constant.tolist()}")
+        mode = self.mode.removeprefix("bi")
+        return b.Resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+def _goes_by_scales(scales: TensorType, sizes: TensorType | None, count: int) -> bool:
+    """Opset 11 has no absent scales, so an empty tensor stands for an absent one."""
+    if scales.shape == (0,):
+        return False
+    if sizes is not None and sizes.shape != (0,):
+        if isinstance(scales.size, int) and isinstance(sizes.size, int):
+            raise ShapeError("scales and sizes cannot both be given")
+        is_empty = False if isinstance(scales.size, int) else isinstance(sizes.size, int) or dims.equal(scales.size, 0)
+        if is_empty is None:
+            raise Unknown("which of scales and sizes is empty")
+        if is_empty:
+            return False
+    expect_shape(scales, [count], "scales")
+    return True

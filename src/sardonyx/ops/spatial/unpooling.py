@@ -1,0 +1,82 @@
+"""Operators that put the contents of windows back into an image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sardonyx.errors import ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dims import Dim, Shape
+from sardonyx.graph.dtypes import INT64, Array
+from sardonyx.graph.types import TensorType, static
+from sardonyx.ops.operator import Backward
+from sardonyx.ops.registry import register
+from sardonyx.ops.spatial.geometry import Geometry, Sliding, expect_shape, numbers
+from sardonyx.ops.spatial.interpolation import length, positions
+
+
+@register
+class MaxUnpool(Sliding):
+    def infer(self, x: TensorType, indices: TensorType, shape: TensorType | None = None) -> TensorType:
+        batch, channels, *counts = expect_shape(indices, self.image_shape(x), "the indices")
+        if shape is None:
+            return x.with_shape((batch, channels, *self.under(counts, self.kernel_shape).sizes))
+        expect_shape(shape, [len(counts) + 2], "output_shape")
+        return x.with_shape(self.unknown_shape(len(counts) + 2) if shape.value is None else _sizes(shape))
+
+    def decompose(self, b: Builder, x: Value, indices: Value, shape: Value | None = None) -> Value:
+        self.infer(x.tensor, indices.tensor, None if shape is None else shape.tensor)
+        if shape is None:
+            geometry = self.under(x.dims[2:], self.kernel_shape)
+            growth = numbers(
+                [slide.size - slide.stride * count for slide, count in zip(geometry, x.dims[2:], strict=True)]
+            )
+            shape = b.shape(x) * b.constant((1, 1, *geometry.strides), INT64) + b.constant((0, 0, *growth), INT64)
+        zeros, indices, x = (b.Reshape(each, [-1]) for each in (b.Expand(b.like(0, x), shape), indices, x))
+        return b.Reshape(b.ScatterElements(zeros, indices, x), shape, allowzero=1)
+
+
+@register
+class Col2Im(Sliding):
+    def layout(self, shape: Shape, sizes: Sequence[Dim], block: Sequence[Dim]) -> tuple[Geometry, Dim]:
+        """The blocks' places, and the number of channels."""
+        geometry, area = self.over(sizes, block), dims.product(block)
+        if dims.equal(shape[1] % area, 0) is False:
+            raise ShapeError(f"{shape[1]} rows do not divide into blocks of shape {list(block)}")
+        dims.agree(shape[2], dims.product(geometry.counts), "the input's columns and the number of blocks")
+        return geometry, shape[1] // area
+
+    def reference(self, columns: Array, sizes: Array, block: Array) -> Array:
+        shape = expect_shape(TensorType(shape=columns.shape), [None] * 3, "the input")
+        geometry, channels = self.layout(shape, _sizes(TensorType.holding(sizes)), block.tolist())
+        patches = dtypes.widen(columns).reshape(len(columns), static(channels), *block, *numbers(geometry.counts))
+        return geometry.fold(patches).astype(columns.dtype, copy=False)
+
+    def infer(self, columns: TensorType, sizes: TensorType, block: TensorType) -> TensorType:
+        shape = expect_shape(columns, [None] * 3, "the input")
+        (rank,) = expect_shape(block, expect_shape(sizes, [None], "image_shape"), "block_shape")
+        image = self.unknown_shape(static(rank)) if sizes.value is None else _sizes(sizes)
+        channels = self.unknown() if block.value is None else self.layout(shape, image, block.elements())[1]
+        return columns.with_shape((shape[0], channels, *image))
+
+    def gradient(self, b: Builder, back: Backward, columns: Value, sizes: Value, block: Value) -> Value:
+        """Unfolding: each axis of the padded image becomes one of taps and one of blocks."""
+        rank = back.output.rank - 2
+        patches = b.Pad(back.grad, self.pads, None, range(2, rank + 2)) if any(self.pads) else back.grad
+        strides, dilations = self.strides or (1,) * rank, self.dilations or (1,) * rank
+        for axis in reversed(range(rank)):
+            kernel = b.Gather(block, axis)
+            count = (length(b, patches, axis + 2) - (kernel - 1) * dilations[axis] - 1) / strides[axis] + 1
+            places = positions(b, kernel, 1) * dilations[axis] + positions(b, count) * strides[axis]
+            patches = b.Gather(patches, places, axis=axis + 2)
+        order = [0, 1, *range(2, 2 * rank + 2, 2), *range(3, 2 * rank + 2, 2)]
+        return b.Reshape(b.Transpose(patches, perm=order), b.shape(columns), allowzero=1)
+
+
+def _sizes(shape: TensorType) -> Shape:
+    if shape.constant is not None and np.any(shape.constant < 0):
+        raise ShapeError(f"the shape {shape.constant.tolist()} cannot be negative")
+    return shape.elements()
