@@ -57,7 +57,8 @@ class Col2Im(Sliding):
 
     def infer(self, columns: TensorType, sizes: TensorType, block: TensorType) -> TensorType:
         shape = expect_shape(columns, [None] * 3, "the input")
-        (rank,) = expect_shape(block, expect_shape(sizes, [None], "image_shape"), "block_shape")
+        implied = len(self.strides) or len(self.dilations) or len(self.pads) // 2 or None
+        (rank,) = expect_shape(block, expect_shape(sizes, [implied], "image_shape"), "block_shape")
         image = self.unknown_shape(static(rank)) if sizes.value is None else _sizes(sizes)
         channels = self.unknown() if block.value is None else self.layout(shape, image, block.elements())[1]
         return columns.with_shape((shape[0], channels, *image))
