@@ -5,10 +5,11 @@ from __future__ import annotations
 from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType, Unknown, normalize_axis
+from sardonyx.graph.types import TensorType, Unknown, normalize_axis, static
 from sardonyx.ops.kinds import Indexed, Lookup
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.tensor.addressing import Addressing, AlongAxis, ByTuples
 from sardonyx.ops.tensor.parameters import checked_indices, replaced
 from sardonyx.ops.tensor.routing import add_rows, embed, route_back
 
@@ -62,3 +63,55 @@ class Gather(Operator):
         return b.Transpose(
             add_rows(b, zeros, indices, rows), perm=[*range(1, axis + 1), 0, *range(axis + 1, data.rank)]
         )
+
+
+class _AddressedGather(Operator):
+    moves = slice(1)
+
+    @property
+    def addressing(self) -> Addressing:
+        raise NotImplementedError
+
+    def reference(self, data: Array, indices: Array) -> Array:
+        shape = self.addressing.selection(data.shape, indices.shape)
+        table, rows = self.addressing.rows(data, indices)
+        return table.take(rows, 0).reshape([static(size) for size in shape])
+
+    def infer(self, data: TensorType, indices: TensorType) -> TensorType:
+        return data.with_shape(self.addressing.selection(data.dims, indices.dims))
+
+    def lower(self, data: TensorType, indices: TensorType) -> Lookup:
+        return self.addressing.lookup(data.dims, indices.dims)
+
+
+@register
+class GatherElements(_AddressedGather):
+    axis: int
+
+    @property
+    def addressing(self) -> Addressing:
+        return AlongAxis(self.axis)
+
+    def infer(self, data: TensorType, indices: TensorType) -> TensorType:
+        if data.shape is None:
+            return data.with_shape(indices.shape)
+        if indices.shape is None:
+            return data.with_shape(self.unknown_shape(data.rank))
+        return super().infer(data, indices)
+
+    def gradient(self, b: Builder, back: Backward, data: Value, indices: Value) -> Value:
+        return b.ScatterElements(b.full_like(data, 0), indices, back.grad, axis=self.axis, reduction="add")
+
+
+@register
+class GatherND(_AddressedGather):
+    batch_dims: int = 0
+
+    @property
+    def addressing(self) -> Addressing:
+        return ByTuples(self.batch_dims)
+
+    def gradient(self, b: Builder, back: Backward, data: Value, indices: Value) -> Value:
+        if self.batch_dims == 0:
+            return b.ScatterND(b.full_like(data, 0), indices, back.grad, reduction="add")
+        return route_back(b, back.grad, data, lambda numbers: b.GatherND(numbers, indices, batch_dims=self.batch_dims))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from sardonyx.errors import RunError, ShapeError
+from sardonyx.errors import ModelError, RunError, ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import Array
+from sardonyx.graph.dtypes import Array, DType
 from sardonyx.graph.types import SMALL, TensorType, Unknown, normalize_axes, static
 from sardonyx.ops.operator import Operator
 
@@ -62,3 +62,13 @@ def checked_indices(indices: Array, size: int, axis: int) -> Array:
         valid = f"takes {-size} to {size - 1}" if size else "is empty"
         raise RunError(f"indices [{listed}] are out of range: axis {axis} {valid}")
     return np.where(indices < 0, indices + size, indices) if lowest < 0 else indices
+
+
+def require_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ModelError(f"{name} must be one of {', '.join(choices)}, but is {value!r}")
+
+
+def zero(dtype: DType) -> Array:
+    """What fills an empty place: 0, False or the empty string."""
+    return np.array("", dtype) if dtype.kind in "OUS" else np.zeros((), dtype)

@@ -1,0 +1,121 @@
+"""Operators that treat each sequence of a batch by a number of its own: where to write, or how much to reverse."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sardonyx.errors import ModelError, RunError, ShapeError
+from sardonyx.graph import dims
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dims import Shape
+from sardonyx.graph.dtypes import Array
+from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.operator import Backward, Operator
+from sardonyx.ops.registry import register
+from sardonyx.ops.tensor.parameters import require_choice, require_rank
+from sardonyx.ops.tensor.routing import positions
+
+
+def _check_one_each(numbers: Shape | None, batch: dims.Dim, name: str) -> None:
+    require_rank(numbers, 1, name)
+    if numbers is not None:
+        dims.agree(numbers[0], batch, f"the length of {name} and the batch size")
+
+
+def _check_range(numbers: Array, most: int, name: str) -> None:
+    wrong = numbers[(numbers < 0) | (numbers > most)]
+    if wrong.size:
+        raise RunError(f"{name} {wrong[:8].tolist()} are out of range: they must be 0 to {most}")
+
+
+def _along(b: Builder, vector: Value, axis: int, rank: int) -> Value:
+    """`vector` laid along one of `rank` axes."""
+    return b.Unsqueeze(vector, [other for other in range(rank) if other != axis])
+
+
+def _refuse_negative(b: Builder, numbers: Value) -> Value:
+    """`numbers`, with negative ones so far out of range that the gather or scatter which follows fails."""
+    return b.Where(numbers < 0, dims.UNREACHABLE, numbers)
+
+
+@register
+class TensorScatter(Operator):
+    axis: int
+    mode: str
+
+    def validate(self) -> None:
+        require_choice("mode", self.mode, ("linear", "circular"))
+
+    def sequence_axis(self, cache: Shape, update: Shape, starts: Shape | None) -> int:
+        """The axis to write along, once the shapes are found to fit."""
+        if (axis := normalize_axis(self.axis, len(cache))) == 0:
+            raise ShapeError(f"axis {self.axis} is the batch axis")
+        require_rank(update, len(cache), "the update")
+        for index, (size, written) in enumerate(zip(cache, update, strict=True)):
+            if index != axis:
+                dims.agree(size, written, f"the sizes of axis {index}")
+            elif dims.at_most(written, size) is False:
+                raise dims.DimensionClash(f"an update of length {written} exceeds the cache's {size}", written, size)
+        _check_one_each(starts, cache[0], "write_indices")
+        return axis
+
+    def reference(self, cache: Array, update: Array, starts: Array | None = None) -> Array:
+        starts = np.zeros(cache.shape[:1], int) if starts is None else starts
+        axis = self.sequence_axis(cache.shape, update.shape, starts.shape)
+        capacity, length = cache.shape[axis], update.shape[axis]
+        if self.mode == "linear":
+            _check_range(starts, capacity - length, "write_indices")
+        places = (starts[:, None] + np.arange(length)) % max(capacity, 1)
+        result = cache.copy()
+        np.moveaxis(result, axis, 1)[np.arange(len(cache))[:, None], places] = np.moveaxis(update, axis, 1)
+        return result
+
+    def infer(self, cache: TensorType, update: TensorType, starts: TensorType | None = None) -> TensorType:
+        if cache.shape is not None and update.shape is not None:
+            self.sequence_axis(cache.shape, update.shape, starts and starts.shape)
+        return cache.plain()
+
+    def decompose(self, b: Builder, cache: Value, update: Value, starts: Value | None = None) -> Value:
+        axis = normalize_axis(self.axis, cache.rank)
+        places = _along(b, positions(b, update, axis), axis, cache.rank)
+        if starts is not None and self.mode == "linear":
+            places = places + _along(b, _refuse_negative(b, starts), 0, cache.rank)
+        elif starts is not None:
+            places = b.Mod(places + _along(b, starts, 0, cache.rank), b.size(cache, axis))
+        return b.ScatterElements(cache, b.Expand(places, b.shape(update)), update, axis=axis)
+
+
+@register
+class ReverseSequence(Operator):
+    batch_axis: int
+    time_axis: int
+
+    def validate(self) -> None:
+        if {self.batch_axis, self.time_axis} != {0, 1}:
+            raise ModelError(f"batch_axis and time_axis must be 0 and 1, not {self.batch_axis} and {self.time_axis}")
+
+    def check_shapes(self, data: Shape, lengths: Shape | None) -> None:
+        if len(data) < 2:
+            raise ShapeError(f"the input must have rank 2 or more, but has shape {list(data)}")
+        _check_one_each(lengths, data[self.batch_axis], "sequence_lens")
+
+    def reference(self, data: Array, lengths: Array) -> Array:
+        self.check_shapes(data.shape, lengths.shape)
+        _check_range(lengths, data.shape[self.time_axis], "sequence_lens")
+        index: list[Array] = list(np.indices(data.shape[:2], sparse=True))
+        times, ends = index[self.time_axis], lengths[index[self.batch_axis]]
+        index[self.time_axis] = np.where(times < ends, ends - 1 - times, times)
+        return data[tuple(index)]
+
+    def infer(self, data: TensorType, lengths: TensorType) -> TensorType:
+        self.check_shapes(data.dims, lengths.shape)
+        return data.plain()
+
+    def decompose(self, b: Builder, data: Value, lengths: Value) -> Value:
+        times = _along(b, positions(b, data, self.time_axis), self.time_axis, data.rank)
+        ends = _along(b, _refuse_negative(b, lengths), self.batch_axis, data.rank)
+        sources = b.Where(times < ends, ends - 1 - times, times)
+        return b.GatherElements(data, b.Expand(sources, b.shape(data)), axis=self.time_axis)
+
+    def gradient(self, b: Builder, back: Backward, data: Value, lengths: Value) -> Value:
+        return b.ReverseSequence(back.grad, lengths, **self.attributes)

@@ -1,0 +1,119 @@
+"""Operators whose elements follow from their position: triangles, diagonals and one-hot vectors."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sardonyx import scalar
+from sardonyx.errors import ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dims import Shape
+from sardonyx.graph.dtypes import INT64, Array, DType
+from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.kinds import Map
+from sardonyx.ops.operator import Backward, Operator
+from sardonyx.ops.registry import register
+from sardonyx.ops.tensor.parameters import require_rank, require_sizes, zero
+from sardonyx.scalar import Scalar
+
+
+def _diagonals(shape: tuple[int, ...]) -> Array:
+    """For each place in the last two axes, the number of its diagonal: 0 for the main one, more above it."""
+    return np.arange(shape[-1]) - np.arange(shape[-2])[:, None]
+
+
+def _diagonal(rank: int) -> Scalar:
+    return scalar.position(rank - 1) - scalar.position(rank - 2)
+
+
+@register
+class Trilu(Operator):
+    upper: int
+
+    def reference(self, data: Array, k: Array | None = None) -> Array:
+        _require_matrices(data.shape)
+        diagonals, limit = _diagonals(data.shape), 0 if k is None else k.item()
+        return np.where(diagonals >= limit if self.upper else diagonals <= limit, data, zero(data.dtype))
+
+    def infer(self, data: TensorType, k: TensorType | None = None) -> TensorType:
+        _require_matrices(data.dims)
+        if k is not None and k.shape is not None:
+            dims.agree(k.size, 1, "the size of k and of a scalar")
+        return data.plain()
+
+    def lower(self, data: TensorType, k: TensorType | None = None) -> Map:
+        def formula(x: Scalar, given: Scalar | None) -> Scalar:
+            diagonal, limit = _diagonal(data.rank), 0 if given is None else given
+            return scalar.where(diagonal >= limit if self.upper else diagonal <= limit, x, 0)
+
+        return Map.of(formula, data, k)
+
+    def gradient(self, b: Builder, back: Backward, data: Value, k: Value | None = None) -> Value:
+        return b.Trilu(back.grad, k, upper=self.upper)
+
+
+def _require_matrices(shape: Shape) -> None:
+    if len(shape) < 2:
+        raise ShapeError(f"the input must have rank 2 or more, but has shape {list(shape)}")
+
+
+@register
+class EyeLike(Operator):
+    dtype: int | None
+    k: int
+
+    def element(self, given: DType | None) -> DType | None:
+        return given if self.dtype is None else dtypes.from_code(self.dtype)
+
+    def reference(self, data: Array) -> Array:
+        require_rank(data.shape, 2, "the input")
+        return np.asarray(_diagonals(data.shape) == self.k, self.element(data.dtype))
+
+    def infer(self, data: TensorType) -> TensorType:
+        require_rank(data.shape, 2, "the input")
+        return TensorType(self.element(data.dtype), data.shape or self.unknown_shape(2))
+
+    def lower(self, data: TensorType) -> Map:
+        return Map((_diagonal(2).equals(self.k).astype(self.infer(data).element),))
+
+    def gradient(self, b: Builder, back: Backward, data: Value) -> None:
+        return None
+
+
+@register
+class OneHot(Operator):
+    since = 11
+    axis: int
+
+    def reference(self, indices: Array, depth: Array, values: Array) -> Array:
+        count = int(depth.item())
+        require_sizes([count], "depth")
+        dims.agree(values.size, 2, "the number of values and that of off and on")
+        axis = normalize_axis(self.axis, indices.ndim + 1)
+        hot = np.expand_dims(indices.astype(INT64), axis)
+        classes = np.arange(count).reshape(count, *[1] * (indices.ndim - axis))
+        return np.where(np.where(hot < 0, hot + count, hot) == classes, values[1, ...], values[0, ...])
+
+    def infer(self, indices: TensorType, depth: TensorType, values: TensorType) -> TensorType:
+        require_rank(values.shape, 1, "values")
+        if values.shape is not None:
+            dims.agree(values.size, 2, "the number of values and that of off and on")
+        if depth.shape is not None and (depth.rank > 1 or dims.equal(depth.size, 1) is False):
+            raise ShapeError(f"depth must be a scalar or a vector of one element, but has shape {list(depth.shape)}")
+        axis = normalize_axis(self.axis, indices.rank + 1)
+        count = (self.unknown(),) if depth.value is None else require_sizes(depth.elements(), "depth")
+        return values.with_shape(indices.dims[:axis] + count + indices.dims[axis:])
+
+    def decompose(self, b: Builder, indices: Value, depth: Value, values: Value) -> Value:
+        axis = normalize_axis(self.axis, indices.rank + 1)
+        count = b.Reshape(b.cast(depth, INT64), [])
+        hot = b.Unsqueeze(b.cast(indices, INT64), [axis])
+        classes = b.Reshape(b.Range(0, count, 1), [b.Unsqueeze(count, [0]), *[1] * (indices.rank - axis)], allowzero=1)
+        is_hot = b.Equal(b.Where(hot < 0, hot + count, hot), classes)
+        return b.Where(is_hot, b.Gather(values, 1), b.Gather(values, 0))
+
+    def upgrade(self, b: Builder, indices: Value, depth: Value, values: Value) -> Value:
+        """At first, a negative index did not count from the end: it was out of range."""
+        hot = b.cast(indices, INT64)
+        return b.OneHot(b.Where(hot < 0, dims.UNREACHABLE, hot), b.cast(depth, INT64), values, axis=self.axis)

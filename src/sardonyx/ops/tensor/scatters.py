@@ -1,0 +1,155 @@
+"""Operators that write elements at places that indices give."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+import numpy as np
+
+from sardonyx.errors import ModelError, ShapeError
+from sardonyx.graph import dims, dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dims import Shape
+from sardonyx.graph.dtypes import FLOAT64, INT64, Array
+from sardonyx.graph.types import TensorType, Unknown
+from sardonyx.ops import kinds
+from sardonyx.ops.operator import Backward, Operator
+from sardonyx.ops.registry import register
+from sardonyx.ops.tensor.addressing import Addressing, AlongAxis, ByTuples
+from sardonyx.ops.tensor.parameters import require_choice
+
+#: The values are also the names of NumPy's functions.
+_COMBINATIONS: dict[str, kinds.Combine] = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+
+
+class _AddressedScatter(Operator):
+    reduction: str = "none"
+
+    @property
+    def addressing(self) -> Addressing:
+        raise NotImplementedError
+
+    def gather(self, b: Builder, data: Value, indices: Value) -> Value:
+        """The elements of `data` at the places that this node writes to."""
+        raise NotImplementedError
+
+    def validate(self) -> None:
+        require_choice("reduction", self.reduction, ("none", *_COMBINATIONS, "mean"))
+
+    def check_shapes(self, data: Shape, indices: Shape, updates: Shape) -> None:
+        expected = self.addressing.selection(data, indices)
+        if len(updates) != len(expected) or False in map(dims.equal, updates, expected):
+            raise ShapeError(f"updates must have shape {list(expected)}, but have {list(updates)}")
+
+    def reference(self, data: Array, indices: Array, updates: Array) -> Array:
+        self.check_shapes(data.shape, indices.shape, updates.shape)
+        table, rows = self.addressing.rows(data, indices)
+        width = table.shape[1]
+        if self.reduction == "none":
+            result = table.copy()
+            result[rows] = updates.reshape(len(rows), width)
+            return result.reshape(data.shape)
+        # `ufunc.at` is fast only on vectors.
+        places = (rows[:, None] * width + np.arange(width)).reshape(-1)
+        old, new = dtypes.widen(table.reshape(-1)), dtypes.widen(updates.reshape(-1))
+        if self.reduction == "mean":
+            result = _mean(old, places, new)
+        else:
+            result = _combine(getattr(np, _COMBINATIONS[self.reduction]), old, places, new)
+        return result.astype(data.dtype, copy=False).reshape(data.shape)
+
+    def infer(self, data: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        with contextlib.suppress(Unknown):
+            self.check_shapes(data.dims, indices.dims, updates.dims)
+        return data.plain()
+
+    def lower(self, data: TensorType, indices: TensorType, updates: TensorType) -> kinds.Scatter | None:
+        if self.reduction == "mean":
+            return None
+        return kinds.Scatter(self.addressing.lookup(data.dims, indices.dims), _COMBINATIONS.get(self.reduction))
+
+    def gradient(
+        self, b: Builder, back: Backward, data: Value, indices: Value, updates: Value
+    ) -> tuple[Value, None, Value]:
+        def gather(source: Value) -> Value:
+            return self.gather(b, source, indices)
+
+        def scatter(target: Value, new: Value, reduction: str) -> Value:
+            return b.op(self.op_type, target, indices, new, **{**self.attributes, "reduction": reduction})
+
+        grad = back.grad
+        match self.reduction:
+            case "none":
+                return scatter(grad, b.full_like(updates, 0), "none"), None, gather(grad)
+            case "add":
+                return grad, None, gather(grad)
+            case "mean":
+                share = grad / scatter(b.full_like(data, 1), b.full_like(updates, 1), "add")
+                return share, None, gather(share)
+            case "mul":
+                # The product of the other factors, which dividing the result would not give where one is zero.
+                is_zero = b.CastLike(b.Equal(updates, b.like(0, updates)), updates)
+                nonzero = updates + is_zero
+                other_zeros = gather(scatter(b.full_like(data, 0), is_zero, "add")) - is_zero
+                others = b.Where(other_zeros > 0, 0.0, gather(grad * scatter(data, nonzero, "mul")) / nonzero)
+                return scatter(grad, updates, "mul"), None, others
+        # The elements that tie for a maximum or a minimum share its gradient.
+        data_wins = b.CastLike(b.Equal(data, back.output), data)
+        update_wins = b.CastLike(b.Equal(updates, gather(back.output)), data)
+        share = grad / scatter(data_wins, update_wins, "add")
+        return share * data_wins, None, gather(share) * update_wins
+
+
+def _combine(function: np.ufunc, old: Array, places: Array, new: Array) -> Array:
+    result = old.copy()
+    function.at(result, places, new)
+    return result
+
+
+def _mean(old: Array, places: Array, new: Array) -> Array:
+    """The mean of each old element and the new ones for its place. No sum on the way may overflow."""
+    counts = np.bincount(places, minlength=old.size) + 1
+    if dtypes.is_integer(old.dtype):
+        wide = np.uint64 if old.dtype.kind == "u" else INT64
+        old, new, counts = old.astype(wide), new.astype(wide), counts.astype(wide)
+        wholes = _combine(np.add, old // counts, places, new // counts[places])
+        return np.asarray(wholes + _combine(np.add, old % counts, places, new % counts[places]) // counts)
+    if not dtypes.is_float(old.dtype):
+        raise ModelError(f"reduction 'mean' cannot take {dtypes.onnx_name(old.dtype)}")
+    old, new = old.astype(FLOAT64), new.astype(FLOAT64)
+    mean = _combine(np.add, old, places, new) / counts
+    return np.where(np.isfinite(mean), mean, _combine(np.add, old / counts, places, new / counts[places]))
+
+
+@register
+class ScatterElements(_AddressedScatter):
+    axis: int
+
+    @property
+    def addressing(self) -> Addressing:
+        return AlongAxis(self.axis)
+
+    def gather(self, b: Builder, data: Value, indices: Value) -> Value:
+        return b.GatherElements(data, indices, axis=self.axis)
+
+
+@register
+class ScatterND(_AddressedScatter):
+    @property
+    def addressing(self) -> Addressing:
+        return ByTuples()
+
+    def gather(self, b: Builder, data: Value, indices: Value) -> Value:
+        return b.GatherND(data, indices)
+
+
+@register
+class Scatter(Operator):
+    """The former name of ScatterElements. The newest opset does not have it, so every node is upgraded."""
+
+    since = sys.maxsize
+    axis: int
+
+    def upgrade(self, b: Builder, data: Value, indices: Value, updates: Value) -> Value:
+        return b.ScatterElements(data, indices, updates, axis=self.axis)
