@@ -167,6 +167,18 @@ def is_nonnegative(dim: Dim, depth: int = 3) -> bool:
     return False
 
 
+def is_nonnegative_given(dim: Dim, size: Dim) -> bool:
+    """Whether dim >= 0 can be proved from size >= 0: if an axis is 2*n - 1 long, n - 1 is not negative."""
+    if is_nonnegative(dim):
+        return True
+    own = terms_of(dim)
+    for monomial, factor in terms_of(size).items():
+        if monomial and factor * (share := own.get(monomial, 0)) > 0:
+            # Scaled so that this term cancels. An integer > -1 is >= 0.
+            return is_nonnegative((dim + 1) * abs(factor) - 1 - size * abs(share))
+    return False
+
+
 class DimensionClash(ShapeError):
     """Two dimensions that cannot both be right. It keeps them, so that a report can say where they came from."""
 

@@ -72,7 +72,7 @@ class TensorScatter(Operator):
 
     def infer(self, cache: TensorType, update: TensorType, starts: TensorType | None = None) -> TensorType:
         if cache.shape is not None and update.shape is not None:
-            self.sequence_axis(cache.shape, update.shape, starts and starts.shape)
+            self.sequence_axis(cache.shape, update.shape, None if starts is None else starts.shape)
         return cache.plain()
 
     def decompose(self, b: Builder, cache: Value, update: Value, starts: Value | None = None) -> Value:

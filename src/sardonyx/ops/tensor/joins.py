@@ -100,12 +100,14 @@ class Split(Operator):
         if split is not None and split.value is None:
             lengths = self.unknown_shape(len(self.node.outputs))
         else:
-            lengths = self.lengths(data.dims[axis], split and split.elements())
+            lengths = self.lengths(data.dims[axis], None if split is None else split.elements())
         return tuple(data.with_shape(replaced(data.dims, axis, length)) for length in lengths)
 
     def lower(self, data: TensorType, split: TensorType | None = None) -> View:
         axis = normalize_axis(self.axis, data.rank)
-        starts = itertools.accumulate((0, *self.lengths(data.dims[axis], split and split.elements())[:-1]))
+        starts = itertools.accumulate(
+            (0, *self.lengths(data.dims[axis], None if split is None else split.elements())[:-1])
+        )
         return View(
             tuple(tuple(Walk(each, start if each == axis else 0) for each in range(data.rank)) for start in starts)
         )

@@ -22,6 +22,7 @@ from sardonyx.ops.tensor.parameters import (
     require_choice,
     require_rank,
     require_sizes,
+    window,
     zero,
 )
 from sardonyx.ops.tensor.routing import route_back, shaped_like
@@ -64,14 +65,14 @@ class Pad(Operator):
         shape = [static(size) for size in _padded_shape(data.shape, margins)]
         amounts = [(static(before), static(after)) for before, after in margins]
         ends = [max(size + min(after, 0), 0) for size, (_, after) in zip(data.shape, amounts, strict=True)]
-        kept = data[(*(slice(max(-before, 0), end) for (before, _), end in zip(amounts, ends, strict=True)), ...)]
+        kept = window(data, (slice(max(-before, 0), end) for (before, _), end in zip(amounts, ends, strict=True)))
         if self.mode != "constant" and 0 not in shape:
             if not kept.size:
                 raise ShapeError(f"mode {self.mode!r} has no elements to copy: only shape {list(kept.shape)} remains")
             return np.pad(kept, np.maximum(amounts, 0), self.mode) if amounts else data  # type: ignore[call-overload]
         result = np.full(shape, zero(data.dtype) if fill is None or not fill.size else fill.reshape(()), data.dtype)
         starts = [max(before, 0) for before, _ in amounts]
-        result[(*(slice(start, start + size) for start, size in zip(starts, kept.shape, strict=True)), ...)] = kept
+        window(result, (slice(start, start + size) for start, size in zip(starts, kept.shape, strict=True)))[...] = kept
         return result
 
     def infer(

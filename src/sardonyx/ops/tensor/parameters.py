@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -48,6 +49,12 @@ def distinct_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
 def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
     """`shape` with `sizes` in place of one axis, which is counted from the front."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def window(data: Array, ranges: Iterable[slice]) -> Array:
+    """A view of `data` with one range for each axis. Unlike `data[()]`, it is an array for a scalar too."""
+    index: tuple[Any, ...] = (*ranges, ...)
+    return np.asarray(data[index])
 
 
 def checked_indices(indices: Array, size: int, axis: int) -> Array:

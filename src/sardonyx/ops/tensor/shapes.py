@@ -98,17 +98,20 @@ class Reshape(Rearrangement):
             raise ShapeError(f"the -1 in shape {list(target)} could be any size, as the others leave no elements")
         if source is not None:
             total = dims.product(source)
-            # An entry that is not known may be a size that an empty tensor does not betray.
-            if sizes.count(None) == 1 and (-1 in target or dims.is_nonnegative(stated - 1)):
-                sizes[sizes.index(None)] = rest = total // stated
-                stated *= rest
+            if sizes.count(None) == 1:
+                axis = sizes.index(None)
+                sizes[axis] = rest = _remaining_size(target[axis], stated, total)
+                stated *= 1 if rest is None else rest
             if None not in sizes and dims.equal(total, stated) is False:
                 message = f"shape {list(target)} cannot hold the {total} elements of shape {list(source)}"
                 raise dims.DimensionClash(message, total, stated)
         return tuple(self.unknown() if size is None else size for size in sizes)
 
     def stated_size(self, source: dims.Shape | None, target: dims.Shape, axis: int) -> Dim | None:
-        """The size that one entry gives by itself, if it does."""
+        """The size that one entry gives by itself, if it does.
+
+        A symbolic entry that cannot be negative is taken as the size, though it would copy another if it were 0.
+        """
         entry = target[axis]
         if entry == 0 and not self.allowzero:
             if source is not None and axis >= len(source):
@@ -119,6 +122,14 @@ class Reshape(Rearrangement):
         # Whether it is 0 or not, an entry that repeats the input's size at its place gives that size.
         repeats = source is not None and source[axis : axis + 1] == (entry,)
         return entry if repeats or dims.at_most(0 if self.allowzero else 1, entry) else None
+
+
+def _remaining_size(entry: Dim, others: Dim, total: Dim) -> Dim | None:
+    """The size for the one entry of a shape that is, or may be, -1."""
+    if entry != -1 and entry * others == total:
+        return entry
+    # If the others may be 0, only an entry that is surely -1 is bound by the number of elements.
+    return total // others if entry == -1 or dims.is_nonnegative(others - 1) else None
 
 
 @register

@@ -13,7 +13,7 @@ from sardonyx.graph.types import TensorType, Unknown, static
 from sardonyx.ops.kinds import View, Walk
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.tensor.parameters import distinct_axes, entries, replaced, require_rank
+from sardonyx.ops.tensor.parameters import distinct_axes, entries, replaced, require_rank, window
 from sardonyx.ops.tensor.routing import embed, route_back
 
 #: As an end, this lies before the first element of any axis.
@@ -42,20 +42,23 @@ class _Cut(NamedTuple):
         else:
             first = dims.minimum(dims.maximum(start, 0), size - 1)
             extent = first - dims.maximum(end, -1)
-        return first, dims.ceil_divide(dims.maximum(extent, 0), abs(step))
+        extent = extent if dims.is_nonnegative_given(extent, size) else dims.maximum(extent, 0)
+        return first, dims.ceil_divide(extent, abs(step))
 
 
 def _locate(bound: Dim, size: Dim) -> tuple[Dim, bool]:
     """A bound counted from the start of the axis, not yet clamped, and whether it was given from the end."""
     if isinstance(bound, int) and abs(bound) >= dims.UNREACHABLE:
         return (size, False) if bound > 0 else (-1, True)
-    is_from_start = dims.at_most(0, bound)
+    is_from_start = dims.is_nonnegative_given(bound, size) or dims.at_most(0, bound)
     if is_from_start is None:
         raise Unknown(f"the sign of {bound}")
     return (bound, False) if is_from_start else (bound + size, True)
 
 
-def _cuts(rank: int, starts: Shape, ends: Shape, axes: Shape | None = None, steps: Shape | None = None) -> list[_Cut]:
+def _cuts(rank: int, parameters: list[Shape | None]) -> list[_Cut]:
+    starts, ends, axes, steps = (*parameters, None, None)[:4]
+    assert starts is not None and ends is not None
     axes = tuple(range(len(starts))) if axes is None else axes
     steps = (1,) * len(starts) if steps is None else steps
     if not len(starts) == len(ends) == len(axes) == len(steps):
@@ -74,18 +77,20 @@ class Slice(Operator):
 
     def reference(self, data: Array, *parameters: Array | None) -> Array:
         index = [slice(None)] * data.ndim
-        for cut in _cuts(data.ndim, *(None if each is None else each.reshape(-1).tolist() for each in parameters)):  # type: ignore[arg-type]
+        for cut in _cuts(
+            data.ndim, [None if each is None else tuple(each.reshape(-1).tolist()) for each in parameters]
+        ):
             first, count = map(static, cut.resolve(data.shape[cut.axis]))
             stop = first + count * static(cut.step)
             index[cut.axis] = slice(first, stop if stop >= 0 else None, cut.step) if count else slice(0)
-        return data[(*index, ...)]
+        return window(data, index)
 
     def cuts(self, data: TensorType, *parameters: TensorType | None) -> list[_Cut]:
-        return _cuts(data.rank, *(each and entries(self, each, signed=True) for each in parameters))  # type: ignore[arg-type]
+        return _cuts(data.rank, [None if each is None else entries(self, each, signed=True) for each in parameters])
 
     def infer(self, data: TensorType, *parameters: TensorType | None) -> TensorType:
         for each in parameters:
-            require_rank(each and each.shape, 1, "each of starts, ends, axes and steps")
+            require_rank(None if each is None else each.shape, 1, "each of starts, ends, axes and steps")
         shape = data.dims
         try:
             cuts = self.cuts(data, *parameters)
