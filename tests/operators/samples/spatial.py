@@ -137,7 +137,7 @@ WARPING = [
     sample("GridSample", floats(1, 2, 4, 5), grid(1, 3, 5, 2), mode="nearest", align_corners=1),
     sample("GridSample", floats(2, 1, 3, 4, 5), grid(2, 2, 1, 3, 3), padding_mode="reflection", align_corners=1),
     sample("AffineGrid", floats(2, 2, 3), fixed([2, 3, 4, 5])),
-    sample("AffineGrid", floats(1, 3, 4), np.array([1, 1, 2, 3, 5]), align_corners=1, opset=20),
+    sample("AffineGrid", floats(1, 3, 4), fixed([1, 1, 2, 3, 5]), align_corners=1, opset=20),
 ]
 
 REGIONS = np.array([[0.3, 1.1, 5.2, 4.4], [-2.6, 2.3, 3.1, 8.7], [2.2, 1.4, 2.6, 1.9]], np.float32)
