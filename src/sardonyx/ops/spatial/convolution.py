@@ -124,6 +124,6 @@ def _depthwise(geometry: Geometry, patches: Array, w: Array) -> Array:
     w = w.reshape(channels, len(w) // channels, *w.shape[2:], *[1] * len(geometry.slides))
     y = np.zeros((batch, *w.shape[:2], *numbers(geometry.counts)), w.dtype)
     term = np.empty_like(y)
-    for tap in geometry.taps():
-        y += np.multiply(patches[:, :, None, *tap], w[:, :, *tap], out=term)
+    for seen, weight in zip(geometry.by_tap(patches), geometry.by_tap(w), strict=True):
+        y += np.multiply(seen[:, :, None], weight, out=term)
     return y

@@ -98,6 +98,11 @@ class Geometry:
         """The places in the kernel, in row-major order."""
         return np.ndindex(*numbers(self.kernel))
 
+    def by_tap(self, patches: Array) -> list[Array]:
+        """For each of `taps`, the view of `patches` that holds what all windows see there."""
+        taps_first = np.moveaxis(patches, (0, 1), (len(self.slides), len(self.slides) + 1))
+        return [taps_first[tap] for tap in self.taps()]
+
     def patches(self, image: Array, fill: Any = 0) -> Array:
         """A view (batch, channels, *kernel, *counts) of the windows on `image`, padded with `fill`."""
         if any(slide.before or static(slide.reach) > 0 for slide in self):
@@ -110,9 +115,9 @@ class Geometry:
         """The adjoint of `patches`: the image in which each pixel is the sum of its appearances."""
         zero = "" if patches.dtype == object else 0
         canvas, inside = self._canvas(patches.shape[:2], zero, patches.dtype)
-        target = self._view(canvas, writeable=True)
-        for tap in self.taps():  # Windows overlap, but one tap never meets a pixel twice.
-            target[:, :, *tap] += patches[:, :, *tap]
+        # Windows overlap, but one tap never meets a pixel twice.
+        for pixels, terms in zip(self.by_tap(self._view(canvas, writeable=True)), self.by_tap(patches), strict=True):
+            np.add(pixels, terms, out=pixels)
         return inside
 
     def _canvas(self, leading: Sequence[int], fill: Any, dtype: Any) -> tuple[Array, Array]:

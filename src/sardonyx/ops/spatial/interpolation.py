@@ -6,18 +6,19 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT64, DType
 
 
-class Tap(NamedTuple):
-    """Along one axis: the pixels to read, and their weights. No weight means one."""
+@dataclass(frozen=True)
+class Tap:
+    """Along one axis: the pixels to read, and their weights."""
 
     index: Value
-    weight: Value | None = None
+    weight: Value
 
 
 def linear_taps(b: Builder, position: Value) -> list[Tap]:
@@ -48,25 +49,30 @@ def cubic_far(distance: Value, a: float) -> Value:
     return a * (distance - 1) * (distance - 2) * (distance - 2)
 
 
-def weighted_pixels(b: Builder, image: Value, batch: Value, axes: Sequence[Sequence[Tap]]) -> Iterator[Value]:
-    """One term for each choice of a tap on every axis; their sum interpolates. Outside the image is zero.
+class Pixels:
+    """An image to read by coordinates. Outside it, every pixel is zero."""
 
-    `batch` and the taps broadcast to one shape, and each term has that shape with the channels last.
-    """
-    sizes = [length(b, image, axis) for axis in range(2, image.rank)]
-    count = functools.reduce(operator.mul, sizes, b.size(image, 0))
-    pixels = b.Reshape(b.Transpose(image, perm=[0, *range(2, image.rank), 1]), [count, b.size(image, 1)], allowzero=1)
-    # Reading outside finds an extra row of zeros. A weight of zero would not do: it makes NaN of an infinity.
-    pixels = b.Pad(pixels, [0, 0, 1, 0])
-    checked = [[(tap, is_within(tap.index, size)) for tap in taps] for taps, size in zip(axes, sizes, strict=True)]
-    for corner in itertools.product(*checked):
+    def __init__(self, b: Builder, image: Value) -> None:
+        self._b = b
+        self._sizes = [length(b, image, axis) for axis in range(2, image.rank)]
+        self._count = functools.reduce(operator.mul, self._sizes, b.size(image, 0))
+        channels_last = b.Transpose(image, perm=[0, *range(2, image.rank), 1])
+        # Reading outside finds an extra row of zeros. A weight of zero would not do: it makes NaN of an infinity.
+        self._rows = b.Pad(b.Reshape(channels_last, [self._count, b.size(image, 1)], allowzero=1), [0, 0, 1, 0])
+
+    def at(self, batch: Value, indices: Sequence[Value]) -> Value:
+        """The coordinates broadcast to one shape. The result has that shape, and then the channels."""
         row = batch
-        for (tap, _), size in zip(corner, sizes, strict=True):
-            row = row * size + tap.index
-        is_inside = functools.reduce(operator.and_, (is_inside for _, is_inside in corner))
-        term = b.Gather(pixels, b.Where(is_inside, row, count))
-        weights = [tap.weight for tap, _ in corner if tap.weight is not None]
-        yield term * b.Unsqueeze(functools.reduce(operator.mul, weights), [-1]) if weights else term
+        for index, size in zip(indices, self._sizes, strict=True):
+            row = row * size + index
+        is_inside = functools.reduce(operator.and_, map(is_within, indices, self._sizes))
+        return self._b.Gather(self._rows, self._b.Where(is_inside, row, self._count))
+
+    def weighted(self, batch: Value, axes: Sequence[Sequence[Tap]]) -> Iterator[Value]:
+        """One term for each choice of a tap on every axis; their sum interpolates."""
+        for corner in itertools.product(*axes):
+            weight = functools.reduce(operator.mul, (tap.weight for tap in corner))
+            yield self.at(batch, [tap.index for tap in corner]) * along(self._b, weight, 1)
 
 
 def total(terms: Iterable[Value]) -> Value:

@@ -71,8 +71,7 @@ class MaxPool(_Pool):
         places = np.arange(area, dtype=INT64).reshape((1, 1, *shape[2:]), order="F" if self.storage_order else "C")
         places = geometry.patches(places, -1)
         indices = np.full(y.shape, -1, INT64)
-        for tap in reversed(list(geometry.taps())):
-            seen, place = patches[:, :, *tap], places[:, :, *tap]
+        for seen, place in zip(geometry.by_tap(patches)[::-1], geometry.by_tap(places)[::-1], strict=True):
             np.copyto(indices, place, where=((seen == y) | np.isnan(seen)) & (place >= 0))
         planes = np.arange(shape[0] * shape[1]).reshape(*shape[:2], *[1] * len(shape[2:]))
         return np.where(indices < 0, indices, indices + planes * area)
@@ -225,8 +224,8 @@ def _combine(combine: np.ufunc, geometry: Geometry, patches: Array) -> Array:
     if math.prod(patches.shape[2:-rank]) > math.prod(patches.shape[-rank:]):
         return np.asarray(combine.reduce(patches, tuple(range(2, rank + 2))))
     # NumPy reduces many short runs slowly, so few taps are taken one at a time.
-    first, *others = geometry.taps()
-    result = patches[:, :, *first].copy()
-    for tap in others:
-        combine(result, patches[:, :, *tap], out=result)
+    first, *others = geometry.by_tap(patches)
+    result = first.copy()
+    for seen in others:
+        combine(result, seen, out=result)
     return result

@@ -14,7 +14,7 @@ from sardonyx.graph.types import TensorType
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.spatial.geometry import check_choice, expect_shape
-from sardonyx.ops.spatial.interpolation import Tap, along, clamp, length, linear_taps, positions, total, weighted_pixels
+from sardonyx.ops.spatial.interpolation import Pixels, Tap, along, clamp, length, linear_taps, positions, total
 
 
 @register
@@ -96,7 +96,7 @@ class RoiAlign(Operator):
         # Gathering from the range refuses a bad index, which the flat position of a pixel could hide.
         images = length(b, x, 0)
         batch = b.Gather(positions(b, images), b.Where(batch < 0, batch - images, batch))
-        terms = weighted_pixels(b, image, along(b, batch, 4), axes)
+        terms = Pixels(b, image).weighted(along(b, batch, 4), axes)
         if self.mode == "avg":
             y = b.ReduceSum(total(terms) / along(b, counts[0] * counts[1], 1), [3, 4], keepdims=0)
         else:
@@ -112,7 +112,7 @@ class RoiAlign(Operator):
         extent = b.cast(size, place.dtype)
         is_near = is_sample & (place >= -1) & (place <= extent)
         taps = linear_taps(b, clamp(b, place, extent))
-        return [Tap(b.Where(is_near, b.Min(index, size - 1), -1), weight) for index, weight in taps]
+        return [Tap(b.Where(is_near, b.Min(tap.index, size - 1), -1), tap.weight) for tap in taps]
 
 
 @register

@@ -26,6 +26,9 @@ ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
 _CENTERED = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"
 TRANSFORMATIONS = *_CENTERED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"
 
+#: A place this close to the middle between two elements counts as a tie, since a scale such as 6/5 is inexact.
+_TIE = 1e-6
+
 
 @dataclass(frozen=True)
 class Stretch:
@@ -56,7 +59,7 @@ class Method:
         if self.antialias and (scale is None or scale < 1):
             return self._filtered(b, x, stretch, source)
         taps = linear_taps(b, source) if self.mode == "linear" else cubic_taps(b, source, self.cubic_coefficient)
-        weights = [self._masked(b, index, weight, stretch) for index, weight in taps if weight is not None]
+        weights = [self._masked(b, tap.index, tap.weight, stretch) for tap in taps]
         if self.exclude_outside:
             weight_sum = _nonzero(b, total(weights))
             weights = [weight / weight_sum for weight in weights]
@@ -92,7 +95,8 @@ class Method:
                 spread = start * (size - 1) + target * (end - start) * (size - 1) / b.Max(count - 1, 1.0)
                 return b.Where(count > 1, spread, 0.5 * (start + end) * (size - 1))
             case "half_pixel_symmetric":
-                return size / 2 * (1 - count / (scale * size)) + (target + 0.5) / scale - 0.5
+                # This is the standard's formula, rearranged so that its offset adds no rounding error.
+                return (target - (count - 1) / 2) / scale + (size - 1) / 2
             case "pytorch_half_pixel":
                 return b.Where(count > 1, (target + 0.5) / scale - 0.5, 0.0)
         return (target + 0.5) / scale - 0.5
@@ -105,7 +109,9 @@ class Method:
             return b.Reshape(repeated, shape, allowzero=1)
         source = self._source(b, stretch)
         if self.rounding.startswith("round"):
-            index = b.Ceil(source - 0.5) if self.rounding == "round_prefer_floor" else b.Floor(source + 0.5)
+            threshold = 0.5 + _TIE if self.rounding == "round_prefer_floor" else 0.5 - _TIE
+            floor = b.Floor(source)
+            index = b.Where(source - floor > threshold, floor + 1, floor)
         else:
             index = b.Floor(source) if self.rounding == "floor" else b.Ceil(source)
         return b.Gather(x, clamp(b, b.cast(index, INT64), stretch.size), axis=axis)

@@ -8,13 +8,14 @@ from sardonyx.errors import ModelError, ShapeError, UnsupportedError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import FLOAT64, INT64
+from sardonyx.graph.dtypes import FLOAT64, INT64, DType
 from sardonyx.graph.types import TensorType, static
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.spatial.convolution import Filtering
 from sardonyx.ops.spatial.geometry import check_choice, check_image, expect_shape
 from sardonyx.ops.spatial.interpolation import (
+    Pixels,
     Tap,
     along,
     clamp,
@@ -24,7 +25,6 @@ from sardonyx.ops.spatial.interpolation import (
     linear_taps,
     positions,
     total,
-    weighted_pixels,
 )
 
 
@@ -59,24 +59,24 @@ class GridSample(Operator):
         image = b.cast(x, fractional(x.dtype)) if interpolates else x
         grid = b.cast(grid, FLOAT64 if interpolates and image.dtype == FLOAT64 else dtypes.working(grid.dtype))
         # The grid names the innermost axis first.
-        axes = [self._taps(b, b.Gather(grid, rank - 1 - axis, axis=-1), image, axis + 2) for axis in range(rank)]
-        y = total(weighted_pixels(b, image, positions(b, length(b, x, 0), rank), axes))
+        sizes = [length(b, x, axis + 2) for axis in range(rank)]
+        axes = [(self._place(b, b.Gather(grid, -1 - axis, axis=-1), size), size) for axis, size in enumerate(sizes)]
+        pixels, batch = Pixels(b, image), positions(b, length(b, x, 0), rank)
+        if interpolates:
+            y = total(pixels.weighted(batch, [self._taps(b, place, size, image.dtype) for place, size in axes]))
+        else:
+            y = pixels.at(batch, [self._padded(b, b.cast(b.Round(place), INT64), size) for place, size in axes])
         return b.cast(b.Transpose(y, perm=[0, rank + 1, *range(1, rank + 1)]), x.dtype)
 
-    def _taps(self, b: Builder, coordinate: Value, image: Value, axis: int) -> list[Tap]:
-        size = length(b, image, axis)
+    def _place(self, b: Builder, coordinate: Value, size: Value) -> Value:
+        """A coordinate between -1 and 1, in pixels."""
         extent = b.cast(size, coordinate.dtype)
-        position = (coordinate + 1) / 2 * (extent - 1) if self.align_corners else ((coordinate + 1) * extent - 1) / 2
-        if self.padding_mode != "reflection":
-            position = _near_image(b, position, extent)
-        if self.mode == "nearest":
-            return [Tap(self._padded(b, b.cast(b.Round(position), INT64), size))]
-        taps = linear_taps(b, position) if self.mode == "linear" else cubic_taps(b, position, -0.75)
-        return [
-            Tap(self._padded(b, index, size), b.cast(weight, image.dtype))
-            for index, weight in taps
-            if weight is not None
-        ]
+        place = (coordinate + 1) / 2 * (extent - 1) if self.align_corners else ((coordinate + 1) * extent - 1) / 2
+        return place if self.padding_mode == "reflection" else _near_image(b, place, extent)
+
+    def _taps(self, b: Builder, place: Value, size: Value, dtype: DType) -> list[Tap]:
+        taps = linear_taps(b, place) if self.mode == "linear" else cubic_taps(b, place, -0.75)
+        return [Tap(self._padded(b, tap.index, size), b.cast(tap.weight, dtype)) for tap in taps]
 
     def _padded(self, b: Builder, index: Value, size: Value) -> Value:
         if self.padding_mode != "reflection":
@@ -167,7 +167,7 @@ class DeformConv(Filtering):
             regular = b.cast(tap * slide.dilation + window * slide.stride - static(slide.before), dtype)
             position = regular + b.Gather(shifts, axis, axis=rank + 1)
             axes.append(linear_taps(b, _near_image(b, position, b.cast(length(b, x, axis + 2), dtype))))
-        seen = total(weighted_pixels(b, image, positions(b, length(b, image, 0), 2 * rank), axes))
+        seen = total(Pixels(b, image).weighted(positions(b, length(b, image, 0), 2 * rank), axes))
         if mask is not None:
             seen *= along(b, regroup(mask, kernel, counts), 1)
         depth = b.size(w, 1)
