@@ -140,7 +140,7 @@ WARPING = [
     sample("AffineGrid", floats(1, 3, 4), fixed([1, 1, 2, 3, 5]), align_corners=1, opset=20),
 ]
 
-REGIONS = np.array([[0.3, 1.1, 5.2, 4.4], [-2.6, 2.3, 3.1, 8.7], [2.2, 1.4, 2.6, 1.9]], np.float32)
+REGIONS = np.array([[0.3, 1.1, 5.2, 4.4], [-2.6, 2.37, 3.1, 8.71], [2.2, 1.4, 2.6, 1.9]], np.float32)
 IMAGES = np.array([1, 0, 1])
 BINS = {"output_height": 2, "output_width": 3}
 BOXES = floats(2, 19, 4, low=0.5)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import INT64, STRING
+from sardonyx.graph.dtypes import FLOAT64, INT64, STRING
 from sardonyx.ops.spatial.interpolation import (
     along,
     clamp,
@@ -95,8 +95,9 @@ class Method:
                 spread = start * (size - 1) + target * (end - start) * (size - 1) / b.Max(count - 1, 1.0)
                 return b.Where(count > 1, spread, 0.5 * (start + end) * (size - 1))
             case "half_pixel_symmetric":
-                # This is the standard's formula, rearranged so that its offset adds no rounding error.
-                return (target - (count - 1) / 2) / scale + (size - 1) / 2
+                # The offset often cancels the half pixel, and in float32 the sum could fall just short of an element.
+                offset, wide_scale = b.cast(size / 2 * (1 - count / (scale * size)), FLOAT64), b.cast(scale, FLOAT64)
+                return b.cast(offset + (b.cast(target, FLOAT64) + 0.5) / wide_scale - 0.5, scale.dtype)
             case "pytorch_half_pixel":
                 return b.Where(count > 1, (target + 0.5) / scale - 0.5, 0.0)
         return (target + 0.5) / scale - 0.5
