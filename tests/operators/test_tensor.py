@@ -190,3 +190,9 @@ def test_error(sample, message, device):
 def test_a_constant_shares_its_attribute():
     (node,) = load(all_samples()["Constant-9-0"].model()).graph.nodes
     assert np.shares_memory(Registry().bind(node).reference(), node.attributes["value"])
+
+
+def test_write_indices_are_checked_whatever_is_known_of_the_cache(b):
+    cache = b.declare(TensorType(FLOAT32))
+    with pytest.raises(sx.Error, match="write_indices must have rank 1"):
+        b.TensorScatter(cache, cache, 0)

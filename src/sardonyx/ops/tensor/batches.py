@@ -71,8 +71,10 @@ class TensorScatter(Operator):
         return result
 
     def infer(self, cache: TensorType, update: TensorType, starts: TensorType | None = None) -> TensorType:
+        one_each = None if starts is None else starts.shape
+        require_rank(one_each, 1, "write_indices")
         if cache.shape is not None and update.shape is not None:
-            self.sequence_axis(cache.shape, update.shape, None if starts is None else starts.shape)
+            self.sequence_axis(cache.shape, update.shape, one_each)
         return cache.plain()
 
     def decompose(self, b: Builder, cache: Value, update: Value, starts: Value | None = None) -> Value:

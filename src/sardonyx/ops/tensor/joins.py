@@ -105,9 +105,8 @@ class Split(Operator):
 
     def lower(self, data: TensorType, split: TensorType | None = None) -> View:
         axis = normalize_axis(self.axis, data.rank)
-        starts = itertools.accumulate(
-            (0, *self.lengths(data.dims[axis], None if split is None else split.elements())[:-1])
-        )
+        lengths = self.lengths(data.dims[axis], None if split is None else split.elements())
+        starts = itertools.accumulate((0, *lengths[:-1]))
         return View(
             tuple(tuple(Walk(each, start if each == axis else 0) for each in range(data.rank)) for start in starts)
         )

@@ -77,9 +77,8 @@ class Slice(Operator):
 
     def reference(self, data: Array, *parameters: Array | None) -> Array:
         index = [slice(None)] * data.ndim
-        for cut in _cuts(
-            data.ndim, [None if each is None else tuple(each.reshape(-1).tolist()) for each in parameters]
-        ):
+        given = [None if each is None else tuple(each.reshape(-1).tolist()) for each in parameters]
+        for cut in _cuts(data.ndim, given):
             first, count = map(static, cut.resolve(data.shape[cut.axis]))
             stop = first + count * static(cut.step)
             index[cut.axis] = slice(first, stop if stop >= 0 else None, cut.step) if count else slice(0)
