@@ -7,9 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sardonyx as sx
+from sardonyx.graph.load import load
+from sardonyx.ops.registry import Registry
+from sardonyx.passes.inference import Inference
 from tests.operators.sample import Draw, Sample
+from tests.operators.samples import attention, contrib, recurrent
 from tests.support.gradients import assert_matches_differences, gradient_values
-from tests.support.matching import assert_same
+from tests.support.matching import assert_describes, assert_same
 
 
 def run(sample, device="reference"):
@@ -112,3 +116,15 @@ def zeros(*shapes):
 def test_bad_input(sample, message, device):
     with pytest.raises(sx.Error, match=message):
         run(sample, device)
+
+
+@pytest.mark.parametrize("sample", [*attention.SAMPLES, *contrib.SAMPLES, *recurrent.SAMPLES], ids=lambda s: s.op_type)
+def test_inference_is_sound_without_ranks(sample):
+    """With any one input's rank unknown, or all of them."""
+    graph, results = load(sample.model()).graph, run(sample)
+    for hidden in (graph.inputs, *([name] for name in graph.inputs)):
+        given = [graph.types[name].with_shape(None) if name in hidden else graph.types[name] for name in graph.inputs]
+        types = Inference(Registry()).graph(graph, given)
+        for name, result in zip(graph.outputs, results, strict=True):
+            assert types[name].dtype == result.dtype
+            assert_describes(types[name], result, {})

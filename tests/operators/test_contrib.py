@@ -67,7 +67,7 @@ def test_decoding_in_steps_equals_one_prompt(chunks, window, is_buffer):
             np.int32([end - 1]),
             np.array(end, np.int32),
         ]
-        output, *cache = run(changed(whole, enumerate(inputs)))
+        output, *cache = run(changed(whole, dict(enumerate(inputs))))
         outputs.append(output)
     assert_same([np.concatenate(outputs, axis=1), *cache], judged(whole), atol=1e-5)
 
@@ -91,6 +91,14 @@ def test_queries_and_keys_are_normalized_before_they_turn(device):
         inputs[at] = (heads / np.sqrt((heads**2).mean(-1, keepdims=True) + epsilon) * weights[at]).reshape(1, 3, -1)
     plain = replace(sample, inputs=inputs, attributes={"num_heads": 6, "kv_num_heads": 2, "do_rotary": 1})
     assert_same(run(sample, device), judged(plain), atol=1e-5)
+
+
+def test_group_indices_with_packed_zero_points(device):
+    """ONNX Runtime's result changes here even for the usual groups, so it judges the zero points unpacked."""
+    sample = quantized(4, 48, "packed", fixed(draw.integers(48, low=0, high=3, dtype=np.int32)))
+    packed = sample.inputs[3].array
+    unpacked = np.stack([packed & 15, packed >> 4], axis=2).reshape(5, 4)[:, :3]
+    assert_same(run(sample, device), judged(changed(sample, {3: fixed(unpacked, np.float32)})), atol=1e-5)
 
 
 def test_empty_weights_are_zeros(device):

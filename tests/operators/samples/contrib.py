@@ -86,7 +86,7 @@ SAMPLES = [
     quantized(4, 48),
     quantized(4, 41, "packed", bias=draw.floats(5)),
     quantized(4, 48, "float"),
-    quantized(4, 48, "packed", groups=fixed(ids(48, high=3))),
+    quantized(4, 48, "float", groups=fixed(ids(48, high=3))),
     quantized(2, 80, "packed"),
     quantized(8, 37),
     quantized(8, 32, "packed"),

@@ -10,10 +10,13 @@ from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
+from sardonyx.graph.ir import Node
+from sardonyx.graph.opsets import NEWEST
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.attention.heads import require_positive, reshape
 from sardonyx.ops.composite import Sizes
 from sardonyx.ops.contrib.base import Contrib
+from sardonyx.ops.linear.matmul import MatMul
 from sardonyx.ops.registry import register
 
 #: The activations that can be folded in, with the attributes that their parameters stand for.
@@ -42,21 +45,31 @@ class FusedMatMul(Contrib):
     transBatchA: int = 0
     transBatchB: int = 0
 
-    def build(self, b: Builder, left: Value, right: Value) -> Value:
-        left = self.arrange(b, left, self.transA, self.transBatchA)
-        right = self.arrange(b, right, self.transB, self.transBatchB)
-        return left @ right if self.alpha == 1 else (left @ right) * self.alpha
-
-    @staticmethod
-    def arrange(b: Builder, x: Value, transposed: int, rows_first: int) -> Value:
+    def order(self, x: TensorType, side: str) -> list[int] | None:
+        """How to transpose the operand "A" or "B", if at all."""
+        transposed, rows_first = getattr(self, f"trans{side}"), getattr(self, f"transBatch{side}")
         if not (transposed or rows_first) or x.rank < 2:
-            return x
+            return None
         order = list(range(x.rank))
         if rows_first:
             order.insert(-1, order.pop(0))
         if transposed:
             order[-2:] = reversed(order[-2:])
-        return b.Transpose(x, perm=order)
+        return order
+
+    def infer(self, left: TensorType, right: TensorType) -> TensorType:
+        if left.shape is None or right.shape is None:
+            return TensorType(left.dtype)
+        arranged = (
+            x.with_shape(x.dims[axis] for axis in self.order(x, side) or range(x.rank))
+            for x, side in ((left, "A"), (right, "B"))
+        )
+        return MatMul(Node("MatMul", ("A", "B"), ("Y",), version=NEWEST[""])).infer(*arranged)
+
+    def build(self, b: Builder, left: Value, right: Value) -> Value:
+        left = b.Transpose(left, perm=order) if (order := self.order(left.tensor, "A")) else left
+        right = b.Transpose(right, perm=order) if (order := self.order(right.tensor, "B")) else right
+        return left @ right if self.alpha == 1 else (left @ right) * self.alpha
 
 
 @register

@@ -98,7 +98,7 @@ class OnValues:
         name, given = activation.function.name, activation.parameters
         # These two are no longer operators of the standard.
         if name == "Affine":
-            return x * given["alpha"] + given["beta"]
+            return x * float(given["alpha"]) + float(given["beta"])
         if name == "ScaledTanh":
-            return self.b.Tanh(x * given["beta"]) * given["alpha"]
+            return self.b.Tanh(x * float(given["beta"])) * float(given["alpha"])
         return self.b.op(name, x, **given)
