@@ -39,7 +39,7 @@ def convert(x: Array, target: DType, *, saturate: bool = True, round_mode: str =
         if _is_native(target):
             return x.astype(target, copy=False)
         if dtypes.is_integer(target):
-            return x.astype(INT64).astype(target)
+            return (x if dtypes.is_float(x.dtype) else x.astype(INT64)).astype(target)
         x = x if dtypes.is_float(x.dtype) else _to_roundable(x)
         if saturate and target.itemsize == 1:
             largest = float(ml_dtypes.finfo(target).max)

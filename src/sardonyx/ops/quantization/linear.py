@@ -77,7 +77,11 @@ class LinearQuantization(Operator):
             zeros = b.Expand(b.like(0, grad), b.shape(parameter))
             return b.ScatterElements(zeros, places, grad, axis=axis, reduction="add")
         others = [each for each in range(grad.rank) if each != axis]
-        return b.ReduceSum(grad, others, keepdims=0) if others else grad
+        sums = b.ReduceSum(grad, others, keepdims=0) if others else grad
+        if dims.equal(parameter.tensor.size, 1) is False:
+            return sums
+        # The vector may yet turn out to be one number that serves the whole axis.
+        return b.ReduceSum(b.Reshape(sums, [b.shape(parameter), -1]), [1], keepdims=0)
 
     def blocks(self, b: Builder, x: Value) -> Value:
         """For each index along the axis, the number of its block."""

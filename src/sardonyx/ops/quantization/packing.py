@@ -1,7 +1,8 @@
-"""Small codes packed into words, least significant bit first."""
+"""Small codes packed into words, least significant bit first, and whole tensors packed into blocks."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import Array, DType
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.linear.shapes import agreed_shape
 from sardonyx.ops.operator import Operator
+from sardonyx.ops.quantization.gguf_blocks import FORMATS
 from sardonyx.ops.registry import register
 
 _UINT8, _UINT32 = np.dtype(np.uint8), np.dtype(np.uint32)
@@ -101,6 +104,33 @@ class Unpack(Packing):
         digits = digits if self.group_size == 1 else digits % self.radix
         codes = digits.astype(_UINT8).reshape(*rows, groups * self.group_size)[..., : int(count)]
         return np.moveaxis(codes, -1, self.axis)
+
+
+@register
+class DequantizePacked(Operator):
+    format: str
+    shape: tuple[int, ...]
+    output_dtype: int
+
+    def validate(self) -> None:
+        if self.format not in FORMATS:
+            raise ModelError(f"format {self.format!r} is none of {sorted(FORMATS)}")
+        self.block, self.dtype = FORMATS[self.format], dtypes.from_code(self.output_dtype)
+        if not self.shape or min(self.shape) < 0 or self.shape[-1] % self.block.elements:
+            raise ModelError(f"shape {list(self.shape)} must be sizes that end in a multiple of {self.block.elements}")
+        if not dtypes.is_float(self.dtype) or self.dtype.itemsize < 2:
+            raise ModelError(f"output_dtype cannot be {self.dtype}")
+        self.blocks = math.prod(self.shape) // self.block.elements
+
+    def infer(self, x: TensorType) -> TensorType:
+        agreed_shape(x, (self.blocks * sum(self.block.layout),), "the payload")
+        return TensorType(self.dtype, self.shape)
+
+    def reference(self, x: Array) -> Array:
+        self.infer(TensorType(x.dtype, x.shape))
+        if not self.blocks:
+            return np.empty(self.shape, self.dtype)
+        return self.block.decode(x.reshape(self.blocks, -1)).reshape(self.shape).astype(self.dtype, copy=False)
 
 
 def _padded(x: Array, length: int) -> Array:
