@@ -19,11 +19,15 @@ _E8M0_BIAS, _E8M0_NAN = 127, 255
 _SPELLINGS = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 
 
+def limits(dtype: DType) -> Any:
+    """The `min`, `max` and `bits` of an integer or floating-point type."""
+    describe: Any = ml_dtypes.iinfo if dtypes.is_integer(dtype) else ml_dtypes.finfo
+    return describe(dtype)
+
+
 def bit_width(dtype: DType) -> int:
     """How many bits ONNX gives an element. In memory, each of the narrowest types still takes a byte."""
-    if dtypes.is_integer(dtype):
-        return int(ml_dtypes.iinfo(dtype).bits)
-    return int(ml_dtypes.finfo(dtype).bits) if dtypes.is_float(dtype) else 8 * dtype.itemsize
+    return int(limits(dtype).bits) if dtypes.is_integer(dtype) or dtypes.is_float(dtype) else 8 * dtype.itemsize
 
 
 def convert(x: Array, target: DType, *, saturate: bool = True, round_mode: str = "up") -> Array:
@@ -42,7 +46,7 @@ def convert(x: Array, target: DType, *, saturate: bool = True, round_mode: str =
             return (x if dtypes.is_float(x.dtype) else x.astype(INT64)).astype(target)
         x = x if dtypes.is_float(x.dtype) else _to_roundable(x)
         if saturate and target.itemsize == 1:
-            largest = float(ml_dtypes.finfo(target).max)
+            largest = float(limits(target).max)
             x = np.asarray(x.clip(-largest, largest))
         return x.astype(target)
 
@@ -71,7 +75,8 @@ def _to_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
     fraction, exponent = np.frexp(within)
     rounds_up = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[round_mode]
     is_nan = np.isnan(x) if saturate else within != size
-    return np.where(is_nan, _E8M0_NAN, exponent - 1 + rounds_up + _E8M0_BIAS).astype(np.uint8).view(_E8M0)
+    codes: Array = np.where(is_nan, _E8M0_NAN, exponent - 1 + rounds_up + _E8M0_BIAS)
+    return codes.astype(np.uint8).view(_E8M0)
 
 
 def _each(function: Callable[[Any], Any], x: Array) -> Array:

@@ -56,7 +56,7 @@ def _in_blocks(function: Callable[[Array, Array], None], x: Array) -> Array:
 
 
 def _single(x: Array, out: Array) -> None:
-    x = x.clip(-4, 4)
+    x = x.clip(-5, 5)  # Beyond 4, P goes on growing, and takes tanh to exactly 1: Gelu's tail depends on it.
     square = x * x
     np.multiply(square, _TANH_ARGUMENT[0], out=out)
     for coefficient in _TANH_ARGUMENT[1:-1]:

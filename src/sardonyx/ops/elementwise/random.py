@@ -155,7 +155,7 @@ class Dropout(Operator):
         if training is None or not training.item():
             return x, np.ones(x.shape if self.wants(1) else (), BOOL)
         rate = _checked(0.5 if ratio is None else float(ratio.item()))
-        mask = np.asarray(_generator(self.seed).random(x.shape) >= rate)
+        mask = np.asarray(np.asarray(_generator(self.seed).random(x.shape), FLOAT32) >= rate)
         return np.asarray(dtypes.widen(x) * mask * (1 / (1 - rate)), x.dtype), mask
 
     def lower(

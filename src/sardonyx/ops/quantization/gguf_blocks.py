@@ -39,7 +39,7 @@ def _format(elements: int, *layout: int) -> Callable[[Callable[..., Any]], Calla
 
 
 def _as(raw: Array, dtype: Any) -> Array:
-    return np.ascontiguousarray(raw).view(dtype)
+    return np.asarray(np.ascontiguousarray(raw).view(dtype))
 
 
 def _half(raw: Array) -> Array:

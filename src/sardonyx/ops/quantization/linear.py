@@ -5,7 +5,6 @@ Gradients pass straight through the rounding and the saturation, and cross quant
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
@@ -13,6 +12,7 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.elementwise.conversion import limits
 from sardonyx.ops.linear.shapes import agreed_shape
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
@@ -117,9 +117,9 @@ class QuantizeLinear(LinearQuantization):
         if zero_point is not None:
             y = y + self.spread(b, zero_point, x, y.dtype)
         if dtypes.is_integer(target):
-            limits = ml_dtypes.iinfo(target)
+            low, high = float(limits(target).min), float(limits(target).max)
             # Not Clip: a NaN must become some number, and ONNX Runtime makes it the lowest.
-            y = b.Min(b.Where(y > limits.min, y, float(limits.min)), float(limits.max))
+            y = b.Min(b.Where(y > low, y, low), high)
         return b.Cast(y, to=dtypes.to_code(target), saturate=self.saturate)
 
     def gradient(self, b: Builder, back: Backward, x: Value, scale: Value, *_: Value) -> tuple[Value, Value | None]:

@@ -57,8 +57,8 @@ class MatMulInteger(Operator):
     def reference(
         self, left: Array, right: Array, left_zero: Array | None = None, right_zero: Array | None = None
     ) -> Array:
-        operands = (left, right, left_zero, right_zero)
-        shape: Any = self.infer(*(None if each is None else TensorType(None, each.shape) for each in operands)).shape
+        zero_points = (None if each is None else TensorType(None, each.shape) for each in (left_zero, right_zero))
+        shape: Any = self.infer(TensorType(None, left.shape), TensorType(None, right.shape), *zero_points).shape
         left, right = self.centred(left, left_zero, (-1, 1)), self.centred(right, right_zero, (-1,))
         right = right[:, None] if right.ndim == 1 else right
         total = np.zeros(shape, INT32)
@@ -75,8 +75,13 @@ class MatMulInteger(Operator):
             real -= zero_point.reshape(shape).astype(FLOAT32)
         return real
 
-    def infer(self, *inputs: Any) -> TensorType:
-        left, right, left_zero, right_zero = (*inputs, None, None)[:4]
+    def infer(
+        self,
+        left: TensorType,
+        right: TensorType,
+        left_zero: TensorType | None = None,
+        right_zero: TensorType | None = None,
+    ) -> TensorType:
         shape = product_shape(left.dims, right.dims)
         if left_zero is not None:
             rows = left.dims[-2:-1] or (1,)
@@ -137,8 +142,9 @@ class ConvInteger(Operator):
         return self.convolution.infer(x.with_dtype(FLOAT32), w.with_dtype(FLOAT32)).with_dtype(INT32)
 
     @staticmethod
-    def operands(b: Builder, dtype: DType, *inputs: Any) -> tuple[Value, Value]:
-        x, w, x_zero, w_zero = (*inputs, None, None)[:4]
+    def operands(
+        b: Builder, dtype: DType, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
+    ) -> tuple[Value, Value]:
         return _centred(b, x, x_zero, x.rank - 2, dtype), _centred(b, w, w_zero, w.rank - 1, dtype)
 
     def decompose(self, b: Builder, x: Value, w: Value, *zero_points: Value | None) -> Value:
@@ -148,7 +154,7 @@ class ConvInteger(Operator):
         sums = b.Conv(*self.operands(b, FLOAT32 if is_exact else FLOAT64, x, w, *zero_points), **self.attributes)
         return b.cast(sums if is_exact else b.cast(b.Round(sums), INT64), INT32)
 
-    def gradient(self, b: Builder, back: Backward, *inputs: Value | None) -> Any:
+    def gradient(self, b: Builder, back: Backward, *inputs: Any) -> Any:
         back = replace(back, needed=[*back.needed[:2], False])
         return self.convolution.gradient(b, back, *self.operands(b, FLOAT32, *inputs))[:2]
 
@@ -161,7 +167,8 @@ class QLinearConv(ConvInteger):
         return super().infer(inputs[0], inputs[3]).with_dtype(inputs[7].dtype)
 
     def decompose(self, b: Builder, *inputs: Any) -> Value:
-        x, x_scale, x_zero, w, w_scale, w_zero, scale, zero_point, bias = (*inputs, None)[:9]
+        x, x_scale, x_zero, w, w_scale, w_zero, scale, zero_point = inputs[:8]
+        bias = inputs[8] if len(inputs) > 8 else None
         spatial = x.rank - 2
         sums = b.ConvInteger(x, w, x_zero, w_zero, **self.attributes)
         if bias is not None:
