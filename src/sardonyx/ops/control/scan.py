@@ -83,6 +83,8 @@ class Scan(Operator):
             return (*states, *[UNKNOWN] * len(self.output_axes))
         if not dims.equal(length, 0):  # The standard requires the body to keep the states' shapes.
             states = list(map(_kept_state, states, results))
+            declared = with_declarations(self.body, [*states, *results[self.state_count :]], scope)
+            states = [each for each in declared[: self.state_count] if isinstance(each, TensorType)]
         items = zip(results[self.state_count :], self.output_axes, strict=True)
         return (*states, *(stacked_type(item, length, axis) for item, axis in items))
 
@@ -132,4 +134,6 @@ def _kept_state(initial: TensorType, result: ValueType) -> TensorType:
     if initial.rank != result.rank:
         raise ShapeError(f"a state must keep its shape, but {initial} becomes {result}")
     pairs = zip(initial.shape, result.shape, strict=True)
-    return initial.with_shape(dims.agree(old, new, "a state's old and new sizes") for old, new in pairs)
+    agreed = [(old, dims.agree(old, new, "a state's old and new sizes")) for old, new in pairs]
+    # A named size stays as it is, so that it still matches the initial state's where the two meet after an If.
+    return initial.with_shape(old if dims.is_determined(old) else size for old, size in agreed)
