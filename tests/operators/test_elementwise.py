@@ -34,6 +34,12 @@ def test_float32_follows_float64_at_extremes(op_type, device):
     assert_same(run(op_type, EXTREMES, device=device), expected, 1e-5, 1e-6 if op_type == "Gelu" else 1e-30)
 
 
+@pytest.mark.parametrize("op_type", ["Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Mish"])
+def test_composed_formulas_keep_float64_precision(op_type):
+    x = np.linspace(-3, 3, 601)
+    assert_same(run(op_type, x, device="cpu"), run(op_type, x), 1e-14, 0)
+
+
 @pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 3e-7), (np.float64, 5e-16)])
 def test_erf_keeps_its_error_bound(dtype, bound):
     x = np.concatenate([np.linspace(-7, 7, 70001), np.geomspace(1e-30, 1, 1001), [np.inf, np.nan]]).astype(dtype)

@@ -75,8 +75,8 @@ def _to_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
     fraction, exponent = np.frexp(within)
     rounds_up = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[round_mode]
     is_nan = np.isnan(x) if saturate else within != size
-    codes: Array = np.where(is_nan, _E8M0_NAN, exponent - 1 + rounds_up + _E8M0_BIAS)
-    return codes.astype(np.uint8).view(_E8M0)
+    codes = np.where(is_nan, _E8M0_NAN, exponent - 1 + rounds_up + _E8M0_BIAS)
+    return np.asarray(codes.astype(np.uint8).view(_E8M0))
 
 
 def _each(function: Callable[[Any], Any], x: Array) -> Array:

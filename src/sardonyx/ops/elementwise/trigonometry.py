@@ -8,6 +8,7 @@ import numpy as np
 
 from sardonyx import scalar
 from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dtypes import FLOAT64
 from sardonyx.ops.elementwise.family import Unary
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar
@@ -49,6 +50,9 @@ class Tan(Unary):
 class Asin(Unary):
     evaluate = np.arcsin
 
+    def formula(self, x: Scalar) -> Scalar:
+        return _arctangent(x / scalar.sqrt((1 - x) * (1 + x)))
+
     def derivative(self, b: Builder, x: Value, y: Value) -> Value:
         return 1 / b.Sqrt((1 - x) * (1 + x))
 
@@ -57,6 +61,9 @@ class Asin(Unary):
 class Acos(Unary):
     evaluate = np.arccos
 
+    def formula(self, x: Scalar) -> Scalar:
+        return 2 * _arctangent(scalar.sqrt((1 - x) / (1 + x)))
+
     def derivative(self, b: Builder, x: Value, y: Value) -> Value:
         return -1 / b.Sqrt((1 - x) * (1 + x))
 
@@ -64,6 +71,9 @@ class Acos(Unary):
 @register
 class Atan(Unary):
     evaluate = np.arctan
+
+    def formula(self, x: Scalar) -> Scalar:
+        return _arctangent(x)
 
     def derivative(self, b: Builder, x: Value, y: Value) -> Value:
         return 1 / (1 + x * x)
@@ -141,6 +151,19 @@ class Atanh(Unary):
 
     def derivative(self, b: Builder, x: Value, y: Value) -> Value:
         return 1 / ((1 - x) * (1 + x))
+
+
+def _arctangent(x: Scalar) -> Scalar:
+    """Reflected into [0, 1] and halved twice, the angle is small enough for a short Taylor series."""
+    size = abs(x)
+    tangent = scalar.minimum(size, 1 / size)
+    for _ in range(2):
+        tangent = tangent / (1 + scalar.sqrt(1 + tangent * tangent))
+    square, series = tangent * tangent, scalar.constant(0, x.dtype)
+    for term in reversed(range(11 if x.dtype == FLOAT64 else 5)):
+        series = 1 / (2 * term + 1) - square * series
+    angle = 4 * tangent * series
+    return _with_sign(scalar.where(size > 1, math.pi / 2 - angle, angle), x)
 
 
 def _with_sign(size: Scalar, x: Scalar) -> Scalar:
