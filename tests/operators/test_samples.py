@@ -1,5 +1,7 @@
 """Each sample: the reference against an outside judge, then inference and the cpu device against the reference."""
 
+from collections import defaultdict
+
 import numpy as np
 import pytest
 
@@ -7,8 +9,9 @@ import sardonyx as sx
 from sardonyx.graph.load import load
 from sardonyx.ops.registry import Registry
 from sardonyx.passes.inference import Inference
+from sardonyx.testing import assert_device_checks, assert_reference_checks
 from tests.operators.sample import all_samples
-from tests.support.matching import assert_describes, assert_same
+from tests.support.matching import assert_describes
 from tests.support.oracle import onnxruntime_results
 
 pytestmark = pytest.mark.parametrize("sample", all_samples().values(), ids=all_samples())
@@ -20,14 +23,22 @@ def reference(sample):
     return sx.Evaluator(sample.model(), "reference").run(None, sample.feeds)
 
 
-def assert_close(results, expected):
-    for result, value in zip(results, expected, strict=True):
-        tolerance = TOLERANCES.get(value.dtype.name, 2e-5) if isinstance(value, np.ndarray) else 2e-5
-        assert_same(result, value, tolerance, tolerance)
+def by_threshold(values):
+    """The positions of the outputs that each threshold is for."""
+    groups = defaultdict(list)
+    for index, value in enumerate(values):
+        groups[TOLERANCES.get(value.dtype.name, 2e-5) if isinstance(value, np.ndarray) else 2e-5].append(index)
+    return groups.items()
 
 
 def test_reference(sample):
-    assert_close(reference(sample), sample.expected or onnxruntime_results(sample.model(), sample.feeds))
+    model = sample.model()
+    expected = sample.expected or onnxruntime_results(model, sample.feeds)
+    assert len(expected) == sample.outputs
+    for threshold, outputs in by_threshold(expected):
+        assert_reference_checks(
+            "reference", model, sample.feeds, lambda *_: expected, threshold, outputs_to_check=outputs, exact_types=True
+        )
 
 
 @pytest.mark.parametrize("symbolic", [False, True], ids=["static", "symbolic"])
@@ -44,4 +55,5 @@ def test_inference(sample, symbolic):
 @pytest.mark.parametrize(("target", "symbolic"), [("host", False), ("host", True), ("avx2", False), ("baseline", True)])
 def test_cpu(sample, target, symbolic, monkeypatch):
     monkeypatch.setenv("SARDONYX_CPU_TARGET", target)
-    assert_close(sx.Evaluator(sample.model(symbolic), "cpu").run(None, sample.feeds), reference(sample))
+    for threshold, outputs in by_threshold(reference(sample)):
+        assert_device_checks(["reference", "cpu"], sample.model(symbolic), sample.feeds, outputs, threshold=threshold)

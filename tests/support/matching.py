@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from sardonyx.graph import algebra, dtypes
-from sardonyx.graph.types import UNKNOWN, MapType, OptionalType, SequenceType
+from sardonyx.graph import dtypes
+from sardonyx.graph.types import type_of
+from sardonyx.testing.shapes import describes
 
 
 def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
@@ -29,32 +30,7 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
 
 def assert_describes(inferred, value, sizes):
     """Nothing that `inferred` claims is contradicted by `value`. Fresh symbols are entered in `sizes`."""
-    if isinstance(inferred, OptionalType):
-        if value is not None:
-            assert_describes(inferred.content, value, sizes)
-    elif isinstance(inferred, SequenceType):
-        assert isinstance(value, list)
-        for item in value:
-            assert_describes(inferred.item, item, dict(sizes))
-        for item_type, item in zip(inferred.items or (), value, strict=inferred.items is not None):
-            assert_describes(item_type, item, sizes)
-    elif isinstance(inferred, MapType):
-        assert isinstance(value, dict)
-    elif inferred != UNKNOWN:
-        assert inferred.dtype is None or inferred.dtype == value.dtype, f"{inferred} for {value.dtype}"
-        if inferred.shape is not None:
-            assert len(inferred.shape) == value.ndim, f"{inferred} for {value.shape}"
-            _assert_dims(inferred.shape, value.shape, sizes)
-        if inferred.is_symbolic:
-            _assert_dims(inferred.elements(), value.flat, sizes)
-
-
-def _assert_dims(claimed, actual, sizes):
-    for dim, size in zip(claimed, actual, strict=True):
-        if isinstance(dim, algebra.Expression) and isinstance(dim.atom, algebra.Symbol):
-            sizes.setdefault(dim.atom.text, int(size))
-        if all(symbol.text in sizes for symbol in algebra.symbols(dim)):
-            assert algebra.evaluate(dim, sizes) == size, f"{claimed} with {sizes}: {dim} is not {size}"
+    assert describes(inferred, value, sizes), f"{inferred!r} with {sizes} does not describe {type_of(value)!r}"
 
 
 def relative_error(actual, expected):

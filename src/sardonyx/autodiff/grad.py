@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import onnx
@@ -17,23 +17,27 @@ from sardonyx.graph.ir import Graph
 from sardonyx.graph.load import ModelSource, check_closed, load, read_proto
 from sardonyx.graph.to_proto import write_graph
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 from sardonyx.passes.inference import Inference, TypedBuilder
 
 
-def grad(model: ModelSource, output: str, inputs: Sequence[str]) -> onnx.ModelProto:
+def grad(
+    model: ModelSource, output: str, inputs: Sequence[str], new_ops: Iterable[type[Operator]] = ()
+) -> onnx.ModelProto:
     """`model` with one more output for each name `x` in `inputs`: `x_grad`, the gradient of `sum(output)`.
 
     `output` and `inputs` may be any floating-point values of the graph: inputs, weights or results of nodes.
     Where `x_grad` is taken, as it is when `grad` is applied twice, the name is `x_grad_grad`, and so on.
-    The result holds standard operators only, so other runtimes can run it.
+    The result holds standard operators only, so other runtimes can run it, apart from any `new_ops`, which
+    are custom operators as for `Evaluator`.
 
         with_gradients = sx.grad("model.onnx", "y", ["w"])
         (w_grad,) = sx.Evaluator(with_gradients).run(["w_grad"], feeds)
     """
     names = list(dict.fromkeys([inputs] if isinstance(inputs, str) else inputs))
     source, loaded = read_proto(model), load(model)
-    graph, registry = loaded.graph, Registry(loaded.functions)
+    graph, registry = loaded.graph, Registry(loaded.functions, new_ops)
     check_closed(graph)
     registry.check(graph)
     _check_names(graph, output, names)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from sardonyx.graph import dtypes
@@ -114,6 +115,11 @@ def elements(value: Any) -> Array:
 
 def numbers(array: Array) -> Array:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
+
+
+def precision(dtype: DType) -> float:
+    """The gap between 1 and the next float."""
+    return float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
 
 
 def is_inexact(dtype: DType) -> bool:

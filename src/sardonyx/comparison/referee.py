@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from sardonyx.comparison.case import Case
-from sardonyx.comparison.difference import describe, elements, numbers
+from sardonyx.comparison.difference import describe, elements, numbers, precision
 from sardonyx.devices.reference.interpreter import ReferenceDevice
 from sardonyx.errors import Error
 from sardonyx.graph import dtypes
@@ -99,9 +98,9 @@ class _Rounding(_Treatment):
     def _disturb(self, value: Any, absolute: bool = False) -> Any:
         if not (isinstance(value, np.ndarray) and dtypes.is_float(value.dtype) and value.itemsize > 1):
             return value
-        step = float(ml_dtypes.finfo(value.dtype).eps) * (_ROUNDINGS if _is_wide_float(value) else 1)
+        step = precision(value.dtype) * (_ROUNDINGS if _is_wide_float(value) else 1)
         wide = dtypes.widen(value)
-        noise = (self._generator.random(value.shape, np.float32) - 0.5).astype(wide.dtype) * (2 * self._sign * step)
+        noise = np.asarray(self._generator.random(value.shape, np.float32) - 0.5, wide.dtype) * (2 * self._sign * step)
         with np.errstate(all="ignore"):
             disturbed = np.asarray(wide + noise * (np.abs(wide) + (1 / _ROUNDINGS if absolute else 0)))
             # Nothing promises the sign of a computed zero, which a division turns into the sign of infinity.
