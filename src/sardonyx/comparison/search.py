@@ -74,7 +74,7 @@ class _Search:
 
     def report(self) -> Report:
         finding = self._in_one_model() if self._first is self._second else self._in_two_models()
-        fault = finding and self._fault(finding)
+        fault = self._fault(finding) if finding else None
         outputs = []
         left, right = self._untouched.results
         if not (isinstance(left, RunError) or isinstance(right, RunError)):
@@ -99,7 +99,9 @@ class _Search:
             is_suspect = any(self._differences.get(name, Difference()).differs for name in names)
             if is_suspect and (finding := self._judge.probe(self._first.cut([node], names, trusted))):
                 return finding
-        finding = self._judge.examine(self._untouched) or (self._exposed and self._judge.examine(self._exposed))
+        finding = self._judge.examine(self._untouched)
+        if finding is None and self._exposed:
+            finding = self._judge.examine(self._exposed)
         return bisect(self._judge, finding, trusted) if finding and trusted else finding
 
     def _in_two_models(self) -> Finding | None:

@@ -1,0 +1,101 @@
+"""`sardonyx compare`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from sardonyx.cli import options
+from sardonyx.cli.display import plain, show_table
+from sardonyx.errors import InputError
+
+if TYPE_CHECKING:
+    from sardonyx.comparison.report import Report
+
+_MOST_ROWS = 12
+
+
+def compare(
+    model: options.ModelPath,
+    other: Annotated[
+        Path | None, Argument(metavar="[OTHER]", help="A second model, such as MODEL after an optimizer or quantizer.")
+    ] = None,
+    engines: Annotated[
+        str | None,
+        Option(
+            metavar="FIRST,SECOND",
+            help="Two of reference, cpu, onnxruntime, onnx.reference or a backend's import path. "
+            "By default reference,cpu for one model, and cpu for both of two.",
+        ),
+    ] = None,
+    inputs: options.Inputs = None,
+    random: options.Random = False,
+    sizes: options.Sizes = None,
+    seed: options.Seed = 0,
+    threads: options.Threads = None,
+    rtol: Annotated[float | None, Option(metavar="X", help="By default, what suits each element type.")] = None,
+    atol: Annotated[float | None, Option(metavar="X", help="By default, rtol times a tensor's median size.")] = None,
+    strict: Annotated[bool, Option("--strict", help="Do not excuse rounding that the model amplifies.")] = False,
+    every: Annotated[bool, Option("--all", help="List every value.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write the report as one HTML file.")] = None,
+    reduce: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Write the smallest failing model with its inputs.")
+    ] = None,
+) -> None:
+    """Find where two engines, or two models, disagree.
+
+    Without --input, the inputs are generated. Exits with 0 if they agree, 1 if they differ, 2 if they cannot run.
+    """
+    from sardonyx.comparison import page, search
+
+    names = [name.strip() for name in (engines or ("cpu" if other else "reference,cpu")).split(",")]
+    if reduce and reduce.exists() and (reduce.is_file() or any(reduce.iterdir())):
+        raise InputError(f"--reduce needs a new or empty folder, which {str(reduce)!r} is not")
+    report = search.compare(
+        model,
+        options.gather_feeds(model, inputs, random or not inputs, sizes, seed),
+        names * 2 if other and len(names) == 1 else names,
+        other=other,
+        rtol=rtol,
+        atol=atol,
+        excuse_rounding=not strict,
+        threads=threads,
+    )
+    if as_json:
+        print(json.dumps(report.to_json(), indent=2))
+    else:
+        _show(report, every)
+    if html:
+        html.write_text(page.render(report, model.name), "utf-8")
+    if reduce and report.fault:
+        report.fault.save(reduce)
+        if not as_json:
+            print(plain(f"The reduced model and its inputs are in {reduce}."))
+    raise Exit(0 if report.agree else 1)
+
+
+def _show(report: Report, every: bool) -> None:
+    suspects = [row for row in report.values if every or row.status not in ("agrees", "rounding")]
+    shown = suspects if every else suspects[:_MOST_ROWS]
+    errors = ("absolute", "relative", "cosine")
+    for heading, rows in (("output", report.outputs), ("value", shown)):
+        if rows:
+            cells = [
+                (
+                    row.name,
+                    row.op_type,
+                    row.type,
+                    *(f"{getattr(row.difference, each):.2g}" for each in errors),
+                    row.status,
+                )
+                for row in rows
+            ]
+            show_table((heading, "operator", "type", *errors, "status"), cells, numeric=errors)
+            print()
+    if len(shown) < len(report.values):
+        print(f"{len(report.values)} values were compared; --all lists them.")
+    print("\n".join(map(plain, report.summary())))

@@ -1,0 +1,30 @@
+"""Small models for the tests of the tools."""
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+
+def parse(graph, opset=20):
+    """`graph` is ONNX text from the list of inputs on."""
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> model {graph}')
+
+
+def residual_stack(layers):
+    """x + tanh(x @ w + b), over and over. Layer 7 has the nodes product7, bias7, tanh7 and sum7."""
+    generator = np.random.default_rng(0)
+    nodes, weights, x = [], [], "x"
+    for index in range(layers):
+        for name, shape in ((f"w{index}", (8, 8)), (f"b{index}", 8)):
+            weights.append(numpy_helper.from_array(generator.standard_normal(shape, np.float32) / 16, name))
+        steps = (
+            ("product", "MatMul", [f"w{index}"]),
+            ("bias", "Add", [f"b{index}"]),
+            ("tanh", "Tanh", []),
+            ("sum", "Add", [x]),
+        )
+        for name, op_type, others in steps:
+            nodes.append(helper.make_node(op_type, [x, *others], [x := f"{name}{index}_out"], f"{name}{index}"))
+    inputs, outputs = ([helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", 8])] for name in ("x", x))
+    graph = helper.make_graph(nodes, "stack", inputs, outputs, weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
