@@ -1,0 +1,83 @@
+"""Runs each stretch of built-in nodes as one graph on a compiling device. The user's nodes run in between."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from sardonyx.compat.reference._built_in import BuiltIn, core_value
+from sardonyx.compat.reference._errors import OperatorError
+from sardonyx.devices.protocol import Device
+from sardonyx.errors import ModelError, RunError, ShapeError
+from sardonyx.graph.dtypes import Array
+from sardonyx.graph.feeds import conform
+from sardonyx.graph.ir import Graph
+from sardonyx.graph.types import UNKNOWN
+
+
+class CompiledPlan:
+    """The steps for one choice of wanted values and of constants."""
+
+    def __init__(
+        self, device: Device, nodes: Sequence[Any], constants: dict[str, Array], wanted: Collection[str] | None
+    ) -> None:
+        """`wanted` is None if every value is."""
+        self.constants = constants
+        self._steps: list[tuple[Sequence[Any], _Stretch | None]] = []
+        needed = None if wanted is None else set(wanted)
+        for is_compiled, group in itertools.groupby(reversed(nodes), _is_compilable):
+            members = [*group][::-1]
+            stretch = _Stretch(device, members, constants, needed) if is_compiled else None
+            self._steps.insert(0, (members, stretch))
+            if stretch is None and any(node.need_context() for node in members):
+                needed = None  # Such a node may read anything before it.
+            elif needed is not None:
+                needed.update(stretch.reads if stretch else (name for node in members for name in node.input))
+
+    def run(self, results: dict[str, Any], run_node: Callable[[Any], None]) -> None:
+        for members, stretch in self._steps:
+            if stretch is None or not stretch.run(results):
+                for node in members:
+                    run_node(node)
+
+
+class _Stretch:
+    def __init__(
+        self, device: Device, members: Sequence[BuiltIn], constants: dict[str, Array], needed: set[str] | None
+    ) -> None:
+        nodes = [
+            each.core_node(each.input, {name: getattr(each, name) for name in each.attributes_names_})
+            for each in members
+        ]
+        self._outputs = tuple(
+            name for node in nodes for name in node.outputs if name and (needed is None or name in needed)
+        )
+        self.reads = Graph(nodes, (), ()).captures
+        self._inputs = tuple(name for name in self.reads if name not in constants)
+        held = {name: core_value(constants[name]) for name in self.reads if name in constants}
+        try:
+            self._executable = device.compile(Graph(nodes, self._inputs, self._outputs, held))
+        except (ModelError, ShapeError):
+            self._executable = None  # type: ignore[assignment]
+
+    def run(self, results: dict[str, Any]) -> bool:
+        """False if the device refuses the graph. It is stricter than the nodes, which then get their own say."""
+        if self._executable is None or any(results.get(name) is None for name in self._inputs):
+            return False
+        try:
+            outputs = self._executable.run([conform(name, core_value(results[name]), UNKNOWN) for name in self._inputs])
+        except (ModelError, ShapeError):
+            return False
+        except RunError as cause:
+            raise OperatorError(str(cause)) from cause
+        results.update(zip(self._outputs, outputs, strict=True))
+        return True
+
+
+def _is_compilable(node: Any) -> bool:
+    """Whether the node, and every node in its subgraphs, is a built-in itself and has fixed attributes."""
+    if type(node).__base__ is not BuiltIn or node.has_linked_attribute:
+        return False
+    bodies = (getattr(getattr(node, name), "rt_nodes_", ()) for name in node.attributes_names_)
+    return all(_is_compilable(inner) for body in bodies for inner in body)
