@@ -204,6 +204,18 @@ def test_loop_that_never_runs(device):
     assert_same(ReferenceEvaluator(LOOP, device=device).run(None, feeds), [X])
 
 
+def test_loop_that_never_runs_still_types_its_linked_body():
+    model = parse(f"""
+        g (x, trips) => (y) {{ y = local.Repeat <to = 11> (x, trips) }}
+        {HEADER} Same (x) => (y) {{ y = Identity(x) }}
+        {HEADER} Repeat <to> (x, trips) => (y) {{ y = Loop(trips, "") <body = step (i, on) => (still, out) {{
+            still = Identity(on)
+            same = local.Same(x)
+            out = Cast <to: int = @to> (same)
+        }}> }}""")
+    assert_same(ReferenceEvaluator(model).run(None, {"x": X, "trips": np.array(0)}), [np.zeros((0, 2, 3))])
+
+
 def test_external_data(tmp_path):
     model = onnx.ModelProto.FromString(CHAIN.SerializeToString())
     weights = onnx.numpy_helper.to_array(model.graph.initializer[0])

@@ -43,7 +43,7 @@ SAMPLES = [
     einsum("ij,jk,kl->li", (3, 5), (5, 7), (7, 2)),
     einsum("iji->j", (3, 5, 3)),
     einsum("iij,jk->i", (3, 3, 5), (5, 7)),
-    einsum("bA", (3, 5)),
+    einsum("ba", (3, 5)),
     einsum("i,j", (3,), (19,)),
     einsum("i,i", (19,), (19,)),
     Sample("Einsum", [draw.integers(3, 5), draw.integers(5)], {"equation": "ij,j->i"}, opset=12),

@@ -80,11 +80,12 @@ def write_attribute(name: str, value: Any, kind: Any) -> AttributeProto:
         if kind in (AttributeProto.FLOAT, AttributeProto.FLOATS):
             return float(value)
         if hasattr(value, "indices") and hasattr(value, "shape"):
-            return onnx.helper.make_sparse_tensor(
-                *map(onnx.numpy_helper.from_array, (value.values, value.indices)), value.shape
-            )
+            values, indices = map(onnx.numpy_helper.from_array, (value.values, value.indices))
+            return onnx.helper.make_sparse_tensor(values, indices, value.shape)
         return getattr(value, "type_proto", getattr(value, "proto_", value))
 
+    if not kind and isinstance(value, list | tuple) and not value:
+        kind = AttributeProto.INTS  # An empty list of any type reads back alike.
     return onnx.helper.make_attribute(name, convert(value), attr_type=kind or None)
 
 

@@ -13,6 +13,7 @@ import onnx
 from sardonyx.compat.reference import _facts
 from sardonyx.compat.reference._attributes import core_attribute
 from sardonyx.compat.reference._errors import OperatorError, RuntimeTypeError, error
+from sardonyx.compat.reference._subgraphs import DelegatingRunner
 from sardonyx.compat.reference.op_run import OpRun, run_nested
 from sardonyx.devices.reference.interpreter import ReferenceDevice
 from sardonyx.errors import Error, UnsupportedError
@@ -24,7 +25,7 @@ from sardonyx.ops.registry import Registry, built_ins
 from sardonyx.ops.schema import find_schema
 
 REGISTRY = Registry()
-_PLAIN_DEVICE = ReferenceDevice(REGISTRY, check_types=False)
+_PLAIN_RUNNER = ReferenceDevice(REGISTRY, check_types=False).runner
 #: What the trace calls a run of a subgraph, by its operator and attribute.
 _TRACED = {("If", "then_branch"): "then", ("If", "else_branch"): "else", ("Loop", "body"): "loop"}
 
@@ -112,7 +113,7 @@ class BuiltIn(OpRun):
             and len(types := {str(getattr(each, "dtype", None)) for each in inputs}) > 1
         ):
             raise error(RuntimeTypeError, f"{self._describe()}: input type mismatch: {' != '.join(sorted(types))}")
-        device = _PLAIN_DEVICE
+        runner = _PLAIN_RUNNER
         try:
             binding = self._bind(inputs, keywords)
             node = binding.operator.node
@@ -120,17 +121,16 @@ class BuiltIn(OpRun):
             if node.subgraphs:
                 outer = context or {}
                 values |= {name: core_value(outer[name]) for name in node.captures if name in outer}
-                device = _Delegating(
-                    {
-                        graph: self._subgraph_runner(name, binding.keywords[name], graph, outer, attributes, bindings)
-                        for name, graph in node.attributes.items()
-                        if isinstance(graph, Graph)
-                    }
-                )
-            results = device.runner.run(binding.operator, values)
+                bodies = {
+                    graph: self._subgraph_runner(name, binding.keywords[name], graph, outer, attributes, bindings)
+                    for name, graph in node.attributes.items()
+                    if isinstance(graph, Graph)
+                }
+                runner = DelegatingRunner(REGISTRY, bodies, self.run_params, attributes or {})
+            results = runner.run(binding.operator, values)
         except Error as cause:
-            if isinstance(device, _Delegating) and device.failure is not None:
-                raise device.failure from device.failure.__cause__
+            if isinstance(runner, DelegatingRunner) and runner.failure is not None:
+                raise runner.failure from runner.failure.__cause__
             if isinstance(cause, UnsupportedError):
                 raise
             raise OperatorError(str(cause)) from cause
@@ -204,29 +204,3 @@ class _Binding:
     def serves(self, names: tuple[str, ...], keywords: Mapping[str, Any]) -> bool:
         same_keys = names == self.names and keywords.keys() == self.keywords.keys()
         return same_keys and all(value is self.keywords[name] for name, value in keywords.items())
-
-
-class _Delegating(ReferenceDevice):
-    """Hands a node's subgraphs to their evaluators, which know the user's operators and print the trace."""
-
-    def __init__(self, runners: Mapping[Graph, Callable[[Sequence[Any]], list[Any]]]) -> None:
-        super().__init__(REGISTRY, check_types=False)
-        self.runners = runners
-        #: What an evaluator raised, which must reach the user as it is.
-        self.failure: Exception | None = None
-
-    def compile(self, graph: Graph, updates: Mapping[str, str] | None = None) -> Any:
-        return _Delegated(self, graph) if graph in self.runners else super().compile(graph, updates)
-
-
-@dataclass(frozen=True)
-class _Delegated:
-    device: _Delegating
-    graph: Graph
-
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        try:
-            return self.device.runners[self.graph](inputs)
-        except Exception as failure:
-            self.device.failure = failure
-            raise

@@ -37,11 +37,12 @@ def onnx_classes(name: str) -> tuple[type, ...]:
 
 def error(kind: type[Exception], message: str) -> Exception:
     """An instance of `kind`, of `sx.Error`, and of any class in onnx.reference that `kind` stands in for."""
-    return _joined(kind, onnx_classes(kind.__name__))(message)
+    base: type = kind
+    return _joined(base, onnx_classes(kind.__name__))(message)
 
 
 @cache
-def _joined(kind: type[Exception], namesakes: tuple[type, ...]) -> type[Exception]:
+def _joined(kind: type, namesakes: tuple[type, ...]) -> type[Exception]:
     def reduce(self: Exception) -> tuple[Any, ...]:  # Pickle cannot find a class that was made here by its name.
         return error, (kind, *self.args)
 

@@ -53,11 +53,11 @@ def classes_by_name(new_ops: Iterable[Any]) -> dict[tuple[str, str], Any]:
     """The user's operators by domain and name. Of two with the same, the first counts."""
     found: dict[tuple[str, str], Any] = {}
     for each in new_ops:
-        if not hasattr(each, "op_domain"):
+        if (domain := getattr(each, "op_domain", None)) is None:
             raise error(AttributeError, f"{each!r} in new_ops must define the attribute 'op_domain'")
         if not (isinstance(each, type) and issubclass(each, (OpRun, *onnx_classes("OpRun")))):
             raise error(TypeError, f"{each!r} in new_ops must be a subclass of OpRun")
-        found.setdefault((each.op_domain, each.__name__), each)
+        found.setdefault((domain, each.__name__), each)
     return found
 
 

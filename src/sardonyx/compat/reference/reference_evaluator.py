@@ -226,7 +226,7 @@ class ReferenceEvaluator:
         if not is_known and domain not in NEWEST:
             raise error(
                 NotImplementedError,
-                f"operator {node.op_type!r} of domain {domain!r} is unknown; the functions are {sorted(self.functions_)}",
+                f"{node.op_type!r} of domain {domain!r} is unknown; known functions: {sorted(self.functions_)}",
             )
 
         def make_evaluator(body: onnx.FunctionProto) -> ReferenceEvaluator:

@@ -1,0 +1,73 @@
+"""Lets the core's control operators run their subgraphs on nested evaluators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sardonyx.compat.reference._attributes import core_attribute
+from sardonyx.devices.reference.interpreter import ReferenceDevice
+from sardonyx.devices.reference.nodes import NodeRunner
+from sardonyx.graph.from_proto import ProtoReader
+from sardonyx.graph.ir import Graph
+from sardonyx.graph.rename import resolve_links
+from sardonyx.graph.types import ValueType
+from sardonyx.ops.registry import Registry
+from sardonyx.passes.inference import Inference
+
+Body = Callable[[Sequence[Any]], list[Any]]
+
+
+class DelegatingRunner(NodeRunner):
+    """Runs one node once. Its subgraphs go to `bodies`, which know the user's operators and print the trace."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        bodies: Mapping[Graph, Body],
+        run_params: Mapping[str, Any],
+        attributes: Mapping[str, Any],
+    ) -> None:
+        super().__init__(registry, self._prepare, check_types=False)
+        self.inference = _BodyInference(registry, run_params, attributes)
+        self.bodies = bodies
+        #: What a body raised, which must reach the user as it is.
+        self.failure: Exception | None = None
+
+    def _prepare(self, graph: Graph) -> Any:
+        if graph in self.bodies:
+            return _Delegated(self, graph)
+        return ReferenceDevice(self.registry, check_types=False).compile(graph)  # One that an upgrade has built.
+
+
+@dataclass(frozen=True)
+class _Delegated:
+    runner: DelegatingRunner
+    graph: Graph
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        try:
+            return self.runner.bodies[self.graph](inputs)
+        except Exception as failure:
+            self.runner.failure = failure
+            raise
+
+
+class _BodyInference(Inference):
+    """For a body that never runs. That is rare, so only then are functions and links put in the core's forms."""
+
+    def __init__(self, registry: Registry, run_params: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
+        super().__init__(registry)
+        self._run_params = run_params
+        self._attributes = attributes
+
+    def graph(self, graph: Graph, *args: Any, **kwargs: Any) -> dict[str, ValueType]:
+        opsets, evaluators = self._run_params["opsets"], self._run_params.get("existing_functions", {}).values()
+        registry = Registry(ProtoReader(opsets).function(each.proto_) for each in evaluators)
+        given = {
+            name: core_attribute(name, value, None, opsets)
+            for name, value in self._attributes.items()
+            if value is not None
+        }
+        return Inference(registry).graph(resolve_links(graph, given), *args, **kwargs)
