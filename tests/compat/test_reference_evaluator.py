@@ -81,6 +81,7 @@ def test_node_cases():
 LENIENT = {
     "other shape and type": (parse("g (float[7] x) => (float[7] y) { y = Abs(x) }"), {"x": X.astype(np.int32)}),
     "type outside the schema": (parse("g (x) => (y) { y = Neg(x) }"), {"x": X.astype(np.uint8)}),
+    "name used again": (parse("g (x) => (y) { x = Neg(x)  y = Relu(x)  y = Add(y, x) }"), {"x": X}),
     "extra feed": (CHAIN, {"x": X, "unused": X}),
     "fed initializer": (CHAIN, {"x": X, "top": np.array(1, np.float32)}),
     "numpy scalar": (BRANCH, {"x": X, "flag": np.True_}),

@@ -31,7 +31,9 @@ def read_values(folder, stem, declared):
 @pytest.mark.parametrize("name", SIMPLE)
 def test_simple(name, device):
     model, data = onnx.load(DATA / "simple" / name / "model.onnx"), DATA / "simple" / name / "test_data_set_0"
-    results = backend.run_model(model, read_values(data, "input", model.graph.input), engine=device)
+    held = {each.name for each in model.graph.initializer}
+    inputs = read_values(data, "input", [each for each in model.graph.input if each.name not in held])
+    results = backend.run_model(model, inputs, engine=device)
     assert_same(results, read_values(data, "output", model.graph.output), rtol=1e-3, atol=1e-7)
 
 

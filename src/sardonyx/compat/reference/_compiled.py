@@ -26,7 +26,8 @@ class CompiledPlan:
         self.constants = constants
         self._steps: list[tuple[Sequence[Any], _Stretch | None]] = []
         needed = None if wanted is None else set(wanted)
-        for is_compiled, group in itertools.groupby(reversed(nodes), _is_compilable):
+        is_graph = _assigns_once(nodes, constants)
+        for is_compiled, group in itertools.groupby(reversed(nodes), lambda node: is_graph and _is_compilable(node)):
             members = [*group][::-1]
             stretch = _Stretch(device, members, constants, needed) if is_compiled else None
             self._steps.insert(0, (members, stretch))
@@ -73,6 +74,17 @@ class _Stretch:
             raise OperatorError(str(cause)) from cause
         results.update(zip(self._outputs, outputs, strict=True))
         return True
+
+
+def _assigns_once(nodes: Sequence[Any], constants: Collection[str]) -> bool:
+    """Whether no node writes to a name that is in use already. Node by node that works; in a graph it cannot."""
+    used = set(constants)
+    for node in nodes:
+        used.update(node.input)
+        if not used.isdisjoint(filter(None, node.output)):
+            return False
+        used.update(node.output)
+    return True
 
 
 def _is_compilable(node: Any) -> bool:
