@@ -49,7 +49,8 @@ SCAN = parse("""
 SEQUENCES = parse("""
     sequences (float[N, 3] x) => (float[M, 3] y) {
         pair = SequenceConstruct(x, x)
-        y = ConcatFromSequence <axis = 0> (pair)
+        mapped = SequenceMap(pair) <body = each (float[N, 3] item) => (float[N, 3] out) { out = Neg(item) }>
+        y = ConcatFromSequence <axis = 0> (mapped)
     }""")
 
 FUNCTIONS = parse(f"""

@@ -108,11 +108,12 @@ class BuiltIn(OpRun):
         **keywords: Any,
     ) -> tuple[Any, ...]:
         inputs = tuple(map(core_value, inputs))
-        if (
-            self._identity[0] in _facts.BINARY
-            and len(types := {str(getattr(each, "dtype", None)) for each in inputs}) > 1
-        ):
-            raise error(RuntimeTypeError, f"{self._describe()}: input type mismatch: {' != '.join(sorted(types))}")
+        if self._identity[0] in _facts.BINARY:
+            types = dict.fromkeys(getattr(each, "dtype", None) for each in inputs)
+            if len(types) > 1:
+                raise error(
+                    RuntimeTypeError, f"{self._describe()}: input type mismatch: {' != '.join(map(str, types))}"
+                )
         runner = _PLAIN_RUNNER
         try:
             binding = self._bind(inputs, keywords)
@@ -172,7 +173,8 @@ class BuiltIn(OpRun):
         self, name: str, evaluator: Any, graph: Graph, outer: dict[str, Any], attributes: Any, bindings: Any
     ) -> Callable[[Sequence[Any]], list[Any]]:
         label = _TRACED.get((self.op_type, name))
-        visible = {key: value for key, value in outer.items() if key not in graph.initializers}
+        shown = graph.captures if self.op_type == "SequenceMap" else outer
+        visible = {key: outer[key] for key in shown if key in outer and key not in graph.initializers}
 
         def run(inputs: Sequence[Any]) -> list[Any]:
             own = dict(zip(graph.inputs, inputs, strict=False))

@@ -58,6 +58,7 @@ class ReferenceEvaluator:
         self.device = device
         self._device = None if device == "reference" else open_device(device, REGISTRY)
         self._plans: dict[Any, CompiledPlan] = {}
+        self._expiring: tuple[list[Any], list[set[str]]] = [], []
         if isinstance(proto, onnx.ModelProto):
             if functions is not None:
                 raise error(ValueError, "functions must be None for a ModelProto, which has its own")
@@ -140,8 +141,10 @@ class ReferenceEvaluator:
 
         run_node = partial(self._run_node, results, attributes, bindings)
         if self._device is None or self.verbose > 1 or bindings is not None:
-            for node in self.rt_nodes_:
+            for node, expired in zip(self.rt_nodes_, self._expiry(), strict=True):
                 run_node(node)
+                for name in () if intermediate else expired.difference(wanted):
+                    results.pop(name, None)
         else:
             self._plan(None if intermediate else tuple(wanted), feed_inputs).run(results, run_node)
 
@@ -264,6 +267,20 @@ class ReferenceEvaluator:
                 results[name] = value
                 if bindings is not None:
                     self._check(name, value, bindings)
+
+    def _expiry(self) -> list[set[str]]:
+        """For each node, the values that no later node can read. Dropping them lets their memory be used again."""
+        nodes, expiry = self._expiring
+        if nodes != self.rt_nodes_:
+            nodes, later = list(self.rt_nodes_), {""}
+            expiry = [set() for _ in nodes]
+            for node, expired in zip(reversed(nodes), reversed(expiry), strict=True):
+                expired.update({*node.input, *node.output} - later)
+                later |= expired
+                if node.need_context():
+                    break
+            self._expiring = nodes, expiry
+        return expiry
 
     def _plan(self, wanted: tuple[str, ...] | None, feeds: Mapping[str, Any]) -> CompiledPlan:
         """Users replace entries of `rt_inits_` and `rt_nodes_` between runs, so a plan holds for these objects only."""
