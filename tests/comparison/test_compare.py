@@ -107,6 +107,14 @@ def test_amplified_rounding_is_no_fault(tail):
     assert not sx.compare(model, FEEDS, engines, excuse_rounding=False).agree
 
 
+def test_a_shape_that_rounding_decides_excuses_only_the_shape():
+    model = parse("""(float[5,8] x) => (float[N] y) <int64[1] flat = {-1}> {
+        e = Exp(x) [log] a = Log(e) less = Less(a, x) keep = Reshape(less, flat)
+        [first] b = Abs(x) [second] c = Neg(b) y = Compress(c, keep) }""")
+    assert sx.compare(model, FEEDS, ("reference", wrong_at("log", 1 + 2**-22))).agree
+    assert names(sx.compare(model, FEEDS, ("reference", wrong_when_fused("first", "second")))) == ["first", "second"]
+
+
 def test_a_huge_mask_excuses_nothing():
     model = parse("""(float[5,8] x, float[8] mask) => (float[5,8] y) <float one = {1}, float low = {-3e38}> {
         both = Mul(mask, mask) off = Sub(one, both) bias = Mul(off, low)
@@ -182,3 +190,18 @@ def test_no_false_alarm_on_minilm(engine):
     report = sx.compare(hub.minilm(), hub.minilm_feeds(2, 9), ("reference", engine))
     assert report.agree, report
     assert len(report.values) > 300
+
+
+@pytest.mark.hub
+@pytest.mark.torch
+@pytest.mark.filterwarnings("ignore")
+def test_no_false_alarm_on_resnet(tmp_path):
+    torch = pytest.importorskip("torch", reason="the model is exported by PyTorch")
+    transformers = pytest.importorskip("transformers", reason="the model is defined in transformers")
+    hub.download("microsoft/resnet-50", "config.json")
+    network = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    torch.onnx.export(network, (torch.zeros(1, 3, 224, 224),), tmp_path / "resnet.onnx", dynamo=False)
+    for engine in ("cpu", "onnxruntime"):
+        report = sx.compare(tmp_path / "resnet.onnx", engines=("reference", engine))
+        assert report.agree, report
+        assert len(report.values) > 100

@@ -4,7 +4,6 @@ import argparse
 import faulthandler
 import sys
 
-import sardonyx as sx
 from tests.random_graphs.generator import check
 
 parser = argparse.ArgumentParser("python -m tests.random_graphs", description=__doc__)
@@ -21,8 +20,8 @@ for seed in range(arguments.start, arguments.start + arguments.count):
         print(f"at seed {seed}", file=sys.stderr, flush=True)
     try:
         report = check(seed, arguments.engine)
-    except sx.Error as error:
-        report = f"seed {seed} cannot be run: {error}\n"
+    except Exception as error:  # One finding must not end a long run.
+        report = f"seed {seed} cannot be run: {error!r}\n"
     if report:
         failed.append(seed)
         print(report, flush=True)

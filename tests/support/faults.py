@@ -23,7 +23,7 @@ def backend(name, corrupt):
 
 def scale_result(graph, node, factor):
     name, node.output[0] = node.output[0], "unscaled"
-    graph.node.append(onnx.helper.make_node("Constant", [], ["factor"], value_float=factor))
+    graph.initializer.append(onnx.helper.make_tensor("factor", onnx.TensorProto.FLOAT, [], [factor]))
     graph.node.append(onnx.helper.make_node("Mul", ["unscaled", "factor"], [name]))
 
 

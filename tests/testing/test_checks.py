@@ -112,6 +112,11 @@ def test_a_wrong_gradient_fails(rule, x, message):
         assert_gradient_checks("reference", CUBE, [x], 0, [0], new_ops=wrong)
 
 
+def test_an_input_that_decides_a_shape_has_no_slope():
+    with pytest.raises(sx.Error, match="changes an output's shape"):
+        assert_gradient_checks("reference", helper.make_node("Range", ["a", "b", "c"], ["y"]), [1.0, 5.0, 2.0], 0, [0])
+
+
 def test_a_kink_within_the_step_is_no_failure():
     assert_gradient_checks("reference", helper.make_node("Relu", ["x"], ["y"]), [X / 50], "x", ["y"])
 

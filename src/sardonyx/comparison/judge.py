@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sardonyx.comparison import referee
 from sardonyx.comparison.case import Case
-from sardonyx.comparison.difference import Difference, Tolerance, measure
+from sardonyx.comparison.difference import Difference, Tolerance, elements, measure
 from sardonyx.comparison.engines import Engine
 from sardonyx.errors import Error, RunError
 
@@ -56,11 +55,12 @@ class Judge:
         left, right = trial.results
         if isinstance(left, RunError) or isinstance(right, RunError):
             return Finding(trial)
-        found = self._differing(left, right, dict.fromkeys(range(len(left))))
+        measured = enumerate(measure(*pair, self.tolerance) for pair in zip(left, right, strict=True))
+        found = {index: difference for index, difference in measured if difference.differs}
         if found and self.excuse_rounding:
-            for slack in referee.rounding_slack(trial.cases[0]):
-                fits = {i: slack[i] if slack[i].size == found[i].size else None for i in found}
-                if not (found := self._differing(left, right, fits)):
+            for slacks in referee.rounding_slack(trial.cases[0]):
+                found = {i: each for i, each in found.items() if not self._is_excused(left[i], right[i], slacks[i])}
+                if not found:
                     break
         return next((Finding(trial, trial.cases[1].graph.outputs[i], each) for i, each in found.items()), None)
 
@@ -84,9 +84,10 @@ class Judge:
         wrong = 0 if first > _CLEARLY * second else 1 if second > _CLEARLY * first else None
         return wrong, (first, second)
 
-    def _differing(self, left: Sequence[Any], right: Sequence[Any], slack: dict[int, Any]) -> dict[int, Difference]:
-        measured = {index: measure(left[index], right[index], self.tolerance, each) for index, each in slack.items()}
-        return {index: difference for index, difference in measured.items() if difference.differs}
+    def _is_excused(self, left: Any, right: Any, slack: referee.Slack) -> bool:
+        if elements(left).size == elements(right).size == slack.margins.size:
+            return not measure(left, right, self.tolerance, slack.margins).differs
+        return slack.changes_shape
 
     def _error(self, exact: Any, result: Any) -> float:
         """Infinite if the two differ in more than finite numbers."""

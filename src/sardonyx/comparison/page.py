@@ -11,6 +11,8 @@ from string import Template
 from sardonyx.comparison.report import Report, Row
 
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 1100, 280, 70, 24
+#: Next to a mask of -3e38 any error is tiny. Such points lie on the lowest line, and do not squeeze the others.
+_SMALLEST_POWER = -10
 _HEADINGS = ("#", "Value", "Node", "Operator", "Type", "Absolute", "Relative", "Cosine", "Bad elements", "Status")
 
 
@@ -59,7 +61,8 @@ def _plot(rows: Sequence[Row]) -> str:
     """Relative error by position in the graph, on a logarithmic scale with lines of its own for 0 and infinity."""
     errors = [_plotted(row) for row in rows]
     powers = [math.log10(error) for error in errors if 0 < error < math.inf]
-    low, high = math.floor(min(powers, default=-8)), math.floor(max(powers, default=-7)) + 1
+    high = math.floor(max(powers, default=-7)) + 1
+    low = max(math.floor(min(powers, default=-8)), min(high - 4, _SMALLEST_POWER))
     step = math.ceil((high - low) / 8)
     ticks = {low - step: "0", **{power: f"1e{power}" for power in range(low, high + step, step)}}
     if math.inf in errors:
@@ -83,7 +86,7 @@ def _plot(rows: Sequence[Row]) -> str:
         row, error = rows[index], errors[index]
         parts.append(
             f'<a href="#value-{index}" tabindex="-1"><circle class="{row.status}" cx="{x(index)}" '
-            f'cy="{y(math.log10(error) if error else bottom)}" r="{6 if row.status == "fault" else 3}">'
+            f'cy="{y(max(math.log10(error), low) if error else bottom)}" r="{6 if row.status == "fault" else 3}">'
             f"<title>{_text(f'{row.name} ({row.op_type}): {error:.2g}')}</title></circle></a>"
         )
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Error along the graph">{"".join(parts)}</svg>'

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,21 @@ _ROUNDINGS = 8
 _MARGIN = 4
 
 
+@dataclass
+class Slack:
+    """How far rounding alone can move one output."""
+
+    #: For each element; infinite where rounding decides a string, or whether the element is finite.
+    margins: Array
+    changes_shape: bool = False
+
+    def widen(self, plain: Any, disturbed: Any) -> None:
+        if describe(plain) != describe(disturbed):
+            self.changes_shape = True
+        else:
+            self.margins = np.maximum(self.margins, _MARGIN * _distance(elements(plain), elements(disturbed)))
+
+
 def in_float64(case: Case) -> list[Any] | None:
     """The outputs with every float32 operator computed in float64, or None where that is not possible."""
     try:
@@ -44,20 +60,20 @@ def in_float64(case: Case) -> list[Any] | None:
         return None
 
 
-def rounding_slack(case: Case) -> Iterator[list[Array]]:
-    """For each element of each output, ever better estimates of how far rounding alone can move it.
+def rounding_slack(case: Case) -> Iterator[list[Slack]]:
+    """Ever better estimates of the slack of each output.
 
     Each trial disturbs what every inexact node reads and writes by a few roundings. Its twin disturbs them the
     other way, so that a value on the edge of a comparison falls to both sides.
     """
     try:
         plain = _run(case, _Treatment())
-        spreads = [np.zeros(elements(each).size) for each in plain]
+        slacks = [Slack(np.zeros(elements(each).size)) for each in plain]
         for seed in range(_TRIAL_PAIRS):
             for sign in (1, -1):
-                for spread, base, trial in zip(spreads, plain, _run(case, _Rounding(seed, sign)), strict=True):
-                    np.maximum(spread, _distance(base, trial), out=spread)
-            yield [_MARGIN * spread for spread in spreads]
+                for slack, *pair in zip(slacks, plain, _run(case, _Rounding(seed, sign)), strict=True):
+                    slack.widen(*pair)
+            yield slacks
     except Error:
         return
 
@@ -124,11 +140,7 @@ def _run(case: Case, treatment: _Treatment) -> list[Any]:
     return [values.get(name) for name in case.graph.outputs]
 
 
-def _distance(base: Any, trial: Any) -> Array:
-    """Infinite where rounding decides the shape, a string, or whether an element is finite."""
-    left, right = elements(base), elements(trial)
-    if describe(base) != describe(trial):
-        return np.full(left.size, np.inf)
+def _distance(left: Array, right: Array) -> Array:
     if left.dtype == dtypes.STRING:
         return np.where(left == right, 0, np.inf)
     left, right = numbers(left), numbers(right)

@@ -87,7 +87,7 @@ class Report:
         lines = [f"{self.engines[0]} and {self.engines[1]} {'agree' if self.agree else 'differ'}."]
         if fault := self.fault:
             shown = ", ".join(map(str, fault.nodes[:5])) + " and more" * (len(fault.nodes) > 5)
-            lines.append(f"At fault{', only together' * (len(fault.nodes) > 1)}: {shown}.")
+            lines.append(f"At fault{' together' * (len(fault.nodes) > 1)}: {shown}.")
             lines.append(f"On identical inputs, {fault.finding}.")
             if fault.errors:
                 errors = zip(self.engines, fault.errors, strict=True)

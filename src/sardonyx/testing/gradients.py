@@ -117,6 +117,8 @@ class _Differences:
         change = noise = 0.0
         for position, weight in self._weights.items():
             high, low = np.asarray(above[position]), np.asarray(below[position])
+            if not high.shape == low.shape == weight.shape:
+                raise InputError(f"a step of {step} in {name!r} changes an output's shape, so there is no slope")
             moved = high != low
             upper, lower = (each[moved].astype(FLOAT64) * weight[moved] for each in (high, low))
             change += float((upper - lower).sum())
