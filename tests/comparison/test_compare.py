@@ -115,6 +115,12 @@ def test_a_shape_that_rounding_decides_excuses_only_the_shape():
     assert names(sx.compare(model, FEEDS, ("reference", wrong_when_fused("first", "second")))) == ["first", "second"]
 
 
+def test_the_tail_of_gelu_is_no_fault():
+    feeds = {"x": np.linspace(-6, -4, 99, dtype=np.float32)}
+    report = sx.compare(parse("(float[N] x) => (float[N] y) { y = Gelu(x) }"), feeds, ("reference", "onnxruntime"))
+    assert report.agree, report
+
+
 def test_a_huge_mask_excuses_nothing():
     model = parse("""(float[5,8] x, float[8] mask) => (float[5,8] y) <float one = {1}, float low = {-3e38}> {
         both = Mul(mask, mask) off = Sub(one, both) bias = Mul(off, low)

@@ -6,6 +6,7 @@ A command imports the engine inside its function, so that `--help` answers at on
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Sequence
 
 import typer
@@ -30,4 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="sardonyx")
     except (Error, MemoryError, OSError) as error:
         print(f"error: {plain(' '.join(str(error).split()) or type(error).__name__)}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:  # A bug of ours. Python would exit with 1, which for `compare` is a verdict.
+        traceback.print_exc()
         sys.exit(2)

@@ -28,7 +28,9 @@ _EXACT = {
 #: These round their result and nothing before it. Any other operator may lose digits of its inputs, as a sum does.
 _ROUNDED_ONCE = {"Add", "Sub", "Mul", "Div", "Sqrt", "Reciprocal", "Range", "Resize", "Upsample"}
 #: Usual formulas for these subtract numbers near one, so a small result has a small absolute error only.
-_ABSOLUTE = {"Tanh", "Erf", "Sigmoid", "Gelu", "Softplus", "LogSoftmax", "Elu", "Selu", "Celu", "Mish", "Swish"}
+_ABSOLUTE = {"Tanh", "Erf", "Sigmoid", "Softplus", "LogSoftmax", "Elu", "Selu", "Celu"}
+#: These multiply such a result, and its error, by their input.
+_GATED = {"Gelu", "Mish", "Swish", "HardSwish"}
 
 _TRIAL_PAIRS = 4
 #: The simulated error of a float32 or float64 operator, in units of the type's precision.
@@ -109,16 +111,20 @@ class _Rounding(_Treatment):
         # Arithmetic on whole numbers is exact, and masks and positions rely on that.
         if _is_exact(operator) or all(map(_is_whole, (*outputs.values(), *inputs.values()))):
             return outputs
-        return {name: self._disturb(each, operator.op_type in _ABSOLUTE) for name, each in outputs.items()}
+        floor: Array | float = float(operator.op_type in _ABSOLUTE)
+        if operator.op_type in _GATED and not operator.domain:
+            floor = np.abs(dtypes.widen(inputs[operator.node.inputs[0]]))
+        return {name: self._disturb(each, floor) for name, each in outputs.items()}
 
-    def _disturb(self, value: Any, absolute: bool = False) -> Any:
+    def _disturb(self, value: Any, floor: Array | float = 0) -> Any:
+        """By a few roundings of each element, and one of `floor`."""
         if not (isinstance(value, np.ndarray) and dtypes.is_float(value.dtype) and value.itemsize > 1):
             return value
         step = precision(value.dtype) * (_ROUNDINGS if _is_wide_float(value) else 1)
         wide = dtypes.widen(value)
         noise = np.asarray(self._generator.random(value.shape, np.float32) - 0.5, wide.dtype) * (2 * self._sign * step)
         with np.errstate(all="ignore"):
-            disturbed = np.asarray(wide + noise * (np.abs(wide) + (1 / _ROUNDINGS if absolute else 0)))
+            disturbed = np.asarray(wide + noise * (np.abs(wide) + floor / _ROUNDINGS))
             # Nothing promises the sign of a computed zero, which a division turns into the sign of infinity.
             disturbed = np.where(disturbed == 0, np.copysign(0, noise), disturbed).astype(value.dtype)
             return np.where(np.isfinite(disturbed), disturbed, value)

@@ -186,6 +186,10 @@ def _from_json(name: str, value: Any, declared: ValueType) -> Any:
         return conform(name, elements.reshape(value["shape"]), TensorType(dtype))
     if isinstance(value, list) and any(map(_is_spelled_out, value)):
         return [_from_json(name, item, UNKNOWN) for item in value]
+    if isinstance(declared, TensorType) and declared.dtype is not None and declared.dtype != dtypes.STRING:
+        for element in np.array(value, object).flat:
+            if element is None or isinstance(element, str):
+                raise ValueError(f"{name!r} must hold numbers, but holds {json.dumps(element):.40}")
     if isinstance(value, dict) and isinstance(declared, MapType) and declared.key != dtypes.STRING:
         return {int(key): item for key, item in value.items()}
     return value

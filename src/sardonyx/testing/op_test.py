@@ -127,7 +127,7 @@ class _Use:
         self.outputs = _Slots(f"{op_type} has no output", outputs, test.outputs, taken=self.inputs.names)
         node = onnx.helper.make_node(op_type, self.inputs.names, self.outputs.names, domain=domain)
         for name, value in test.attrs.items():
-            declared = schema.source.attributes.get(name) if schema else None
+            declared: Any = schema.source.attributes.get(name) if schema else None
             node.attribute.append(_attribute(name, value, declared and declared.type.value))
         self.subject = Subject(node, self.inputs.values, test.opset, test.new_ops)
         self.engines = list(map(self.subject.engine, test.devices))
