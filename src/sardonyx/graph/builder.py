@@ -20,7 +20,7 @@ from sardonyx.graph.dims import Shape
 from sardonyx.graph.dtypes import INT64, Array, DType
 from sardonyx.graph.ir import Graph, Node
 from sardonyx.graph.opsets import NEWEST
-from sardonyx.graph.rename import rename_node, resolve_links
+from sardonyx.graph.rename import rename_node, resolve_node
 from sardonyx.graph.types import UNKNOWN, SequenceType, TensorType, Unknown, ValueType, type_of
 
 #: None is an absent input. An int is an int64 scalar, and a float takes the type of the node's first
@@ -180,14 +180,14 @@ class Builder(ABC):
         self, body: Graph, inputs: Sequence[Value | None], attributes: Mapping[str, Any] | None = None
     ) -> list[Value]:
         """Add a copy of `body` under fresh names. `attributes` are the values of its links."""
-        if attributes is not None:
-            body = resolve_links(body, attributes)
         names = {formal: self.constant(array).name for formal, array in body.initializers.items()}
         for formal, actual in itertools.zip_longest(body.inputs, inputs[: len(body.inputs)]):
             names[formal] = names.get(formal, "") if actual is None else actual.name
         for node in body.nodes:
             names.update((name, self.fresh_name(node.op_type)) for name in node.outputs if name)
-            self.add(rename_node(node, names, self.fresh_name))
+            # Links are filled in last: a graph that the caller passes reads the caller's names, not the body's.
+            renamed = rename_node(node, names, self.fresh_name)
+            self.add(renamed if attributes is None else resolve_node(renamed, attributes))
         return [Value(self, names.get(name, name)) for name in body.outputs]
 
     def subgraph(self, input_types: Iterable[ValueType], write: Callable[..., Sequence[Value]]) -> Graph:

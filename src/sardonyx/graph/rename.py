@@ -24,19 +24,19 @@ def rename_node(node: Node, names: Mapping[str, str], fresh_name: Callable[[str]
 
 def resolve_links(graph: Graph, given: Mapping[str, Any]) -> Graph:
     """`graph` with each link, at any depth, replaced by its value. A link to nothing drops the attribute."""
+    return replace(graph, nodes=[resolve_node(node, given) for node in graph.nodes])
 
-    def resolve(node: Node) -> Node:
-        attributes = {}
-        for key, value in node.attributes.items():
-            if isinstance(value, Graph):
-                attributes[key] = resolve_links(value, given)
-            elif not isinstance(value, Link):
-                attributes[key] = value
-            elif given.get(value.name) is not None:
-                attributes[key] = given[value.name]
-        return replace(node, attributes=attributes) if node.attributes else node
 
-    return replace(graph, nodes=[resolve(node) for node in graph.nodes])
+def resolve_node(node: Node, given: Mapping[str, Any]) -> Node:
+    attributes = {}
+    for key, value in node.attributes.items():
+        if isinstance(value, Graph):
+            attributes[key] = resolve_links(value, given)
+        elif not isinstance(value, Link):
+            attributes[key] = value
+        elif given.get(value.name) is not None:
+            attributes[key] = given[value.name]
+    return replace(node, attributes=attributes) if node.attributes else node
 
 
 def _rename_graph(graph: Graph, outer: Mapping[str, str], fresh_name: Callable[[str], str]) -> Graph:

@@ -48,6 +48,7 @@ class Registry:
             if not (isinstance(definition, type) and issubclass(definition, Operator)):
                 raise InputError(f"new_ops takes subclasses of sardonyx.Operator, not {definition!r}")
             self._own[definition.domain, definition.op_type, ""] = definition
+            self.functions.pop((definition.domain, definition.op_type, ""), None)
 
     def find(self, node: Node) -> type[Operator] | None:
         if own := self._own.get((node.domain, node.op_type, node.overload)):
@@ -69,13 +70,24 @@ class Registry:
             raise ModelError(f"{node}: {error}") from error
 
     def check(self, graph: Graph) -> None:
-        """Refuse a graph in which any node, at any depth, is unknown or malformed."""
-        for each in graph.walk():
-            for node in each.nodes:
-                # A linked attribute has no value to check until the function is called.
-                is_linked = any(isinstance(value, Link) for value in node.attributes.values())
-                if not is_linked or self.find(node) is None:
-                    self.bind(node)
+        """Refuse a graph in which any node, at any depth or in any function it calls, is unknown or malformed."""
+        self._check(graph, (), set())
+
+    def _check(self, graph: Graph, callers: tuple[Function, ...], checked: set[Function]) -> None:
+        for node in (node for each in graph.walk() for node in each.nodes):
+            # A linked attribute has no value to check until the function is called.
+            is_linked = any(isinstance(value, Link) for value in node.attributes.values())
+            if not is_linked or self.find(node) is None:
+                self.bind(node)
+            function = self.functions.get((node.domain, node.op_type, node.overload))
+            if function is None or function in checked:
+                continue
+            if function in callers:
+                raise ModelError(f"function {function.name} calls itself, which ONNX forbids")
+            for name in function.body.captures:
+                raise ModelError(f"function {function.name} reads {name!r}, which is not one of its own values")
+            self._check(function.body, (*callers, function), checked)
+            checked.add(function)
 
     def is_random(self, node: Node) -> bool:
         """Whether `node`, or any node in its subgraphs or its function, may differ between runs."""

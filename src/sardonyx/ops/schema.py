@@ -121,7 +121,7 @@ def spell(value_type: ValueType) -> str | None:
         case SequenceType(inner) | OptionalType(inner) if text := spell(inner):
             return f"{'seq' if isinstance(value_type, SequenceType) else 'optional'}({text})"
         case MapType(key, TensorType(dtype)) if dtype is not None:
-            return f"map({dtypes.onnx_name(key)},{dtypes.onnx_name(dtype)})"
+            return f"map({dtypes.onnx_name(key)},tensor({dtypes.onnx_name(dtype)}))"
     return None
 
 

@@ -144,7 +144,7 @@ SAMPLES = [
     ),
     *(linear("LinearRegressor", draw.floats(7, 5), 3, targets=3, post_transform=each) for each in TRANSFORMS),
     linear("LinearRegressor", draw.floats(5), 1),
-    linear("LinearRegressor", draw.floats(7, 5) / 50, 2, targets=2, intercepts=[0.2, 0.9], post_transform="PROBIT"),
+    linear("LinearRegressor", draw.floats(7, 5) / 200, 2, targets=2, intercepts=[0.2, 0.8], post_transform="PROBIT"),
     *(
         linear("LinearClassifier", draw.floats(19, 5), 3, classlabels_ints=[7, 2, 4], post_transform=each)
         for each in TRANSFORMS

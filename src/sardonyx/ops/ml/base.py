@@ -9,12 +9,12 @@ import numpy as np
 from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array
+from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array, DType
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.ml.transforms import TRANSFORMS
 from sardonyx.ops.operator import Operator
 
-_DTYPES = {float: FLOAT32, int: INT64, str: STRING}
+_DTYPES: dict[type, DType] = {float: FLOAT32, int: INT64, str: STRING}
 
 
 class MLOperator(Operator):

@@ -70,7 +70,8 @@ class MelWeightMatrix(Operator):
         if not 0 <= hertz[0] <= hertz[1] or np.floor(hertz[1] * bins_per_hertz) >= len(bins):
             raise RunError(f"the edges {hertz.tolist()} must rise, and lie between 0 and half of the rate {rate}")
         # As in the standard's test case, the corners stop a step short of the upper edge, and fall on whole bins.
-        mels = np.linspace(*(2595 * np.log10(1 + hertz / 700)), bands.item() + 2, endpoint=False)
+        lowest, highest = 2595 * np.log10(1 + hertz / 700)
+        mels = np.linspace(lowest, highest, bands.item() + 2, endpoint=False)
         corners = np.floor(700 * (10 ** (mels / 2595) - 1) * bins_per_hertz)
         left, peak, right = corners[:-2], corners[1:-1], corners[2:]
         slopes = np.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))

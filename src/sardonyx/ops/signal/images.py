@@ -31,7 +31,7 @@ class ImageDecoder(Operator):
             with Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:
                 # Pillow would clip 16-bit grey to 255 and not scale it.
                 narrow = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if image.mode[0] == "I" else image
-                pixels = np.atleast_3d(narrow.convert("L" if self.channels == 1 else "RGB"))
+                pixels = np.atleast_3d(np.array(narrow.convert("L" if self.channels == 1 else "RGB"), np.uint8))
         except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError):
             return np.empty((0, 0, self.channels), np.uint8)  # What the standard asks for, whatever the reason.
         return pixels[..., ::-1] if self.layout == "BGR" else pixels

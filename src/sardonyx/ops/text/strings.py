@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,7 @@ from sardonyx.graph.types import TensorType
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 
-_CASES = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+_CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 
 
 def padded(rows: Sequence[Sequence[str]], shape: Sequence[int], filler: str) -> Array:

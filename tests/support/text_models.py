@@ -1,0 +1,31 @@
+"""Models written in ONNX text, and the checks that apply to any of them."""
+
+import onnx.parser
+
+import sardonyx as sx
+from sardonyx.graph.load import load
+from sardonyx.ops.registry import Registry
+from sardonyx.passes.inference import Inference
+from tests.support.matching import assert_describes, assert_same
+from tests.support.oracle import onnxruntime_results
+
+
+def parse(text, opset=21):
+    """A model from its graph and functions. Functions are in the domain "local"."""
+    imports = f'opset_import: ["" : {opset}, "ai.onnx.ml" : 3, "local" : 1]'
+    return onnx.parser.parse_model(f"<ir_version: 10, {imports}>\n{text}")
+
+
+def inferred_types(source, new_ops=()):
+    model = load(source)
+    return Inference(Registry(model.functions, new_ops)).graph(model.graph)
+
+
+def assert_gives(model, feeds, device, expected=None):
+    """The results are `expected`, or else ONNX Runtime's, and the inferred types describe them."""
+    evaluator = sx.Evaluator(model, device)
+    results = evaluator.run(None, feeds)
+    assert_same(results, onnxruntime_results(model, feeds) if expected is None else expected)
+    types, sizes = inferred_types(model), {}
+    for name, value in (*feeds.items(), *zip(evaluator.output_names, results, strict=True)):
+        assert_describes(types[name], value, sizes)

@@ -1,0 +1,121 @@
+"""Looking inside a model, the forms that a model may take, and who owns which array."""
+
+import itertools
+import mmap
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import sardonyx as sx
+from sardonyx.graph.load import load
+from sardonyx.ops.kinds import Map
+from tests.support.matching import assert_same
+from tests.support.text_models import inferred_types, parse
+
+X, W = np.float32([[1, -2, 3], [-4, 5, -6]]), np.float32([1, 2, 3])
+CHAIN = "g (float[n, 3] x) => (y) <float[3] w = {1, 2, 3}> { product = Mul(x, w) kept = Relu(product) y = Neg(kept) }"
+VALUES = {"x": X, "w": W, "product": X * W, "kept": np.maximum(X * W, 0), "y": -np.maximum(X * W, 0)}
+
+
+def test_any_value_by_name(device):
+    names = ["kept", "w", "x", "product"]
+    assert_same(sx.Evaluator(parse(CHAIN), device).run(names, {"x": X}), [VALUES[name] for name in names])
+
+
+def test_all_values(device):
+    values = sx.Evaluator(parse(CHAIN), device).run(None, {"x": X}, intermediate=True)
+    assert values.keys() == VALUES.keys()
+    assert_same([values[name] for name in VALUES], list(VALUES.values()))
+
+
+def test_a_fed_value_replaces_an_intermediate_or_a_weight(device):
+    evaluator = sx.Evaluator(parse(CHAIN), device)
+    assert_same(evaluator.run(None, {"product": X}), [-np.maximum(X, 0)])
+    assert_same(evaluator.run(["product"], {"x": X, "w": -W}), [-X * W])
+    assert_same(evaluator.run(None, {"x": X}), [VALUES["y"]])
+
+
+def test_a_misspelt_name_gets_a_hint(device):
+    with pytest.raises(sx.Error, match="did you mean 'product'"):
+        sx.Evaluator(parse(CHAIN), device).run(["prodcut"], {"x": X})
+
+
+def test_a_bare_graph_and_a_bare_node(device):
+    assert_same(sx.Evaluator(parse(CHAIN).graph, device).run(None, {"x": X}), [VALUES["y"]])
+    node = helper.make_node("Clip", ["x"], ["y"], min=0.0)
+    assert_same(sx.Evaluator(node, device, opsets={"": 6}).run(None, {"x": X}), [np.maximum(X, 0)])
+
+
+def test_a_bare_function_takes_attributes(device):
+    function = onnx.parser.parse_function(
+        '<domain: "local", opset_import: ["" : 21]> F <order> (x) => (y) { y = Transpose<perm: ints = @order>(x) }'
+    )
+    evaluator = sx.Evaluator(function, device)
+    for order in ((0, 1), (1, 0)):
+        assert_same(evaluator.run(None, {"x": X}, {"order": order}), [X.transpose(order)])
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]], ids=["flat", "coordinates"])
+def test_a_sparse_initializer(indices, device):
+    model = parse("g (float[2, 3] x) => (y) { y = Add(x, w) }")
+    parts = numpy_helper.from_array(np.float32([7, 9]), "w"), numpy_helper.from_array(np.array(indices))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2, 3]))
+    assert_same(sx.Evaluator(model, device).run(None, {"x": X}), [X + np.float32([[0, 7, 0], [0, 0, 9]])])
+
+
+def test_external_data_is_mapped(tmp_path, device):
+    model, path = parse(CHAIN), tmp_path / "model.onnx"
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(W, "w"))
+    onnx.save(model, path, save_as_external_data=True, size_threshold=0)
+    assert_same(sx.Evaluator(path, device).run(None, {"x": X}), [VALUES["y"]])
+    memory = load(path).graph.initializers["w"]
+    while isinstance(memory, np.ndarray):
+        memory = memory.base
+    assert isinstance(memory.obj, mmap.mmap)
+
+
+class Square(sx.Operator):
+    domain = "local"
+    factor = 1.0
+
+    def reference(self, x):
+        return self.factor * x * x
+
+    def infer(self, x):
+        return x.plain()
+
+    def lower(self, x):
+        return Map.of(lambda element: self.factor * element * element, x)
+
+    def gradient(self, b, back, x):
+        return back.grad * x * (2 * self.factor)
+
+
+def test_a_custom_operator(device):
+    model = parse("g (float[n, 3] x) => (y) { a = Neg(x) b = local.Square<factor = 3.0>(a) y = Add(b, x) }")
+    evaluator = sx.Evaluator(sx.grad(model, "y", ["x"], new_ops=[Square]), device, new_ops=[Square])
+    assert_same(evaluator.run(None, {"x": X}), [3 * X * X + X, 6 * X + 1])
+    assert str(inferred_types(model, [Square])["y"]) == "float32[n, 3]"
+
+
+def test_results_are_the_callers_own(device):
+    model = parse("""
+    g (float[2, 3] x, bool flag) => (x, w, same, a, b, view, c, d) <float[3] w = {1, 2, 3}> {
+      same = Identity(x)
+      a = Neg(x)
+      b = Identity(a)
+      view = Flatten<axis = 0>(a)
+      c, d = If(flag) <then_branch = yes () => (a, w) {}, else_branch = no () => (x, w) {}>
+    }""")
+    before, feeds = model.SerializeToString(), {"x": X.copy(), "flag": np.array(True)}
+    expected = [X, W, X, -X, -X, -X.reshape(1, 6), -X, W]
+    evaluator = sx.Evaluator(model, device)
+    first, second = evaluator.run(None, feeds), evaluator.run(None, feeds)
+    assert not any(np.shares_memory(*pair) for pair in itertools.combinations([feeds["x"], *first, *second], 2))
+    for result in first:
+        result[...] = 0
+    assert_same([second, evaluator.run(None, feeds)], [expected, expected])
+    assert feeds["x"].flags.writeable
+    assert model.SerializeToString() == before
