@@ -112,7 +112,7 @@ class NumberedTrees(TreeModel):
         if len(roots) < len(np.unique(trees)):
             raise ModelError("a tree has a cycle")
         codes = np.where(inner, np.cumsum(inner) - 1, ~(np.cumsum(~inner) - 1))
-        columns = (each[inner] for each in (features, modes, thresholds, self.takes_missing(modes)))
+        columns = features[inner], modes[inner], thresholds[inner], self.takes_missing(modes)[inner]
         branches = Branches(codes[roots], codes[children], *columns, sets=np.empty(0))
         voters = codes[find(vote_trees, vote_ids)]
         at_leaf = voters < 0  # Some converters also record votes at inner nodes, where no walk ends.
