@@ -11,22 +11,27 @@ from typing import TYPE_CHECKING, Any
 from sardonyx.errors import Error
 
 if TYPE_CHECKING:
+    from sardonyx import optim
     from sardonyx.autodiff.grad import grad
     from sardonyx.comparison.search import compare
     from sardonyx.evaluator import Evaluator
     from sardonyx.ops.operator import Operator
+    from sardonyx.training.trainer import Trainer
 
-__all__ = ["Error", "Evaluator", "Operator", "compare", "grad"]
+__all__ = ["Error", "Evaluator", "Operator", "Trainer", "compare", "grad", "optim"]
 
 _HOMES = {
     "Evaluator": "sardonyx.evaluator",
     "Operator": "sardonyx.ops.operator",
+    "Trainer": "sardonyx.training.trainer",
     "compare": "sardonyx.comparison.search",
     "grad": "sardonyx.autodiff.grad",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "optim":
+        return importlib.import_module("sardonyx.optim")
     if name not in _HOMES:
         raise AttributeError(f"module 'sardonyx' has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)

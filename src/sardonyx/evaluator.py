@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 
+from sardonyx.autodiff.gradient_nodes import expand_gradient_nodes
 from sardonyx.devices import open_device
 from sardonyx.devices.protocol import Executable
 from sardonyx.errors import InputError
@@ -50,6 +51,7 @@ class Evaluator:
         self._registry = Registry(loaded.functions, new_ops or ())
         check_closed(self._graph)
         self._registry.check(self._graph)
+        self._graph = expand_gradient_nodes(self._graph, self._registry)
         self._device = open_device(device, self._registry, threads)
         self._verbose = verbose
         self._requests: dict[Any, _Request] = {}

@@ -15,7 +15,8 @@ def unbroadcast(b: Builder, grad: Value, operand: Value) -> Value:
     if grad.tensor.shape is None or operand.tensor.shape is None:
         return _with_unknown_ranks(b, grad, operand)
     added = grad.rank - operand.rank
-    repeated, undecided = list(range(added)), []
+    repeated = list(range(added))
+    undecided: list[int] = []
     for axis, (own, full) in enumerate(zip(operand.dims, grad.dims[added:], strict=True), added):
         if own == full or full == 1 or dims.equal(own, 1) is False:
             continue

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import onnx
 
+from sardonyx.autodiff.loading import load_differentiable
 from sardonyx.autodiff.portable import make_portable
 from sardonyx.autodiff.recording import alias, record
-from sardonyx.autodiff.reverse import differentiate, is_continuous
-from sardonyx.errors import GradientError, InputError
-from sardonyx.graph.builder import Value
+from sardonyx.autodiff.reverse import gradients_of_sum
 from sardonyx.graph.ir import Graph
-from sardonyx.graph.load import ModelSource, check_closed, load, read_proto
+from sardonyx.graph.load import ModelSource, check_names
 from sardonyx.graph.to_proto import write_graph
-from sardonyx.graph.types import TensorType
 from sardonyx.ops.operator import Operator
-from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference, TypedBuilder
 
 
 def grad(
@@ -36,19 +31,17 @@ def grad(
         (w_grad,) = sx.Evaluator(with_gradients).run(["w_grad"], feeds)
     """
     names = list(dict.fromkeys([inputs] if isinstance(inputs, str) else inputs))
-    source, loaded = read_proto(model), load(model)
-    graph, registry = loaded.graph, Registry(loaded.functions, new_ops)
-    check_closed(graph)
-    registry.check(graph)
-    _check_names(graph, output, names)
+    source, loaded, inference = load_differentiable(model, new_ops)
+    graph = loaded.graph
+    check_names(graph, [output, *names])
     if source.ir_version < 4:  # Initializers had to be listed as inputs then, and could not be fed.
         graph = replace(graph, inputs=tuple(name for name in graph.inputs if name not in graph.initializers))
 
-    inference = Inference(registry)
     b = record(graph, inference, names)
     outputs = list(graph.outputs)
     taken = {name for each in graph.walk() for name in each.defined}
-    for name, gradient in zip(names, gradients_of_sum(b, output, names), strict=True):
+    grads = gradients_of_sum(b, b.value(output), [b.value(name) for name in names])
+    for name, gradient in zip(names, grads, strict=True):
         while (name := f"{name}_grad") in taken:
             pass
         taken.add(name)
@@ -61,24 +54,6 @@ def grad(
     # The walk knows that a gradient has its variable's shape, which inference alone may not see.
     portable.types = {**portable.types, **{name: b.types[name] for name in outputs[len(graph.outputs) :]}}
     return _write(portable, opsets, source)
-
-
-def gradients_of_sum(b: TypedBuilder, output: str, names: Sequence[str]) -> list[Value]:
-    """The gradients of the sum of the elements of `output`, written with `b`, which holds the forward nodes."""
-    result, variables = b.value(output), [b.value(name) for name in names]
-    for value in (result, *variables):
-        if not (isinstance(value.type, TensorType) and is_continuous(value.type)):
-            raise GradientError(f"{value.name!r} is {value.type}, but gradients need floating-point tensors")
-    grads = differentiate(b, [result], [b.full_like(result, 1)], variables)
-    return [b.full_like(value, 0) if each is None else each for value, each in zip(variables, grads, strict=True)]
-
-
-def _check_names(graph: Graph, output: str, names: Sequence[str]) -> None:
-    for name in (output, *names):
-        if name not in graph.defined:
-            nearest = difflib.get_close_matches(str(name), graph.defined, 1)
-            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
-            raise InputError(f"the model has no value named {name!r}{hint}")
 
 
 def _write(graph: Graph, opsets: dict[str, int], source: onnx.ModelProto) -> onnx.ModelProto:

@@ -11,7 +11,8 @@ from sardonyx.errors import GradientError, ModelError, ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Value
 from sardonyx.graph.ir import Node
-from sardonyx.graph.types import OptionalType, SequenceType, TensorType, Unknown, ValueType
+from sardonyx.graph.types import TensorType, Unknown, ValueType
+from sardonyx.ops.gradients import add, is_continuous, zeros_like
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.passes.inference import TypedBuilder
 
@@ -35,14 +36,13 @@ def differentiate(
     return [walk.grads.get(variable.name) for variable in variables]
 
 
-def is_continuous(value_type: ValueType) -> bool:
-    """Whether a value of this type may hold floats, and so may have a gradient."""
-    match value_type:
-        case SequenceType(inner) | OptionalType(inner):
-            return is_continuous(inner)
-        case TensorType(dtype):
-            return dtype is None or dtypes.is_float(dtype)
-    return False
+def gradients_of_sum(b: TypedBuilder, output: Value, variables: Sequence[Value]) -> list[Value]:
+    """The gradient of the sum of the elements of `output`, for each variable."""
+    for value in (output, *variables):
+        if not (isinstance(value.type, TensorType) and is_continuous(value.type)):
+            raise GradientError(f"{value.name!r} is {value.type}, but gradients need floating-point tensors")
+    grads = differentiate(b, [output], [b.full_like(output, 1)], variables)
+    return [zeros_like(value) if grad is None else grad for value, grad in zip(variables, grads, strict=True)]
 
 
 class _Walk:
@@ -87,10 +87,8 @@ class _Walk:
 
     def accumulate(self, value: Value, grad: Value) -> None:
         grad = self._conform(grad, value)
-        if (earlier := self.grads.get(value.name)) is not None:
-            is_sequence = isinstance(grad.type, SequenceType)
-            grad = self.b.map_items(self.b.Add, earlier, grad) if is_sequence else earlier + grad
-        self.grads[value.name] = grad
+        earlier = self.grads.get(value.name)
+        self.grads[value.name] = grad if earlier is None else add(earlier, grad)
 
     def _visit(self, operator: Operator) -> list[Node] | None:
         """Apply the operator's rule, or else give the nodes to visit in its place."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -48,6 +49,15 @@ def check_closed(graph: Graph) -> None:
     for name in graph.captures:
         reader = next((str(node) for node in graph.nodes if name in node.reads), "the graph's output list")
         raise ModelError(f"{reader} reads {name!r}, which no node, input or initializer defines")
+
+
+def check_names(graph: Graph, names: Iterable[str]) -> None:
+    """Refuse a name, given by the user, that is not one of the graph's values."""
+    for name in names:
+        if name not in graph.defined:
+            nearest = difflib.get_close_matches(str(name), graph.defined, 1)
+            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
+            raise InputError(f"the model has no value named {name!r}{hint}")
 
 
 def folder_of(source: Source) -> Path | None:

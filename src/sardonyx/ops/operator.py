@@ -13,6 +13,7 @@ from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.ir import Graph, Node
 from sardonyx.graph.types import ValueType
+from sardonyx.ops.gradients import zeros_like
 from sardonyx.ops.kinds import Kind
 from sardonyx.ops.schema import Schema, find_schema
 
@@ -210,4 +211,4 @@ class Backward:
     def grad(self) -> Value:
         """The gradient of the first output; zeros if only other outputs have one."""
         grad = self.grads[0]
-        return self.output.builder.full_like(self.output, 0) if grad is None else grad
+        return zeros_like(self.output) if grad is None else grad

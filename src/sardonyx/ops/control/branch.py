@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from sardonyx.errors import ShapeError
+from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.types import TensorType, ValueType, either
+from sardonyx.ops.control.backward import WantedCaptures, walk_back, write_body
 from sardonyx.ops.control.bodies import check_arity, is_true, known_truth
-from sardonyx.ops.operator import Operator, RunScope, TypeScope
+from sardonyx.ops.operator import Backward, Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
 
 
@@ -40,3 +42,24 @@ class If(Operator):
         if not possible:
             raise contradictions[0]
         return tuple(either(options, str(self.node)) for options in zip(*possible, strict=True))
+
+    def gradient(self, b: Builder, back: Backward, condition: Value) -> tuple[Value | None, ...]:
+        """Another If, each of whose branches repeats the forward branch and walks back through it."""
+        outer = WantedCaptures(b, self.node, back)
+
+        def backward(branch: Graph) -> Graph:
+            return write_body(b, [], lambda: walk_back(back, b.inline(branch, []), back.grads, outer.values))
+
+        truth = known_truth(condition.type)
+        possible, contradictions = [], []
+        for branch in (self.then_branch, self.else_branch) if truth is None else (self.branch(truth),):
+            try:
+                possible.append(backward(branch))
+            except ShapeError as error:  # A run that succeeds takes the other branch, so that one can stand in.
+                contradictions.append(error)
+        if not possible:
+            raise contradictions[0]
+        if not outer.values:
+            return ()
+        grads = b.multi("If", condition, outputs=len(outer.values), then_branch=possible[0], else_branch=possible[-1])
+        return (None, *outer.spread(grads))

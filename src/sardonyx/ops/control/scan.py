@@ -15,8 +15,10 @@ from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, normalize_axis
+from sardonyx.ops.control.backward import WantedCaptures, split, walk_back, write_body
 from sardonyx.ops.control.bodies import check_arity, empty_stacks, stack, stacked_type, with_declarations
-from sardonyx.ops.operator import Operator, RunScope, TypeScope
+from sardonyx.ops.gradients import add, is_continuous, or_zeros, zeros_like
+from sardonyx.ops.operator import Backward, Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
 
 
@@ -99,6 +101,57 @@ class Scan(Operator):
             if each.shape is not None
         ]
         return reduce(lambda left, right: dims.agree(left, right, "the scanned lengths"), lengths or [self.unknown()])
+
+    def gradient(self, b: Builder, back: Backward, *inputs: Value) -> tuple[Value | None, ...]:
+        """One scan records the state before each step. A second, in reverse, repeats each step and walks back."""
+        count, outer = self.state_count, WantedCaptures(b, self.node, back)
+        body_types = self.body_types([each.tensor for each in inputs])
+        recorded = (
+            b.multi(
+                "Scan",
+                *inputs,
+                outputs=2 * count,
+                body=write_body(b, body_types, lambda *given: [*b.inline(self.body, given)[:count], *given[:count]]),
+                num_scan_inputs=self.num_scan_inputs,
+                scan_input_axes=self.input_axes,
+                scan_input_directions=self.input_directions,
+            )[count:]
+            if count
+            else []
+        )
+
+        states = [index for index in range(count) if is_continuous(inputs[index].type)]
+        series = [index for index in range(count, len(inputs)) if back.needed[index]]
+        flows = {index: grad for index, grad in enumerate(back.grads) if index >= count and grad is not None}
+        carried = [*(or_zeros(back.grads[index], inputs[index]) for index in states), *map(zeros_like, outer.values)]
+        input_axes = (*[0] * count, *self.input_axes)
+        input_directions = (*[0] * count, *self.input_directions)
+        flow_axes = [self.output_axes[index - count] for index in flows]
+        flow_directions = [self.output_directions[index - count] for index in flows]
+
+        def step(*given: Value) -> list[Value]:
+            state_grads, totals, step_inputs, flow_grads = split(given, len(states), len(outer.values), len(inputs))
+            results = b.inline(self.body, step_inputs)
+            variables = [*(step_inputs[index] for index in states), *outer.values, *(step_inputs[i] for i in series)]
+            grads = walk_back(back, [results[i] for i in (*states, *flows)], [*state_grads, *flow_grads], variables)
+            earlier, shares, slices = split(grads, len(states), len(totals))
+            return [*earlier, *map(add, totals, shares), *slices]
+
+        flow_types = map(_without_axis, (grad.tensor for grad in flows.values()), flow_axes)
+        results = b.multi(
+            "Scan",
+            *(*carried, *recorded, *inputs[count:], *flows.values()),
+            outputs=len(carried) + len(series),
+            body=write_body(b, [*(each.tensor.plain() for each in carried), *body_types, *flow_types], step),
+            num_scan_inputs=len(inputs) + len(flows),
+            scan_input_axes=[*input_axes, *flow_axes],
+            scan_input_directions=[1 - each for each in (*input_directions, *flow_directions)],
+            scan_output_axes=[input_axes[index] for index in series] or None,
+            scan_output_directions=[1 - input_directions[index] for index in series] or None,
+        )
+        first, totals, stacks = split(results, len(states), len(outer.values))
+        by_input = dict(zip((*states, *series), (*first, *stacks), strict=True))
+        return (*map(by_input.get, range(len(inputs))), *outer.spread(totals))
 
     def upgrade(self, b: Builder, lengths: Value | None, *inputs: Value) -> tuple[Value, ...]:
         """Scan-8 has a batch axis in front of everything: it is a scan over the batch, of a scan over time."""

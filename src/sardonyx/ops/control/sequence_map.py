@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from sardonyx.errors import ShapeError
+from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.types import UNKNOWN, SequenceType, ValueType
+from sardonyx.ops.control.backward import WantedCaptures, split, walk_back, write_body
 from sardonyx.ops.control.bodies import check_arity
-from sardonyx.ops.operator import Operator, RunScope, TypeScope
+from sardonyx.ops.gradients import zeros_like
+from sardonyx.ops.operator import Backward, Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
 
 
@@ -29,10 +33,7 @@ class SequenceMap(Operator):
         lengths = [len(each.items) for each in inputs if isinstance(each, SequenceType) and each.items is not None]
         _check_lengths(lengths)
         try:
-            results = scope.infer(
-                self.body,
-                [each.any_item(str(self.node)) if isinstance(each, SequenceType) else each for each in inputs],
-            )
+            results = scope.infer(self.body, self._item_types(inputs))
         except ShapeError:
             if 0 not in lengths:
                 raise
@@ -43,6 +44,34 @@ class SequenceMap(Operator):
         return tuple(
             SequenceType(each.item, tuple(each.any_item(str(self.node)) for _ in range(lengths[0]))) for each in mapped
         )
+
+    def gradient(self, b: Builder, back: Backward, *inputs: Value) -> tuple[Value | None, ...]:
+        """Another map, which repeats the body and walks back. What all items share gets the sum of their gradients."""
+        outer = WantedCaptures(b, self.node, back)
+        wanted = [index for index in range(len(inputs)) if back.needed[index]]
+        flows = {index: grad for index, grad in enumerate(back.grads) if grad is not None}
+
+        def item(*given: Value) -> list[Value]:
+            items, grads = split(given, len(inputs))
+            results = b.inline(self.body, items)
+            variables = [*(items[index] for index in wanted), *outer.values]
+            return walk_back(back, [results[index] for index in flows], grads, variables)
+
+        def collect(source: Value, grads: Value) -> Value:
+            if isinstance(source.type, SequenceType):
+                return grads
+            never_empty = b.SequenceInsert(grads, zeros_like(source))
+            return b.ReduceSum(b.ConcatFromSequence(never_empty, axis=0, new_axis=1), [0], keepdims=0)
+
+        operands = (*inputs, *flows.values())
+        body = write_body(b, self._item_types(each.type for each in operands), item)
+        mapped = b.multi("SequenceMap", *operands, outputs=len(body.outputs), body=body)
+        sources = [*(inputs[index] for index in wanted), *outer.values]
+        own, captured = split(list(map(collect, sources, mapped)), len(wanted))
+        return (*map(dict(zip(wanted, own, strict=True)).get, range(len(inputs))), *outer.spread(captured))
+
+    def _item_types(self, inputs: Iterable[ValueType]) -> list[ValueType]:
+        return [each.any_item(str(self.node)) if isinstance(each, SequenceType) else each for each in inputs]
 
 
 def _check_lengths(lengths: list[int]) -> None:

@@ -1,0 +1,200 @@
+"""The optimizers. They have `torch.optim`'s argument names and defaults, and follow its trajectories.
+
+An optimizer is only settings: its state lives in the trainer, and its arithmetic in `ops/optimizers/steps.py`.
+In the equations, w is a weight, g its gradient plus `weight_decay * w`, and t counts updates from 1.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Real
+from typing import Any, ClassVar, TypeAlias
+
+from sardonyx.errors import InputError
+
+#: A number, or a function of how many updates have been made.
+LearningRate: TypeAlias = float | Callable[[int], float]
+
+
+@dataclass
+class Optimizer:
+    """The base of the optimizers. `lr` may be set again at any time, and compiles nothing; the rest is fixed."""
+
+    lr: LearningRate
+    _: KW_ONLY
+    maximize: bool = False
+
+    #: The operator that updates one weight.
+    op_type: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        self.learning_rate(0)
+        for name, value in self.attributes().items():
+            is_decay = name in ("beta1", "beta2", "rho", "alpha")
+            limit = 1 if is_decay else math.inf
+            if not (isinstance(value, Real) and (0 <= float(value) < limit or (value == 1 and "beta" not in name))):
+                allowed = "between 0 and 1" if is_decay else "a finite number that is not negative"
+                raise InputError(f"{type(self).__name__}'s {name} must be {allowed}, not {value!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "lr" and name in vars(self):
+            raise InputError(f"{name} is compiled into the training step, so only lr can be changed")
+        super().__setattr__(name, value)
+
+    def learning_rate(self, step: int) -> float:
+        """The rate of the update that follows `step` others."""
+        rate = self.lr(step) if callable(self.lr) else self.lr
+        if not ((type(rate) is float or isinstance(rate, Real)) and 0 <= rate < math.inf):
+            raise InputError(f"lr must be a finite number that is not negative, but is {rate!r} at step {step}")
+        return float(rate)
+
+    def rates(self, step: int) -> tuple[float, ...]:
+        """The scalars of the update that follows `step` others."""
+        return (self.learning_rate(step),)
+
+    def attributes(self) -> dict[str, Any]:
+        """The attributes of the operator."""
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "lr"}
+
+    def slots(self) -> dict[str, float]:
+        """The arrays of state that each weight has, by PyTorch's names, with their first values."""
+        raise NotImplementedError
+
+
+@dataclass
+class SGD(Optimizer):
+    """Gradient descent, optionally with momentum.
+
+    v = momentum * v + (1 - dampening) * g, or g at first
+    w -= lr * (g + momentum * v if nesterov else v)
+    """
+
+    lr: LearningRate = 1e-3
+    momentum: float = 0
+    dampening: float = 0
+    weight_decay: float = 0
+    nesterov: bool = False
+
+    op_type = "SgdStep"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise InputError("nesterov needs a momentum, and no dampening")
+
+    def rates(self, step: int) -> tuple[float, ...]:
+        return self.learning_rate(step), 1 - self.dampening if step else 1
+
+    def slots(self) -> dict[str, float]:
+        return {"momentum_buffer": 0} if self.momentum else {}
+
+
+@dataclass
+class Adam(Optimizer):
+    """Adam. With `amsgrad`, the last line takes the largest v so far.
+
+    m = beta1 * m + (1 - beta1) * g
+    v = beta2 * v + (1 - beta2) * g^2
+    w -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+    """
+
+    lr: LearningRate = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0
+    amsgrad: bool = False
+
+    op_type = "AdamStep"
+
+    def rates(self, step: int) -> tuple[float, ...]:
+        rate, (beta1, beta2) = self.learning_rate(step), self.betas
+        return rate, rate / (1 - beta1 ** (step + 1)), 1 / math.sqrt(1 - beta2 ** (step + 1))
+
+    def attributes(self) -> dict[str, Any]:
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise InputError(f"betas must be two numbers, not {self.betas!r}")
+        attributes = super().attributes()
+        attributes["beta1"], attributes["beta2"] = attributes.pop("betas")
+        return attributes
+
+    def slots(self) -> dict[str, float]:
+        return {"exp_avg": 0, "exp_avg_sq": 0, **({"max_exp_avg_sq": 0} if self.amsgrad else {})}
+
+
+@dataclass
+class AdamW(Adam):
+    """Adam, with decay kept out of the gradient: each update begins with `w *= 1 - lr * weight_decay`."""
+
+    weight_decay: float = 1e-2
+
+    def attributes(self) -> dict[str, Any]:
+        return {**super().attributes(), "decoupled": True}
+
+
+@dataclass
+class Adagrad(Optimizer):
+    """Adagrad.
+
+    s += g^2
+    w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+    """
+
+    lr: LearningRate = 1e-2
+    lr_decay: float = 0
+    weight_decay: float = 0
+    initial_accumulator_value: float = 0
+    eps: float = 1e-10
+
+    op_type = "AdagradStep"
+
+    def rates(self, step: int) -> tuple[float, ...]:
+        return (self.learning_rate(step) / (1 + step * self.lr_decay),)
+
+    def slots(self) -> dict[str, float]:
+        return {"sum": self.initial_accumulator_value}
+
+
+@dataclass
+class Adadelta(Optimizer):
+    """Adadelta.
+
+    v = rho * v + (1 - rho) * g^2
+    d = g * sqrt((u + eps) / (v + eps))
+    u = rho * u + (1 - rho) * d^2
+    w -= lr * d
+    """
+
+    lr: LearningRate = 1.0
+    rho: float = 0.9
+    eps: float = 1e-6
+    weight_decay: float = 0
+
+    op_type = "AdadeltaStep"
+
+    def slots(self) -> dict[str, float]:
+        return {"square_avg": 0, "acc_delta": 0}
+
+
+@dataclass
+class RMSprop(Optimizer):
+    """RMSprop. With `centered`, the square of the gradient's running mean is taken from v under the root.
+
+    v = alpha * v + (1 - alpha) * g^2
+    b = momentum * b + g / (sqrt(v) + eps)
+    w -= lr * b
+    """
+
+    lr: LearningRate = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0
+    momentum: float = 0
+    centered: bool = False
+
+    op_type = "RmsPropStep"
+
+    def slots(self) -> dict[str, float]:
+        used = {"square_avg": True, "grad_avg": self.centered, "momentum_buffer": self.momentum}
+        return {name: 0 for name, is_used in used.items() if is_used}

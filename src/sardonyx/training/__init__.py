@@ -1,0 +1,1 @@
+"""Training a model: one compiled graph for the forward pass, the backward pass and the update."""

@@ -1,0 +1,127 @@
+"""Turning a batch into the first inputs of a compiled step."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sardonyx.errors import InputError
+from sardonyx.graph import algebra, dims
+from sardonyx.graph.dtypes import BOOL, Array
+from sardonyx.graph.feeds import conform
+from sardonyx.graph.types import UNKNOWN, OptionalType, TensorType, ValueType
+from sardonyx.training.losses import Loss
+from sardonyx.training.network import Network
+
+_MOST_SIGNATURES = 1024
+
+
+class BatchReader:
+    """Checks and converts batches. One that looks like an earlier, clean one costs next to nothing."""
+
+    def __init__(self, network: Network, loss: Loss) -> None:
+        self._network = network
+        self._loss = loss
+        self._names = list(network.inputs)
+        self._targets: dict[tuple[Any, int], tuple[TensorType, TensorType]] = {}
+        self._clean: dict[tuple[Any, ...], TensorType | None] = {}
+
+    def read(self, feeds: Any, target: Any) -> tuple[list[Any], TensorType | None]:
+        """The model's inputs followed by the target, if there is one; and the target's type in the graph."""
+        feeds = self.named(feeds)
+        values: list[Any] = [feeds.get(name) for name in self._names]
+        if target is not None:
+            values.append(target)
+        signature: tuple[Any, ...]
+        try:
+            signature = (len(feeds), *[(each.dtype, each.shape, each.flags.carray) for each in values])
+        except AttributeError:
+            signature = ()
+        if signature in self._clean:
+            return values, self._clean[signature]
+        conformed, target_type = self._conform(feeds, target)
+        if signature and all(flags for *_, flags in signature[1:]) and all(map(operator.is_, values, conformed)):
+            if len(self._clean) >= _MOST_SIGNATURES:
+                self._clean.clear()
+            self._clean[signature] = target_type
+        return conformed, target_type
+
+    def named(self, feeds: Any) -> Mapping[str, Any]:
+        """A lone array stands for the model's only input."""
+        if type(feeds) is dict or isinstance(feeds, Mapping):
+            return feeds
+        if len(self._names) != 1:
+            raise InputError(f"the model has the inputs {self._names}: give a dict of them by name")
+        return {self._names[0]: feeds}
+
+    def inputs(self, feeds: Any) -> list[Any]:
+        """The model's inputs alone."""
+        feeds = self.named(feeds)
+        for name in feeds.keys() - self._network.model_inputs:
+            raise InputError(f"the model has no input named {name!r}; it has {self._network.model_inputs}")
+        values = []
+        for name, declared in self._network.inputs.items():
+            if name not in feeds and not isinstance(declared, OptionalType):
+                raise InputError(f"input {name!r} ({declared}) is missing")
+            value = feeds.get(name)
+            shape: tuple[int, ...] = getattr(value, "shape", ())
+            size = fixed_size(declared)
+            if size and len(shape) == len(getattr(declared, "shape", ())) and shape[0] != size:
+                raise fixed_size_error(name, size, shape[0])
+            values.append(conform(name, value, declared))
+        return values
+
+    def _conform(self, feeds: Mapping[str, Any], target: Any) -> tuple[list[Any], TensorType | None]:
+        values = self.inputs(feeds)
+        sizes: dict[str, int] = {}
+        for (name, declared), value in zip(self._network.inputs.items(), values, strict=True):
+            _check_sizes(f"input {name!r}", value, declared, sizes)
+        if target is None:
+            if self._loss.needs_target:
+                raise InputError("the loss needs a target")
+            return values, None
+        target = conform("target", np.asarray(target) if isinstance(target, list) else target, UNKNOWN)
+        required, entered = self._target_types(target)
+        is_indicator = target.dtype == BOOL and required.dtype != BOOL
+        target = conform("target", target.astype(np.uint8) if is_indicator else target, required)
+        _check_sizes("the target", target, required, sizes)
+        return [*values, target], entered
+
+    def _target_types(self, target: Array) -> tuple[TensorType, TensorType]:
+        """What such a target must be, and how the graph declares it: an input's sizes are numbers or names."""
+        key = target.dtype, target.ndim
+        if key not in self._targets:
+            required = self._loss.target_type(self._network.output_type, target)
+            given = {dim for each in self._network.inputs.values() for dim in getattr(each, "shape", None) or ()}
+            shape = [dim if isinstance(dim, int) or dim in given else dims.unknown("target") for dim in required.dims]
+            self._targets[key] = required, required.with_shape(shape)
+        return self._targets[key]
+
+
+def fixed_size(declared: ValueType) -> int | None:
+    """The batch size that an input insists on."""
+    first = declared.shape[0] if isinstance(declared, TensorType) and declared.shape else None
+    return first if isinstance(first, int) else None
+
+
+def fixed_size_error(name: str, size: int, given: int) -> InputError:
+    return InputError(
+        f"the model was exported with a fixed batch size: input {name!r} takes {size} examples, not {given}. "
+        f"Use batch_size={size} and drop_last, with accumulate for a larger effective batch, "
+        "or export the model again with a dynamic first axis"
+    )
+
+
+def _check_sizes(what: str, value: Any, declared: ValueType, sizes: dict[str, int]) -> None:
+    """The backward pass takes dimensions of one name to be equal, so they must be."""
+    if not isinstance(declared, TensorType):
+        return
+    for axis, dim in enumerate(declared.shape or ()):
+        if isinstance(dim, dims.Expression) and isinstance(dim.atom, algebra.Symbol):
+            sizes.setdefault(dim.atom.text, value.shape[axis])
+        known = all(symbol.text in sizes for symbol in algebra.symbols(dim))
+        if known and (size := algebra.evaluate(dim, sizes)) != value.shape[axis]:
+            raise InputError(f"{what} has shape {list(value.shape)}, but the other inputs make axis {axis} {size} long")

@@ -1,0 +1,97 @@
+"""Cutting data into the batches of an epoch, and each batch into the shares of the processes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sardonyx.errors import InputError
+from sardonyx.training.batch import fixed_size, fixed_size_error
+from sardonyx.training.learner import Batch, Learner
+
+_DEFAULT_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Batching:
+    #: Examples for each process. None is the model's fixed size, if it has one.
+    batch_size: int | None = None
+    shuffle: bool = True
+    seed: int = 0
+    drop_last: bool = False
+
+
+def dataset(learner: Learner, data: Any, target: Any, batching: Batching) -> Arrays | Stream:
+    if target is not None or isinstance(data, Mapping) or hasattr(data, "__array__"):
+        return Arrays(learner, learner.reader.named(data), target, batching)
+    if not (callable(data) or isinstance(data, Iterable)) or isinstance(data, str | bytes):
+        raise InputError(f"data must be arrays or an iterable of batches, not {type(data).__name__}")
+    return Stream(learner, data)
+
+
+class Arrays:
+    """Arrays with one example in each row. The order of an epoch follows from the seed and its number alone."""
+
+    def __init__(self, learner: Learner, feeds: Mapping[str, Any], target: Any, batching: Batching) -> None:
+        self._group, self._batching = learner.group, batching
+        self._feeds = {name: np.asarray(value) for name, value in feeds.items()}
+        self._target = None if target is None else np.asarray(target)
+        # A scalar, such as a temperature, goes with every batch.
+        lengths = {name: len(array) for name, array in self._feeds.items() if array.ndim}
+        if self._target is not None:
+            lengths["the target"] = len(self._target) if self._target.ndim else 0
+        if len(set(lengths.values())) != 1:
+            raise InputError(f"the arrays must hold equally many examples, but their lengths are {lengths}")
+        self._count = next(iter(lengths.values()))
+
+        fixed = {name: size for name, declared in learner.network.inputs.items() if (size := fixed_size(declared))}
+        size = next(iter(fixed.values()), _DEFAULT_BATCH_SIZE) if batching.batch_size is None else batching.batch_size
+        self._stride = size * self._group.size
+        self.length: int | None = self._count // self._stride if batching.drop_last else -(-self._count // self._stride)
+        if not self.length:
+            raise InputError(f"{self._count} examples make no batch of {self._stride}")
+        last = 0 if batching.drop_last else self._count % size
+        for name, required in fixed.items():
+            if size != required or last:
+                raise fixed_size_error(name, required, size if size != required else last)
+        self._size = size
+        order = f"shuffled with seed {batching.seed}" if batching.shuffle else "in order"
+        #: A position within an epoch means the same only while this stays the same.
+        self.description = f"{self._count} examples {order}, in batches of {self._stride}"
+
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Batch | None]:
+        generator = np.random.default_rng([self._batching.seed, number])
+        order = generator.permutation(self._count) if self._batching.shuffle else np.arange(self._count)
+        for index in range(skip, self.length or 0):
+            rows = order[index * self._stride + self._group.rank * self._size :][: self._size]
+            feeds = {name: array[rows] if array.ndim else array for name, array in self._feeds.items()}
+            yield (feeds, None if self._target is None else self._target[rows]) if rows.size else None
+
+
+class Stream:
+    """Ready-made batches, from an iterable or a function of the epoch's number. Processes take them in turn."""
+
+    description = "an iterable of batches"
+
+    def __init__(self, learner: Learner, source: Any) -> None:
+        self._group, self._source = learner.group, source
+        self.length = -(-len(source) // self._group.size) if isinstance(source, Sized) else None
+        self.is_single_use = isinstance(source, Iterator)
+
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Batch | None]:
+        batches = iter(self._source if isinstance(self._source, Iterable) else self._source(number))
+        batches = itertools.islice(batches, skip * self._group.size, None)
+        while turn := list(itertools.islice(batches, self._group.size)):
+            yield _as_batch(turn[self._group.rank]) if self._group.rank < len(turn) else None
+
+
+def _as_batch(item: Any) -> Batch:
+    if not isinstance(item, tuple | list):
+        return item, None
+    if len(item) != 2:
+        raise InputError(f"a batch is a pair (feeds, target), or feeds alone, but this one has {len(item)} items")
+    return item[0], item[1]

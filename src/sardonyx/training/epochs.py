@@ -1,0 +1,119 @@
+"""The loop over epochs and batches, which can be left and taken up again at any batch."""
+
+from __future__ import annotations
+
+import math
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from sardonyx.errors import InputError
+from sardonyx.training.datasets import Arrays, Stream
+from sardonyx.training.learner import Learner
+from sardonyx.training.progress import ProgressBar
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float
+    #: The share of labels that have the highest score; None unless the targets are labels.
+    accuracy: float | None
+
+
+def evaluate(learner: Learner, data: Arrays | Stream) -> Evaluation:
+    total = terms = hits = labelled = 0.0
+    for batch in filter(None, data.epoch(0)):
+        own_total, own_terms, own_hits = learner.measure(batch)
+        total, terms = total + own_total, terms + own_terms
+        if own_hits is not None:
+            hits, labelled = hits + own_hits, labelled + own_terms
+    total, terms, hits, labelled = learner.group.sum(total, terms, hits, labelled)
+    if not terms:
+        raise InputError("there is nothing to evaluate: the data is empty, or every label is ignored")
+    return Evaluation(total / terms, hits / labelled if labelled else None)
+
+
+@dataclass
+class Fit:
+    learner: Learner
+    data: Arrays | Stream
+    validation: Arrays | Stream | None
+    #: Writes a checkpoint, if they are wanted.
+    save: Callable[[], None]
+    save_every: int | None
+
+    def run(self, epochs: int, show_progress: bool | None) -> None:
+        counters = self.learner.state.counters
+        if epochs > 1 and any(isinstance(each, Stream) and each.is_single_use for each in (self.data, self.validation)):
+            raise InputError("an iterator lasts for one epoch; give a list, or a function from an epoch to its batches")
+        if counters.position and counters.batching != self.data.description:
+            raise InputError(
+                f"an epoch over {counters.batching} is under way, and cannot go on over {self.data.description}"
+            )
+        counters.batching = self.data.description
+        last = counters.epoch + epochs
+        show_progress = show_progress if self.learner.group.rank == 0 else False
+        with _postponed_interrupt() as interrupt, ProgressBar(last, self.data.length, show_progress) as bar:
+            while counters.epoch < last:
+                self._train(interrupt, bar)
+                self._finish_epoch()
+                bar.finish_epoch(counters.epoch, self.learner.state.history)
+                self.save()
+                if self._is_interrupted(interrupt):
+                    raise KeyboardInterrupt
+
+    def _train(self, interrupt: threading.Event, bar: ProgressBar) -> None:
+        counters = self.learner.state.counters
+        for batch in self.data.epoch(counters.epoch, counters.position):
+            total, terms = self.learner.learn(batch)
+            counters.position += 1
+            counters.epoch_total += total
+            counters.epoch_terms += terms
+            bar.advance(counters.epoch, counters.position, counters.epoch_total / (counters.epoch_terms or math.nan))
+            if counters.pending:
+                continue
+            if self._is_interrupted(interrupt):
+                self.save()
+                raise KeyboardInterrupt
+            if self.save_every and counters.steps % self.save_every == 0:
+                self.save()
+
+    def _finish_epoch(self) -> None:
+        counters, history = self.learner.state.counters, self.learner.state.history
+        if not counters.epoch_terms:
+            raise InputError(f"the data gave nothing to learn from in epoch {counters.epoch + 1}")
+        self.learner.flush()
+        if self.validation is not None:
+            result = evaluate(self.learner, self.validation)
+            history.validation_loss.append(result.loss)
+            if result.accuracy is not None:
+                history.validation_accuracy.append(result.accuracy)
+        history.loss.append(counters.epoch_total / counters.epoch_terms)
+        counters.epoch += 1
+        counters.position = counters.epoch_total = counters.epoch_terms = 0
+
+    def _is_interrupted(self, interrupt: threading.Event) -> bool:
+        """The signal reaches each process at another batch, and all must stop at the same one."""
+        return bool(self.learner.group.sum(interrupt.is_set())[0])
+
+
+@contextmanager
+def _postponed_interrupt() -> Iterator[threading.Event]:
+    """A first Ctrl-C only sets the event, so that the loop can stop where its state is whole. A second raises."""
+    event = threading.Event()
+    is_ours = threading.current_thread() is threading.main_thread()
+    if not is_ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield event
+        return
+
+    def postpone(*_: object) -> None:
+        event.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, postpone)
+    try:
+        yield event
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

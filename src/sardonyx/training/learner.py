@@ -1,0 +1,125 @@
+"""Runs the programs: one batch in, its loss out, and the state moved on."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any, NoReturn
+
+from sardonyx.devices.protocol import Device
+from sardonyx.errors import RunError
+from sardonyx.optim import Optimizer
+from sardonyx.training.batch import BatchReader
+from sardonyx.training.distributed import Group
+from sardonyx.training.losses import Loss
+from sardonyx.training.network import Network
+from sardonyx.training.programs import Programs
+from sardonyx.training.state import State
+
+#: Feeds and a target.
+Batch = tuple[Any, Any]
+
+
+class Learner:
+    """Where a batch may be None, this process has no share of it, but still joins the others' sums."""
+
+    def __init__(
+        self,
+        network: Network,
+        loss: Loss,
+        optimizer: Optimizer,
+        device: Device,
+        group: Group,
+        *,
+        clip_norm: float | None,
+        accumulate: int,
+        seed: int,
+    ) -> None:
+        self.network, self.loss, self.optimizer, self.group = network, loss, optimizer, group
+        self.state = State(network, optimizer)
+        self.reader = BatchReader(network, loss)
+        self.gradient_norm: float | None = None
+        self.accumulate, self._seed = accumulate, seed
+        self._is_fused = accumulate == 1 and group.size == 1
+        self._programs = programs = Programs(network, loss, optimizer, self.state, device, clip_norm)
+        # Each is compiled at its first use, when the target's type is known.
+        self._training = cache(programs.step if self._is_fused else programs.accumulation)
+        self._application, self._evaluation = cache(programs.application), cache(programs.evaluation)
+        self._prediction = cache(programs.prediction)
+        group.broadcast(self.state.arrays(accumulators=False).values())
+
+    def learn(self, batch: Batch | None) -> tuple[float, float]:
+        """The total loss of the batch, over all processes, and its number of terms."""
+        counters = self.state.counters
+        values: list[Any] = []
+        results: list[Any] = [0, 0]
+        if batch is not None:
+            values, target_type = self.reader.read(*batch)
+            program = self._training(target_type)
+            self._set_scalars()
+            results = program.run(values)
+        total, terms = float(results[0]), float(results[1])
+        if self._is_fused:
+            self.gradient_norm = float(results[3])
+            if not results[2]:
+                self._stop(total / terms if terms else math.nan, batch, values)
+            counters.steps += 1
+        else:
+            total, terms = self.group.sum(total, terms)
+            if not math.isfinite(total):
+                self._stop(total, batch, values)
+            counters.pending += 1
+            counters.pending_terms += terms
+            if counters.pending >= self.accumulate:
+                self.flush()
+        counters.batches += 1
+        return total, terms
+
+    def flush(self) -> None:
+        """Update the weights from the gradients that have accumulated, if any have."""
+        counters = self.state.counters
+        if counters.pending_terms:
+            program = self._application()
+            self.group.add_up(self.state.blocks)
+            self._set_scalars()
+            self._programs.scale[()] = 1 / counters.pending_terms
+            is_finite, norm, *_ = program.run([])
+            self.gradient_norm = float(norm)
+            if not is_finite:
+                self._stop(0, None, [])
+            counters.steps += 1
+        self.state.clear_accumulators()
+
+    def measure(self, batch: Batch) -> tuple[float, float, float | None]:
+        """The total loss, its number of terms and, if the targets are labels, how many are predicted."""
+        values, target_type = self.reader.read(*batch)
+        total, terms, output = self._evaluation(target_type).run(values)
+        if not math.isfinite(total) and target_type is not None:
+            self.loss.check(self.network.output_type, values[-1])
+        return float(total), float(terms), None if target_type is None else self.loss.hits(output, values[-1])
+
+    def predict(self, feeds: Any) -> Any:
+        return self._prediction().run(self.reader.inputs(feeds))[0]
+
+    def explain(self, batch: Batch) -> str:
+        values, target_type = self.reader.read(*batch)
+        program = self._training(target_type)
+        return program.executable.explain(values + program.bound)
+
+    def _set_scalars(self) -> None:
+        programs, counters = self._programs, self.state.counters
+        for array, rate in zip(programs.rates, self.optimizer.rates(counters.steps), strict=True):
+            array[()] = rate
+        if self.network.dropout:
+            programs.key[()] = hash((self._seed, self.group.rank, counters.batches)) % 2**32
+
+    def _stop(self, loss: float, batch: Batch | None, values: list[Any]) -> NoReturn:
+        self.state.clear_accumulators()
+        if batch is not None and batch[1] is not None and not math.isfinite(loss):
+            self.loss.check(self.network.output_type, values[-1])
+        cause = f"the gradient's norm is {self.gradient_norm}" if math.isfinite(loss) else f"the loss is {loss}"
+        steps = self.state.counters.steps
+        raise RunError(
+            f"training stopped at step {steps + 1}: {cause}, which is not finite. The weights are those of step "
+            f"{steps}. Look for NaN or infinity in the data, or lower the learning rate"
+        )

@@ -1,0 +1,188 @@
+"""The graphs that a trainer compiles. A step is one graph: forward pass, backward pass and update."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from sardonyx.autodiff.reverse import differentiate
+from sardonyx.devices.protocol import Device, Executable
+from sardonyx.errors import GradientError
+from sardonyx.graph import dtypes
+from sardonyx.graph.builder import Builder, Value
+from sardonyx.graph.dtypes import Array
+from sardonyx.graph.types import TensorType
+from sardonyx.ops.optimizers.steps import DOMAIN
+from sardonyx.optim import Optimizer
+from sardonyx.passes.inference import TypedBuilder
+from sardonyx.passes.pruning import prune
+from sardonyx.training.losses import Loss
+from sardonyx.training.network import Forward, Network
+from sardonyx.training.state import State
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled graph, with the arrays that it is given after the batch."""
+
+    executable: Executable
+    bound: list[Array]
+
+    def run(self, batch: list[Any]) -> list[Any]:
+        return self.executable.run(batch + self.bound)
+
+
+class Programs:
+    """Builds programs over one state. The caller fills in the scalars before each run."""
+
+    def __init__(
+        self, network: Network, loss: Loss, optimizer: Optimizer, state: State, device: Device, clip_norm: float | None
+    ) -> None:
+        self._network, self._loss, self._optimizer = network, loss, optimizer
+        self._state, self._device, self._clip_norm = state, device, clip_norm
+        self._dtype = np.result_type(*(weight.dtype for weight in state.weights.values()))
+        self.rates = [np.zeros((), self._dtype) for _ in optimizer.rates(0)]
+        #: What turns the accumulated gradients into those of the mean loss.
+        self.scale = np.ones((), self._dtype)
+        self.key = np.zeros((), np.uint32)
+
+    def step(self, target: TensorType | None) -> Program:
+        """Learns from a batch. The results begin with (total loss, terms, is finite, gradient norm)."""
+        draft, forward = self._forward(target, training=True)
+        total, terms = self._total(draft, forward)
+        grads = self._gradients(forward, total, 1 / terms)
+        weights = {name: forward.held[name] for name in grads}
+        gate, norm = self._update(draft, weights, grads, _is_finite(forward.b, total / terms), None)
+        self._update_statistics(draft, forward, gate)
+        return draft.compile(self._device, [total, terms, gate, norm])
+
+    def accumulation(self, target: TensorType | None) -> Program:
+        """Adds the gradients of a batch's total loss to the accumulators. It gives (total loss, terms)."""
+        draft, forward = self._forward(target, training=True)
+        total, terms = self._total(draft, forward)
+        for name, grad in self._gradients(forward, total, forward.b.like(1, total)).items():
+            earlier = draft.bind(self._state.accumulators[name])
+            draft.overwrite(earlier, earlier + grad)
+        self._update_statistics(draft, forward, _is_finite(forward.b, total))
+        return draft.compile(self._device, [total, terms])
+
+    def application(self) -> Program:
+        """Updates the weights from the accumulators. It gives (is finite, gradient norm)."""
+        draft = _Draft(TypedBuilder(self._network.inference), [])
+        weights = {name: draft.bind(array) for name, array in self._state.weights.items()}
+        grads = {name: draft.bind(array) for name, array in self._state.accumulators.items()}
+        return draft.compile(self._device, self._update(draft, weights, grads, None, draft.bind(self.scale)))
+
+    def evaluation(self, target: TensorType | None) -> Program:
+        """Changes nothing, and gives (total loss, terms, the model's output)."""
+        draft, forward = self._forward(target, training=False)
+        return draft.compile(self._device, [*self._total(draft, forward), forward.output])
+
+    def prediction(self) -> Program:
+        draft, forward = self._forward(None, training=False)
+        return draft.compile(self._device, [forward.output])
+
+    def _forward(self, target: TensorType | None, *, training: bool) -> tuple[_Draft, Forward]:
+        forward = self._network.forward(training=training)
+        b = forward.b
+        draft = _Draft(b, [b.value(name) for name in self._network.inputs])
+        draft.target = None if target is None else b.declare(target)
+        for name, array in (self._state.weights | self._state.statistics).items():
+            draft.bind(array, forward.held[name])
+        draft.bind(self.key, forward.key)
+        return draft, forward
+
+    def _total(self, draft: _Draft, forward: Forward) -> tuple[Value, Value]:
+        b, output, target = draft.b, _widened(forward.output), draft.target
+        total, terms = self._loss.build(b, output, None if target is None else _widened(target))
+        total = b.cast(total, self._dtype)
+        if terms is not None:
+            return total, b.cast(terms, self._dtype)
+        batched = [each for each in (target, *draft.batch) if each is not None and getattr(each.type, "shape", None)]
+        examples = b.cast(b.Squeeze(b.size(batched[0], 0), [0]), self._dtype) if batched else b.like(1, total)
+        return total * examples, examples
+
+    def _gradients(self, forward: Forward, total: Value, seed: Value) -> dict[str, Value]:
+        """As in PyTorch, a weight that no gradient reaches is not updated, and does not decay."""
+        names = list(self._state.weights)
+        grads = differentiate(forward.b, [total], [seed], [forward.held[name] for name in names])
+        found = {name: grad for name, grad in zip(names, grads, strict=True) if grad is not None}
+        if not found:
+            raise GradientError(
+                "no gradient reaches a trainable weight: between them and the loss lie only operators that are "
+                "piecewise constant, such as ArgMax, Round or a comparison"
+            )
+        return found
+
+    def _update(
+        self,
+        draft: _Draft,
+        weights: Mapping[str, Value],
+        grads: Mapping[str, Value],
+        gate: Value | None,
+        scale: Value | None,
+    ) -> tuple[Value, Value]:
+        """Adds the optimizer's nodes. The results are whether they change anything, and the gradient's norm."""
+        b, optimizer = draft.b, self._optimizer
+        squares = [b.cast(b.ReduceSumSquare(grad, keepdims=0), self._dtype) for grad in grads.values()]
+        factor = b.constant(1, self._dtype) if scale is None else scale
+        norm = b.Sqrt(reduce(b.Add, squares)) * factor
+        gate = _is_finite(b, norm) if gate is None else gate & _is_finite(b, norm)
+        if self._clip_norm is not None:
+            factor = factor * b.Min(self._clip_norm / (norm + 1e-6), 1.0)
+        scalars = [factor, *map(draft.bind, self.rates)]
+        typed = {dtype: [b.cast(each, dtype) for each in scalars] for dtype in {each.dtype for each in grads.values()}}
+        for name, grad in grads.items():
+            factor, *rates = typed[grad.dtype]
+            weight, state = weights[name], [draft.bind(slot[name]) for slot in self._state.slots.values()]
+            inputs = gate, factor, weight, grad, *state, *rates
+            results = b.multi(
+                optimizer.op_type, *inputs, outputs=1 + len(state), domain=DOMAIN, **optimizer.attributes()
+            )
+            for old, new in zip((weight, *state), results, strict=True):
+                draft.overwrite(old, new)
+        return gate, norm
+
+    def _update_statistics(self, draft: _Draft, forward: Forward, gate: Value) -> None:
+        for name, new in forward.statistics.items():
+            draft.overwrite(forward.held[name], draft.b.Where(gate, new, forward.held[name]))
+
+
+class _Draft:
+    """A graph in the making, with the arrays that its inputs stand for."""
+
+    def __init__(self, b: Builder, batch: list[Value]) -> None:
+        self.b = b
+        self.batch = batch
+        self.target: Value | None = None
+        self._bound: dict[str, Array] = {}
+        self._updates: dict[str, str] = {}
+
+    def bind(self, array: Array, value: Value | None = None) -> Value:
+        value = self.b.declare(TensorType(array.dtype, array.shape)) if value is None else value
+        self._bound[value.name] = array
+        return value
+
+    def overwrite(self, old: Value, new: Value) -> None:
+        self._updates[new.name] = old.name
+
+    def compile(self, device: Device, results: Sequence[Value]) -> Program:
+        b = self.b
+        batch = [each.name for each in (*self.batch, self.target) if each is not None]
+        inputs, outputs = [*batch, *self._bound], [*(each.name for each in results), *self._updates]
+        graph = prune(b.finish(map(b.value, inputs), map(b.value, outputs)), inputs, outputs)
+        return Program(device.compile(graph, self._updates), list(self._bound.values()))
+
+
+def _is_finite(b: Builder, x: Value) -> Value:
+    return b.Abs(x) < np.inf
+
+
+def _widened(value: Value) -> Value:
+    """A loss sums many terms, which 16-bit floats cannot hold."""
+    dtype = value.tensor.dtype
+    return value if dtype is None else value.builder.cast(value, dtypes.working(dtype))

@@ -1,0 +1,254 @@
+"""`sx.Trainer`: the public face of training."""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+from collections.abc import Iterable
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from sardonyx.autodiff.loading import load_differentiable
+from sardonyx.devices import open_device
+from sardonyx.errors import InputError, ModelError
+from sardonyx.graph.dtypes import Array
+from sardonyx.graph.load import ModelSource, check_names, folder_of
+from sardonyx.ops.operator import Operator
+from sardonyx.optim import AdamW, Optimizer
+from sardonyx.training.atomic import check_writable
+from sardonyx.training.batch import fixed_size
+from sardonyx.training.checkpoint import load_checkpoint, save_checkpoint
+from sardonyx.training.datasets import Batching, dataset
+from sardonyx.training.distributed import join
+from sardonyx.training.epochs import Evaluation, Fit, evaluate
+from sardonyx.training.export import Template
+from sardonyx.training.learner import Learner
+from sardonyx.training.losses import NAMES, LossSource, find_loss
+from sardonyx.training.network import Network
+from sardonyx.training.state import History
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class Trainer:
+    """Trains the weights of an ordinary ONNX model.
+
+        trainer = sx.Trainer("model.onnx", loss="cross_entropy", optimizer=sx.optim.AdamW(lr=1e-3))
+        trainer.fit({"x": images}, labels, epochs=10)
+        trainer.export("trained.onnx")
+
+    Args:
+        model: a path, bytes or a `ModelProto`, which is left as it is.
+        loss: "cross_entropy", "mse", "l1" or "bce_with_logits"; a function `(output, target)` over graph values;
+            an ONNX graph or model with those two inputs; or the name of a value of the model that is its loss.
+            None says that `output` is the loss.
+        optimizer: one of `sx.optim`; by default, `AdamW()`.
+        trainable: names or glob patterns; by default, all of the model's real weights.
+        output: the value that the loss judges; by default, the first output.
+        device: "cpu" or "reference".
+        threads: how many threads "cpu" may use.
+        clip_norm: gradients are scaled down together, so that their norm is at most this.
+        accumulate: how many batches make one update.
+        ignore_index: the label that cross-entropy leaves out.
+        dropout: whether Dropout nodes drop, as `seed` decides.
+        update_statistics: whether BatchNormalization uses each batch's statistics and updates the stored ones.
+        distributed: whether to train together with the other processes of an MPI job.
+        new_ops: subclasses of `Operator` that the model uses, each with a gradient rule or a decomposition.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        loss: LossSource = "cross_entropy",
+        optimizer: Optimizer | None = None,
+        trainable: str | Iterable[str] | None = None,
+        output: str | None = None,
+        device: str = "cpu",
+        threads: int | None = None,
+        *,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+        ignore_index: int = -100,
+        dropout: bool = False,
+        update_statistics: bool = False,
+        seed: int = 0,
+        distributed: bool = False,
+        new_ops: Iterable[type[Operator]] = (),
+    ) -> None:
+        group = join(distributed)
+        optimizer = AdamW() if optimizer is None else optimizer
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(f"optimizer must be one of sardonyx.optim, such as AdamW(lr=1e-3), not {optimizer!r}")
+        if clip_norm is not None and not (isinstance(clip_norm, Real) and clip_norm > 0):
+            raise InputError(f"clip_norm must be a positive number or None, not {clip_norm!r}")
+        _check_counts(1, accumulate=accumulate)
+        _check_counts(0, seed=seed)
+        source, loaded, inference = load_differentiable(model, new_ops)
+        graph = loaded.graph
+        if isinstance(loss, str) and loss not in NAMES and loss in graph.defined:
+            loss, output = None, loss
+        if output is None and not graph.outputs:
+            raise ModelError("the model has no outputs")
+        output = graph.outputs[0] if output is None else output
+        check_names(graph, [output])
+        network = Network(graph, inference, output, trainable, dropout=dropout, update_statistics=update_statistics)
+        self._template = Template(source, folder_of(model), graph, network.stored_dtypes)
+        self._learner = Learner(
+            network,
+            find_loss(loss, ignore_index),
+            optimizer,
+            open_device(device, inference.registry, group.threads() if threads is None else threads),
+            group,
+            clip_norm=clip_norm,
+            accumulate=accumulate,
+            seed=seed,
+        )
+
+    @property
+    def input_names(self) -> list[str]:
+        """The inputs that must be fed."""
+        return list(self._learner.network.inputs)
+
+    @property
+    def trainable(self) -> list[str]:
+        """The names of the weights that are trained."""
+        return list(self._learner.state.weights)
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """A copy of each trained weight, as it is now."""
+        return {name: array.copy() for name, array in self._learner.state.weights.items()}
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._learner.optimizer
+
+    @property
+    def steps(self) -> int:
+        """How many updates have been made."""
+        return self._learner.state.counters.steps
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs have been finished."""
+        return self._learner.state.counters.epoch
+
+    @property
+    def history(self) -> History:
+        return copy.deepcopy(self._learner.state.history)
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """The norm of the last update's gradient, before clipping."""
+        return self._learner.gradient_norm
+
+    def step(self, feeds: Any, target: Any = None) -> float:
+        """Learn from one batch, and return the loss that it had. `feeds` is a dict, or the only input's array.
+
+        If the loss or a gradient is not finite, this raises and changes no weight.
+        """
+        total, terms = self._learner.learn((feeds, target))
+        return total / terms if terms else math.nan
+
+    def fit(
+        self,
+        data: Any,
+        target: Any = None,
+        *,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        validation: Any = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: int | None = None,
+        progress: bool | None = None,
+    ) -> History:
+        """Train for `epochs` more epochs, of which one that is under way is the first.
+
+        Args:
+            data: arrays, as for `step` but with all examples; an iterable of `(feeds, target)` batches; or a
+                function from an epoch's number to such an iterable.
+            target: the targets that go with arrays.
+            batch_size: by default 32, or the size that the model fixes. Like `shuffle`, `seed` and `drop_last`,
+                it applies to arrays only.
+            validation: a tuple `(data, target)` of arrays, or batches, to evaluate after each epoch.
+            checkpoint: a file to save after each epoch, after each `checkpoint_every` updates, and on Ctrl-C.
+            progress: whether to report on standard error; by default, only if that is a terminal.
+        """
+        _check_counts(0, epochs=epochs, seed=seed)
+        _check_counts(1, batch_size=batch_size, checkpoint_every=checkpoint_every)
+        if checkpoint is None and checkpoint_every:
+            raise InputError("checkpoint_every needs a checkpoint path")
+        if checkpoint is not None:
+            check_writable(Path(checkpoint))
+        learner = self._learner
+        training = dataset(learner, data, target, Batching(batch_size, shuffle, seed, drop_last))
+        if validation is not None:
+            is_pair = isinstance(validation, tuple) and len(validation) == 2 and not isinstance(validation[0], tuple)
+            feeds, expected = validation if is_pair else (validation, None)
+            is_fixed = any(map(fixed_size, learner.network.inputs.values()))
+            batching = Batching(batch_size, shuffle=False, drop_last=drop_last and is_fixed)
+            validation = dataset(learner, feeds, expected, batching)
+
+        def save() -> None:
+            if checkpoint is not None:
+                self.save_checkpoint(checkpoint)
+
+        Fit(learner, training, validation, save, checkpoint_every).run(epochs, progress)
+        return self.history
+
+    def steps_per_epoch(
+        self, data: Any, target: Any = None, *, batch_size: int | None = None, drop_last: bool = False
+    ) -> int:
+        """How many updates `fit` makes in one epoch over `data`, as a schedule needs to know."""
+        _check_counts(1, batch_size=batch_size)
+        batches = dataset(self._learner, data, target, Batching(batch_size, drop_last=drop_last)).length
+        if batches is None:
+            raise InputError("the data has no length, so its batches cannot be counted")
+        return -(-batches // self._learner.accumulate)
+
+    def evaluate(self, data: Any, target: Any = None, *, batch_size: int | None = None) -> Evaluation:
+        """The mean loss over `data`, which is as for `fit`, and the accuracy if the targets are labels."""
+        _check_counts(1, batch_size=batch_size)
+        return evaluate(self._learner, dataset(self._learner, data, target, Batching(batch_size, shuffle=False)))
+
+    def predict(self, feeds: Any) -> Any:
+        """The value of `output` with the present weights."""
+        return self._learner.predict(feeds)
+
+    def explain(self, feeds: Any, target: Any = None) -> str:
+        """The device's plan for a step on this batch."""
+        return self._learner.explain((feeds, target))
+
+    def save_checkpoint(self, path: PathLike) -> None:
+        """Write the weights, the optimizer's state and the position in the data. Under MPI, rank 0 writes."""
+        learner = self._learner
+        if learner.group.size > 1 and learner.state.counters.pending:
+            raise InputError("each process holds gradients of its own until the next update: save after that")
+        if learner.group.rank == 0:
+            save_checkpoint(Path(path), learner.state, type(learner.optimizer).__name__)
+
+    def load_checkpoint(self, path: PathLike) -> None:
+        """Go on from a checkpoint. Settings, such as the learning rate, stay this trainer's own."""
+        load_checkpoint(Path(path), self._learner.state, type(self.optimizer).__name__)
+
+    def export(self, path: PathLike, external_data: bool | None = None) -> None:
+        """Write the original model with the present weights. Under MPI, rank 0 writes.
+
+        Large tensors go to a second file if `external_data` says so; by default, when the model exceeds 2 GB.
+        """
+        network = self._learner.network
+        if self._learner.group.rank == 0:
+            held = (network.weights | network.statistics).items()
+            changed = {name: array.astype(network.stored_dtypes[name], copy=False) for name, array in held}
+            self._template.write(Path(path), changed, external_data)
+
+
+def _check_counts(least: int, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and not (isinstance(count, Integral) and count >= least):
+            raise InputError(f"{name} must be an integer of at least {least}, not {count!r}")

@@ -1,0 +1,36 @@
+"""Small models to train, and data for them."""
+
+import numpy as np
+import onnx
+import onnx.parser
+
+
+def text_model(text, opset=21, **shapes):
+    """A model from the ONNX text of a graph, with a seeded initializer for each shape, or the given array."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]> g {text}')
+    generator = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        array = generator.normal(0, 0.3, shape).astype(np.float32) if isinstance(shape, tuple) else shape
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    return model
+
+
+def perceptron(batch="n", hidden=7, middle="Identity(r)"):
+    nodes = f"h = Gemm(x, w1, b1) r = Tanh(h) d = {middle} y = Gemm(d, w2, b2)"
+    text = f"(float[{batch}, 5] x) => (float[{batch}, 3] y) {{ {nodes} }}"
+    return text_model(text, w1=(5, hidden), b1=(hidden,), w2=(hidden, 3), b2=(3,))
+
+
+def examples(count, seed=0):
+    x = np.random.default_rng(seed).normal(size=(count, 5)).astype(np.float32)
+    return x, x[:, :3].argmax(1)
+
+
+def initializers(model):
+    return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+
+
+def assert_same_weights(actual, expected, tolerance=0.0):
+    assert actual.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_allclose(actual[name], array, tolerance, tolerance, err_msg=name)

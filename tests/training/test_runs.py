@@ -1,0 +1,191 @@
+"""Whole runs: epochs, checkpoints, export, the command, MPI and the examples."""
+
+import errno
+import os
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import onnx
+import pytest
+import safetensors.numpy
+
+import sardonyx as sx
+from sardonyx.cli import main
+from tests.support import hub
+from tests.support.oracle import onnxruntime_results
+from tests.support.trainable import assert_same_weights, examples, initializers, perceptron, text_model
+
+X, LABELS = examples(50)
+FIXTURE = Path(__file__).parent / "fixtures" / "version1.safetensors"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_fit_on_arrays_and_on_batches(device):
+    arrays, batches = (sx.Trainer(perceptron(), optimizer=sx.optim.Adam(0.05), device=device) for _ in range(2))
+    history = arrays.fit(X, LABELS, epochs=8, batch_size=16, shuffle=False, validation=(X, LABELS))
+    batches.fit([({"x": X[at : at + 16]}, LABELS[at : at + 16]) for at in range(0, 50, 16)], epochs=8)
+    assert arrays.steps == 8 * arrays.steps_per_epoch(X, LABELS, batch_size=16) == 32
+    assert_same_weights(arrays.weights, batches.weights)
+    assert history.loss[-1] < history.loss[0] / 2
+    assert history.validation_accuracy[-1] == np.mean(arrays.predict(X).argmax(1) == LABELS) > 0.8
+    with pytest.raises(sx.Error, match="lasts for one epoch"):
+        batches.fit(iter([(X, LABELS)]), epochs=2)
+
+
+def test_a_fixed_batch_size_says_how_to_proceed():
+    trainer = sx.Trainer(perceptron(batch=4))
+    for attempt in (trainer.fit, trainer.step):
+        with pytest.raises(sx.Error, match=r"fixed batch size.*batch_size=4 and drop_last"):
+            attempt(X, LABELS)
+    trainer.fit(X, LABELS, drop_last=True)
+    assert trainer.steps == 12
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_an_interrupted_run_resumes_bit_for_bit(device, accumulate, tmp_path):
+    def start(interrupt_at=None):
+        def schedule(step):
+            if step == interrupt_at and not sent:
+                sent.append(signal.raise_signal(signal.SIGINT))
+            return 0.1 / (1 + step)
+
+        sent, model = [], perceptron(middle="Dropout(r)")
+        return sx.Trainer(model, optimizer=sx.optim.AdamW(schedule), device=device, accumulate=accumulate, dropout=True)
+
+    unbroken, broken, resumed = start(), start(interrupt_at=4), start()
+    expected = unbroken.fit(X, LABELS, epochs=3, batch_size=8)
+    with pytest.raises(KeyboardInterrupt):
+        broken.fit(X, LABELS, epochs=3, batch_size=8, checkpoint=tmp_path / "c")
+    resumed.load_checkpoint(tmp_path / "c")
+    assert resumed.steps == 5
+    with pytest.raises(sx.Error, match="is under way"):
+        resumed.fit(X, LABELS, batch_size=9)
+    assert resumed.fit(X, LABELS, epochs=3 - resumed.epoch, batch_size=8) == expected
+    assert_same_weights(resumed.weights, unbroken.weights)
+
+
+def test_a_version_1_checkpoint_opens():
+    """It was saved after three batches of `examples(50)`, the last of which still waits in the accumulators."""
+    loaded, fresh = (sx.Trainer(perceptron(), accumulate=2) for _ in range(2))
+    loaded.load_checkpoint(FIXTURE)
+    for trainer in (loaded, *[fresh] * 4):
+        trainer.step(X, LABELS)
+    assert_same_weights(loaded.weights, fresh.weights, 1e-6)
+
+
+def test_unfit_checkpoints_are_refused(tmp_path):
+    (tmp_path / "short").write_bytes(FIXTURE.read_bytes()[:-9])
+    safetensors.numpy.save_file({}, tmp_path / "new", {"format": "sardonyx-checkpoint", "format_version": "2"})
+    for trainer, path, message in [
+        (sx.Trainer(perceptron(hidden=8)), FIXTURE, r"'weights/w1' is F32\[5, 7\], but this model's is F32\[5, 8\]"),
+        (sx.Trainer(perceptron(), trainable="w*"), FIXTURE, "b1', which this trainer lacks"),
+        (sx.Trainer(perceptron(), optimizer=sx.optim.SGD()), FIXTURE, "state of AdamW"),
+        (sx.Trainer(perceptron()), tmp_path / "short", "cannot load"),
+        (sx.Trainer(perceptron()), tmp_path / "new", "format version 2"),
+    ]:
+        before = trainer.weights
+        with pytest.raises(sx.Error, match=message):
+            trainer.load_checkpoint(path)
+        assert_same_weights(trainer.weights, before)
+
+
+@pytest.mark.parametrize("method", ["save_checkpoint", "export"])
+def test_a_full_disk_leaves_the_previous_file(method, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (path := tmp_path / "file").write_bytes(b"previous")
+    trainer = sx.Trainer(perceptron())
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(sx.Error, match="No space left"):
+        getattr(trainer, method)(path)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"previous")
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_export_keeps_the_model(external, tmp_path):
+    nodes = "gain = Constant<value = float[3] {1, 2, 3}>() h = MatMul(x, frozen) g = MatMul(h, w) y = Mul(g, gain)"
+    model = text_model(f"(float[n, 5] x) => (float[n, 3] y) {{ {nodes} }}", opset=9, frozen=(5, 99), w=(99, 3))
+    model.metadata_props.add(key="author", value="someone")
+    original = model.SerializeToString()
+    trainer, path = sx.Trainer(model, trainable=["w", "gain"]), tmp_path / "m.onnx"
+    trainer.export(path, external)
+    assert initializers(onnx.load(path)).keys() == {"frozen", "w"}
+    assert_same_weights(initializers(onnx.load(path)), initializers(model))
+    trainer.step(X, LABELS)
+    trainer.export(path, external)
+    result = onnx.load(path)
+    assert len(list(tmp_path.iterdir())) == 1 + external
+    assert model.SerializeToString() == original
+    assert (result.opset_import, result.metadata_props) == (model.opset_import, model.metadata_props)
+    assert result.graph.node[1:] == model.graph.node[1:]
+    np.testing.assert_allclose(onnxruntime_results(str(path), {"x": X})[0], trainer.predict(X), 1e-4, 1e-5)
+    assert_same_weights(sx.Trainer(path, trainable=["w", "gain"]).weights, trainer.weights)
+
+
+@pytest.fixture
+def files(tmp_path):
+    onnx.save(perceptron(), tmp_path / "m.onnx")
+    np.savez(tmp_path / "data.npz", x=X, labels=LABELS)
+    return ["train", str(tmp_path / "m.onnx"), str(tmp_path / "data.npz"), "-o", str(tmp_path / "out.onnx")]
+
+
+def run_command(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(arguments)
+    return stop.value.code
+
+
+def test_the_command_trains_and_resumes(files, tmp_path, capsys):
+    assert run_command(*files, "--epochs", "2", "--validation", files[2]) == 0
+    assert run_command(*files, "--epochs", "3", "--validation", files[2], "--resume") == 0
+    assert "epoch 3/3  loss" in capsys.readouterr().err
+    trainer = sx.Trainer(perceptron())
+    trainer.fit(X, LABELS, epochs=3)
+    assert_same_weights(initializers(onnx.load(tmp_path / "out.onnx")), trainer.weights)
+    lines = ElementTree.parse(tmp_path / "out.loss.svg").findall("{*}polyline")
+    assert [len(line.get("points").split()) for line in lines] == [3, 3]
+    assert run_command(*files, "--list", "--trainable", "w*") == 0
+    assert "[5, 7]" in capsys.readouterr().out
+    assert run_command(*files, "--target", "y") == 2
+
+
+def two_ranks(program, *arguments):
+    pytest.importorskip("mpi4py", reason="the mpi extra is not installed")
+    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or pytest.skip("mpich is not installed")
+    command = [mpiexec, "-n", "2", sys.executable, "-c", program, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL)
+
+
+@pytest.mark.parametrize("batch", [8, 10], ids=["one rank idles at the end", "uneven shares"])
+def test_two_ranks_equal_the_doubled_batch(batch, files, tmp_path):
+    count = 50 if batch == 8 else 35
+    np.savez(files[2], x=X[:count], labels=LABELS[:count])
+    options = ["--distributed", "--epochs", "3", "--batch-size", str(batch), "--optimizer", "sgd", "--lr", "0.3"]
+    result = two_ranks("from sardonyx.cli import main; main()", *files, *options)
+    assert result.returncode == 0, result.stderr
+    trainer = sx.Trainer(perceptron(), optimizer=sx.optim.SGD(0.3))
+    trainer.fit(X[:count], LABELS[:count], epochs=3, batch_size=2 * batch)
+    assert_same_weights(initializers(onnx.load(tmp_path / "out.onnx")), trainer.weights, 1e-5)
+
+
+def test_a_failing_rank_ends_the_job(files):
+    program = """import sys; from mpi4py import MPI; from sardonyx.cli import main
+main(sys.argv[1:] + ["--target", "absent"] * MPI.COMM_WORLD.rank)"""
+    assert two_ranks(program, *files, "--distributed").returncode == 2
+
+
+def test_the_digits_example(tmp_path):
+    assert runpy.run_path(EXAMPLES / "digits.py")["main"](tmp_path) == 0
+
+
+@pytest.mark.hub
+def test_the_minilm_example(tmp_path):
+    hub.minilm()
+    assert runpy.run_path(EXAMPLES / "finetune_minilm.py")["main"](str(tmp_path / "m.onnx")) == 0
