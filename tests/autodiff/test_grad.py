@@ -36,7 +36,8 @@ BODIES = {
         all = Loop (n, c, f) <body = b (int64 i, bool go, seq(T[4, 3]) s) => (bool on, seq(T[4, 3]) t) {
             l = SequenceAt(s, i) m = Mul(l, w) u = Sin(m) t = SequenceInsert(s, u) on = Identity(go) }>
         j = ConcatFromSequence<axis = 0>(all) y = Mul(j, j)""",
-    "nested": f"""n = Constant<value = int64 {{3}}>() go = Constant<value = bool {{1}}>() k = Constant<value = int64 {{1}}>()
+    "nested": f"""n = Constant<value = int64 {{3}}>() go = Constant<value = bool {{1}}>()
+        k = Constant<value = int64 {{1}}>()
         y = Loop (n, go, x) <body = l (int64 i, bool g, T[4, 3] s) => (bool on, T[4, 3] t) {{
             c = Equal(i, k) {BRANCH.replace("y =", "f =")} t = Mul(s, f) on = Identity(g) }}>""",
     "sequence map": """s = SplitToSequence(x)

@@ -22,7 +22,7 @@ def test_a_step_by_hand_with_a_tied_weight(device):
 
 
 def test_every_way_to_give_a_loss(device):
-    squares = "d = Sub(y, t) s = Mul(d, d) loss = ReduceMean<keepdims = 0>(s)"
+    squares = "e = Sub(y, t) s = Mul(e, e) loss = ReduceMean<keepdims = 0>(s)"
     graph = text_model(f"(float[n, 3] y, float[n, 3] t) => (float loss) {{ {squares} }}")
     target = X[:, :3]
     trainers = [sx.Trainer(perceptron(), loss, device=device) for loss in ("mse", lambda y, t: (y - t) ** 2, graph)]

@@ -66,6 +66,9 @@ class _Rewriter:
         types = self.b.inference.graph(graph, inputs, self.b.types)
         return [types.get(name) or self.b.value(name).type for name in graph.outputs]
 
+    def declared(self, graph: Graph, name: str) -> ValueType:
+        return UNKNOWN
+
     def _with_subgraphs_rewritten(self, operator: Operator) -> Node:
         node = operator.node
         if operator.has("infer"):

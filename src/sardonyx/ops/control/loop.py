@@ -111,10 +111,12 @@ class Loop(Operator):
             state_grads, totals = split(given, len(states))
             iteration = record.trips - 1 - countdown
             state = record.state_before(iteration)
+            recall, b.nodes = b.nodes, []  # The walk ends at the state, and must not enter a replay.
             results = record.run_body(iteration, state)[1:]
             seeds = [*state_grads, *(b.Gather(grad, iteration) for grad in flows.values())]
             variables = [*(state[index] for index in states), *outer.values]
             grads = walk_back(back, [results[index] for index in (*states, *flows)], seeds, variables)
+            b.nodes[:0] = recall
             earlier, shares = split(grads, len(states))
             return [goes_on, *earlier, *map(add, totals, shares)]
 
@@ -210,7 +212,6 @@ class _Record:
             state = b.multi("Loop", iteration, np.array(True), *state, outputs=count, body=body)
         for index, kept in self._kept.items():
             state[index] = (b.Gather if index in self._stacked else b.SequenceAt)(kept, iteration)
-        # The walk must not go on from one variable to another, nor into the replay.
         return [b.declare(self.covering_type(index), each.name) for index, each in enumerate(state)]
 
 
