@@ -98,8 +98,8 @@ def test_quantization_is_passed_straight_through():
 
 def test_integer_arithmetic_is_no_silent_zero():
     nodes = "q = QuantizeLinear(x, s) m = MatMulInteger(q, q) y = Cast<to = 1>(m)"
-    with pytest.raises(sx.Error, match="no gradient through MatMulInteger"):
-        sx.grad(text_model(f"(float[2, 2] x) => (float[2, 2] y) {{ {nodes} }}", s=np.float32(0.5)), "y", ["x"])
+    model = text_model(f"(float[1, 1] x) => (float[1, 1] y) {{ {nodes} }}", s=np.float32(0.5))
+    assert_same(gradient_values(model, "y", ["x"], {"x": np.float32([[1.4]])}), [np.float32([[2 * 3 / 0.5]])])
 
 
 def test_a_missing_rule_matters_only_on_the_path():
