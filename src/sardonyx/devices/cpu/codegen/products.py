@@ -1,0 +1,201 @@
+"""The heart of matrix products and convolutions: a tile of the result, held in registers.
+
+The right side is packed into panels, each a few vectors wide and stored row after row. The left side is read
+where it lies, one broadcast element at a time: a table gives each row's offset, and the depth is a series of
+evenly strided *runs* whose offsets another table gives. A convolution is such a product, with a row for each
+pixel and a run for each row of the window.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sardonyx.devices.cpu.codegen.ir import FLOAT, I16, I32, I64, POINTER, VOID, Code, Module, Type, Value, Variable
+from sardonyx.devices.cpu.codegen.records import WORD, Record
+from sardonyx.devices.cpu.target import Target
+
+#: Record, left side, row offsets, rows, first panel, panels, result, its row stride, room for run offsets.
+MULTIPLY = (POINTER, POINTER, POINTER, I64, POINTER, I64, POINTER, I64, POINTER)
+
+CACHE_LINE = 64
+_UNROLL = 4
+#: Independent sums that keep two multiply-add units with a latency of four cycles busy.
+_SUMS_IN_FLIGHT = 8
+
+
+class Factors(NamedTuple):
+    """One product. Strides are in bytes, and every element is four bytes wide."""
+
+    multiply: Any
+    left: Any
+    left_batches: Any
+    left_rows: Any
+    left_runs: Any
+    runs: Any
+    run_length: Any
+    step: Any
+    right: Any
+    right_batches: Any
+    columns: Any
+    panel_width: Any
+    #: The depth is taken in blocks: either several whole runs, or a piece of one.
+    runs_per_block: Any
+    piece_length: Any
+    epilogue: Any
+    epilogue_arguments: Any
+
+
+class _Strip(NamedTuple):
+    """The parameters of the function that multiplies tiles of one height with one block of one panel."""
+
+    left: Value
+    row_offsets: Value
+    tiles: Value
+    run_offsets: Value
+    runs: Value
+    length: Value
+    step: Value
+    right: Value
+    result: Value
+    result_stride: Value
+    accumulate: Value
+    upcoming: Value
+    upcoming_step: Value
+
+
+_STRIP = (POINTER, POINTER, I64, POINTER, I64, I64, I64, POINTER, POINTER, I64, I64, POINTER, I64)
+
+
+def widest_panel(target: Target) -> int:
+    """In vectors. Six rows of them, the panel's row and a broadcast fill the registers."""
+    return target.vector_registers // 8
+
+
+def tile_height(target: Target, vectors: int) -> int:
+    """Each row needs a general register for its address, and x86 can spare eight."""
+    return min((target.vector_registers - 2) // vectors - 1, 8)
+
+
+@dataclass(frozen=True)
+class MultiplyKernel:
+    """Multiplies a block of rows with a block of panels."""
+
+    vectors: int
+    contiguous: bool
+    #: Elements are pairs of int16, and sums are int32.
+    integer: bool = False
+
+    def write(self, module: Module, name: str) -> None:
+        height = tile_height(module.target, self.vectors)
+        strips = {rows: self._write_strip(module, f"{name}.{rows}", rows) for rows in range(1, height + 1)}
+        code, (record, left, row_offsets, rows, right, panels, result, stride, run_offsets) = module.function(
+            name, MULTIPLY
+        )
+        factors = Record(record, record, Factors._fields)
+        runs, length, step = factors["runs"], factors["run_length"], factors["step"]
+        row_bytes = self.vectors * module.target.vector_bytes
+        panel_bytes = runs * length * row_bytes
+        tiles, leftover = rows // height, rows % height
+        # The tiles share the work of fetching the next block of the right side, which may come from far away.
+        all_tiles = (rows + height - 1) // height
+        upcoming_step = (all_tiles + row_bytes - 1) // all_tiles
+
+        for first_run in code.loop(0, runs, factors["runs_per_block"]):
+            run_count = code.minimum(runs - first_run, factors["runs_per_block"])
+            for run in code.loop(0, run_count):
+                code.store(run_offsets + run * WORD, factors.offset("left_runs", first_run + run))
+            for start in code.loop(0, length, factors["piece_length"]):
+                piece = code.minimum(length - start, factors["piece_length"])
+                done, depth = first_run * length + start, run_count * piece
+                after_last = code.select(done + depth < runs * length, (done + depth) * row_bytes, panels * panel_bytes)
+                for panel in code.loop(0, panels):
+                    block = panel * panel_bytes + done * row_bytes
+                    upcoming = right + code.select(panel + 1 < panels, block + panel_bytes, after_last)
+                    strip = _Strip(
+                        *(left + start * step, row_offsets, tiles, run_offsets, run_count, piece, step),
+                        *(right + block, result + panel * row_bytes, stride, done, upcoming, upcoming_step),
+                    )
+                    code.call(strips[height], VOID, *strip)
+                    strip = strip._replace(
+                        row_offsets=row_offsets + tiles * (height * WORD),
+                        tiles=code.constant(1),
+                        result=strip.result + tiles * height * stride,
+                        upcoming=upcoming + tiles * depth * upcoming_step,
+                    )
+                    for short in range(1, height):
+                        with code.when(leftover.equals(short)):
+                            code.call(strips[short], VOID, *strip)
+
+    def _write_strip(self, module: Module, name: str, rows: int) -> Value:
+        code, parameters = module.function(name, _STRIP, internal=True)
+        strip, target = _Strip(*parameters), module.target
+        vector = (I32 if self.integer else FLOAT).times(target.lanes)
+        step = 4 if self.contiguous else strip.step
+        # A short tile has too few sums to hide their latency, so it keeps several sets and adds them at the end.
+        ways = next(ways for ways in (1, 2, 4) if ways == 4 or ways * rows * self.vectors >= _SUMS_IN_FLIGHT)
+        if ways * rows * self.vectors + self.vectors + 2 > target.vector_registers:
+            ways = max(ways // 2, 1)
+        upcoming = code.variable(strip.upcoming)
+
+        for tile in code.loop(0, strip.tiles):
+            sums = [[code.variable(code.constant(0, vector)) for _ in range(rows * self.vectors)] for _ in range(ways)]
+            right = code.variable(strip.right)
+            offsets = [code.load(strip.row_offsets + (tile * rows + row) * WORD) for row in range(rows)]
+            for run in code.loop(0, strip.runs):
+                start = strip.left + code.load(strip.run_offsets + run * WORD)
+                lefts = [start + offset for offset in offsets]
+                unrolled = strip.length & -_UNROLL
+                for first, stop, count in ((0, unrolled, _UNROLL), (unrolled, strip.length, 1)):
+                    for depth in code.loop(first, stop, count):
+                        for turn in range(count):
+                            places = [left + (depth + turn) * step for left in lefts]
+                            self._add_products(code, vector, sums[turn % ways], places, right)
+                            for line in range(0, self.vectors * target.vector_bytes, CACHE_LINE):
+                                code.prefetch(upcoming.value + line)
+                            upcoming.value += strip.upcoming_step
+
+            first_row = strip.result + tile * rows * strip.result_stride
+            places = [
+                first_row + (row * strip.result_stride + column * target.vector_bytes)
+                for row in range(rows)
+                for column in range(self.vectors)
+            ]
+            for other in sums[1:]:
+                for total, part in zip(sums[0], other, strict=True):
+                    total.value += part.value
+            with code.when(strip.accumulate.differs(0)):
+                for total, place in zip(sums[0], places, strict=True):
+                    total.value += code.load(place, vector)
+            for total, place in zip(sums[0], places, strict=True):
+                code.store(place, total.value)
+        return code.address
+
+    def _add_products(
+        self, code: Code, vector: Type, sums: Sequence[Variable], lefts: Sequence[Value], right: Variable
+    ) -> None:
+        """One step of depth: the outer product of a column of the left side and a row of the panel."""
+        size = code.target.vector_bytes
+        panel_row = [code.load(right.value + column * size, vector) for column in range(self.vectors)]
+        right.value += self.vectors * size
+        totals = iter(sums)
+        for left in lefts:
+            element = code.load(left, vector.times(1)).splat(vector.lanes)
+            for column in panel_row:
+                total = next(totals)
+                if self.integer:
+                    total.value += _multiply_pairs(code, element, column)
+                else:
+                    total.value = code.intrinsic("fmuladd", element, column, total.value)
+
+
+def _multiply_pairs(code: Code, left: Value, right: Value) -> Value:
+    """The dot product of the two int16 in each lane. With the sum that follows, LLVM uses VNNI if it is there."""
+    target, halves = code.target, I16.times(left.type.lanes * 2)
+    pairs = [code.emit(halves, f"bitcast {side} to {halves}") for side in (left, right)]
+    for feature, name, size in (("avx512bw", "avx512.pmaddw.d.512", 64), ("avx2", "avx2.pmadd.wd", 32)):
+        if target.has(feature) and target.vector_bytes == size:
+            return code.call(f"llvm.x86.{name}", left.type, *pairs)
+    products = pairs[0].convert("sext", I32) * pairs[1].convert("sext", I32)
+    return products.shuffle(range(0, halves.lanes, 2)) + products.shuffle(range(1, halves.lanes, 2))

@@ -1,0 +1,102 @@
+"""exp, log, erf and tanh of float32 vectors, inline. NaN and infinities come out as from the C library.
+
+The coefficients are minimax fits of the relative error. Each function is within 1e-6 of the true value,
+relatively, wherever that value is a normal number.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from sardonyx.devices.cpu.codegen.ir import FLOAT, I32, Value
+
+#: (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2, lowest power first.
+_EXP = (0.50000001, 0.166665189, 0.0416662058, 0.00836888791, 0.00139504884)
+#: f(x) / x as a ratio of polynomials in x^2, and the point from which f is 1 in float32.
+_ERF = (
+    (1.12837915, 0.187899849, 0.0524799819, 0.00367401954, 0.000285676279, 2.10825771e-06),
+    (1.0, 0.49985478, 0.113129841, 0.0147850723, 0.00114552147, 3.87317634e-05),
+    3.85,
+)
+_TANH = (
+    (1.0, 0.13381027, 0.00349558968, 2.06091063e-05, 1.33546915e-08),
+    (1.0, 0.467143426, 0.0258769882, 0.000328563729, 7.77657126e-07),
+    9.0,
+)
+#: ln(2) in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+#: Adding this rounds a float to an integer, which is then found in its lowest bits.
+_ROUNDER = 1.5 * 2**23
+
+
+def exp(x: Value) -> Value:
+    code = x.code
+    # Masked attention scores are mostly here, and computing their underflow is slow on many processors.
+    vanishes = x < -103.98
+    x = code.minimum(code.select(vanishes, 0, x), 89)
+    shifted = code.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER)
+    steps = shifted - _ROUNDER
+    rest = code.intrinsic("fmuladd", steps, -_LN2_LOW, code.intrinsic("fmuladd", steps, -_LN2_HIGH, x))
+    # 2^steps is applied in two halves, each a normal number, so overflow and underflow happen as they should.
+    exponent = shifted.convert("bitcast", I32) << 23
+    half = (shifted.convert("bitcast", I32) << 22) & -(1 << 23)
+    first, second = ((part + (127 << 23)).convert("bitcast", FLOAT) for part in (half, exponent - half))
+    return code.select(vanishes, 0, _polynomial(rest, (1, 1, *_EXP)) * first * second)
+
+
+def expm1(x: Value) -> Value:
+    series = x * _polynomial(x, [1 / math.factorial(power) for power in range(1, 9)])
+    return x.code.select(x.code.intrinsic("fabs", x) < 0.5, series, exp(x) - 1)
+
+
+def log(x: Value) -> Value:
+    code = x.code
+    is_subnormal = x < 2.0**-126
+    # x = 2^exponent * mantissa, with the mantissa between sqrt(1/2) and sqrt(2).
+    root_half = 0x3F3504F3
+    bits = code.select(is_subnormal, x * 2.0**24, x).convert("bitcast", I32) - root_half
+    exponent = (bits >> 23).convert("sitofp", FLOAT)
+    exponent = code.select(is_subnormal, exponent - 24, exponent)
+    mantissa = ((bits & 0x7FFFFF) + root_half).convert("bitcast", FLOAT)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = ratio * _polynomial(ratio * ratio, [2 / power for power in range(1, 11, 2)])
+    result = code.intrinsic("fmuladd", exponent, math.log(2), series)
+    result = code.select(x < 0, math.nan, code.select(x.equals(0), -math.inf, result))
+    return code.select(x < math.inf, result, x)
+
+
+def log1p(x: Value) -> Value:
+    total = x + 1
+    lost = (x - (total - 1)) / total
+    return log(total) + x.code.select(lost.equals(lost), lost, 0)
+
+
+def erf(x: Value) -> Value:
+    return _saturating_odd(x, *_ERF)
+
+
+def tanh(x: Value) -> Value:
+    return _saturating_odd(x, *_TANH)
+
+
+INLINE: dict[str, Callable[[Value], Value]] = {
+    function.__name__: function for function in (exp, expm1, log, log1p, erf, tanh)
+}
+
+
+def _saturating_odd(x: Value, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Value:
+    """Exactly 1 beyond `limit`, or GELU's `x * (1 + erf(x))` would grow without bound for negative x."""
+    code = x.code
+    square = x * x
+    ratio = x * _polynomial(square, numerator) / _polynomial(square, denominator)
+    inside = code.maximum(code.minimum(ratio, 1), -1)
+    return code.select(square > limit * limit, code.intrinsic("copysign", 1, x), inside)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.code.constant(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.code.intrinsic("fmuladd", total, x, coefficient)
+    return total

@@ -1,0 +1,147 @@
+"""Running a program on inputs of particular shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sardonyx.devices.cpu.plan.steps import Fallback
+from sardonyx.devices.cpu.plan.tensors import Tensor
+from sardonyx.devices.cpu.runtime import arena
+from sardonyx.devices.cpu.runtime.program import Binding, Program, native_runner
+from sardonyx.devices.cpu.runtime.threads import WORKERS
+from sardonyx.devices.cpu.schedule.calls import Call
+from sardonyx.devices.cpu.signature import Signature
+from sardonyx.devices.reference.interpreter import owned, read_only
+from sardonyx.errors import RunError
+from sardonyx.graph.dtypes import Array
+
+if TYPE_CHECKING:
+    from sardonyx.devices.cpu.compiled import CompiledGraph
+
+#: Surrounds each step of a run that is being watched.
+Watcher = Callable[[Call | Fallback, Binding], AbstractContextManager[Any]]
+
+
+class Fault(Exception):
+    """The plan cannot vouch for this run: an index is out of range, say. The reference takes over."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One plan for a graph."""
+
+    signature: Signature
+    program: Program
+    #: The arrays that each run allocates. They follow the inputs.
+    fresh: Sequence[Tensor]
+    #: For the values that kernels deliver, their position among all those arrays.
+    delivered: Mapping[str, int]
+    #: The positions of the inputs that kernels can read.
+    readable: Sequence[int]
+    constants: Mapping[str, Any]
+    rest: CompiledGraph | None
+
+
+class Execution:
+    def __init__(self, compiled: CompiledGraph, variant: Variant, sizes: Mapping[str, int]) -> None:
+        self._device, self._variant, self._names = compiled.device, variant, compiled.names
+        self._outputs = compiled.graph.outputs
+        self._binding = variant.program.bind(sizes)
+        self._arena_size = self._binding.arena_bytes + arena.ARENA_ALIGNMENT
+        self._fresh = [(self._binding.shape_of(tensor), tensor.dtype) for tensor in variant.fresh]
+        self._native = native_runner()
+        self._late_updates = [
+            (self._outputs.index(output), self._names.index(name))
+            for output, name in compiled.updates.items()
+            if variant.delivered.get(output) != self._names.index(name)
+        ]
+        parts = variant.program.parts
+        #: Where the outputs are among the run's arrays, if one native call does everything.
+        self._direct: list[int] | None = None
+        if (
+            len(parts) == 1
+            and not isinstance(parts[0], Fallback)
+            and len(variant.readable) == len(self._names)
+            and sorted(self._outputs) == sorted(variant.delivered)
+            and not (variant.rest or self._late_updates)
+        ):
+            self._direct = [1 + variant.delivered[name] for name in self._outputs]
+
+    def run(self, inputs: Sequence[Any], watcher: Watcher | None) -> list[Any]:
+        idle = self._device.idle_arenas
+        try:
+            memory = idle.pop()
+            if len(memory) < self._arena_size:
+                del memory
+                memory = arena.allocate(self._arena_size)
+        except IndexError:
+            memory = arena.allocate(self._arena_size)
+        if WORKERS.threads < self._device.threads:  # After a fork.
+            WORKERS.grow(self._device.threads)
+        try:
+            fresh = [np.empty(shape, dtype) for shape, dtype in self._fresh]
+        except (MemoryError, ValueError) as error:
+            raise RunError(f"there is not enough memory for results of shapes {[shape for shape, _ in self._fresh]}") from error
+        try:
+            if self._direct is None or watcher:
+                return self._run_in_parts(inputs, memory, fresh, watcher)
+            arrays = (memory, *[each if each.flags.c_contiguous else each.copy() for each in map(np.asarray, inputs)], *fresh)
+            if self._native(self._binding.start, arrays):
+                raise Fault
+            return [arrays[position] for position in self._direct]
+        finally:
+            idle.append(memory)
+
+    def _run_in_parts(self, inputs: Sequence[Any], memory: Array, fresh: list[Array], watcher: Watcher | None) -> list[Any]:
+        variant, binding = self._variant, self._stepwise if watcher else self._binding
+        readable = {position: np.asarray(inputs[position], order="C") for position in variant.readable}
+        arrays = (memory, *(readable.get(position, memory) for position in range(len(inputs))), *fresh)
+        values = {name: read_only(value) for name, value in (*variant.constants.items(), *zip(self._names, inputs, strict=True))}
+        for part in binding.program.parts:
+            step = part if isinstance(part, Fallback) else part.calls[0]
+            with watcher(step, binding) if watcher else nullcontext():
+                if isinstance(part, Fallback):
+                    self._fall_back(part, binding, arrays, values)
+                elif self._native(binding.start + part.position, arrays):
+                    raise Fault
+        values.update((name, arrays[1 + position]) for name, position in variant.delivered.items())
+        if rest := variant.rest:
+            later = rest.run([values[name] for name in rest.names], tuple(binding.sizes.items()), watcher)
+            values.update(zip(rest.graph.outputs, later, strict=True))
+        results = owned([values[name] for name in self._outputs])
+        for output, position in self._late_updates:
+            np.copyto(inputs[position], results[output])
+            results[output] = inputs[position]
+        return results
+
+    def _fall_back(self, step: Fallback, binding: Binding, arrays: Sequence[Array], values: dict[str, Any]) -> None:
+        reads = {
+            name: read_only(binding.view(step.inputs[name], arrays)) if name in step.inputs else values[name]
+            for name in step.operator.node.reads
+        }
+        for name, result in self._device.runner.run(step.operator, reads).items():
+            if name not in step.outputs:
+                values[name] = _off_the_arena(result, arrays[0])
+                continue
+            into = binding.view(step.outputs[name], arrays)
+            if not isinstance(result, np.ndarray) or (result.shape, result.dtype) != (into.shape, into.dtype):
+                raise Fault  # The shape rule was wrong, as a user's own may be.
+            np.copyto(into, result)
+
+    @cached_property
+    def _stepwise(self) -> Binding:
+        program = self._variant.program
+        return Program(program.steps, program.arrays, self._device.target, program.threads, 1).bind(self._binding.sizes)
+
+
+def _off_the_arena(value: Any, memory: Array) -> Any:
+    """`value`, copied if it is a view of memory that later steps will reuse."""
+    if isinstance(value, list):
+        return [_off_the_arena(item, memory) for item in value]
+    return value.copy() if isinstance(value, np.ndarray) and np.may_share_memory(value, memory) else value

@@ -1,0 +1,1 @@
+"""From a graph to a list of loops: lowering and fusion, both on symbolic sizes."""

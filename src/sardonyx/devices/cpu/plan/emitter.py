@@ -1,0 +1,123 @@
+"""The building blocks of lowering: each adds the loops for one small job, and returns the tensor they fill."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sardonyx import scalar
+from sardonyx.devices.cpu.plan.steps import Loop, Product, Store, load, reduce
+from sardonyx.devices.cpu.plan.tensors import Tensor, merged_axes, nominal, size_of
+from sardonyx.graph import dims
+from sardonyx.graph.dims import Dim, Shape
+from sardonyx.graph.dtypes import FLOAT32
+from sardonyx.graph.types import Unknown
+from sardonyx.scalar.expression import Scalar, substitute
+
+#: With fewer columns than this, a tile would be mostly padding, and a plain loop is faster.
+_FEWEST_COLUMNS = 4
+
+
+def require(fact: bool | None, what: str) -> None:
+    """Kernels trust their strides, so what keeps them within their buffers is proved or guarded here."""
+    if not fact:
+        raise Unknown(what)
+
+
+def broadcast(tensor: Tensor, shape: Sequence[Dim]) -> Tensor:
+    if tensor.shape == shape:
+        return tensor
+    extra = len(shape) - len(tensor.shape)
+    require(all(size == 1 for size in tensor.shape[: max(-extra, 0)]), "the rank of an operand")
+    axes = [(1, 0)] * extra + tensor.axes[max(-extra, 0) :]
+    return tensor.with_axes(stretched(axis, size) for axis, size in zip(axes, shape, strict=True))
+
+
+def stretched(axis: tuple[Dim, Dim], size: Dim) -> tuple[Dim, Dim]:
+    """An axis as one of `size`: itself, or its one element repeated."""
+    if axis[0] != 1 and dims.equal(axis[0], size):
+        return size, axis[1]
+    require(dims.equal(axis[0], 1), "whether an axis broadcasts")
+    return size, 0
+
+
+def layout_like(tensors: Sequence[Tensor], rank: int) -> Sequence[int]:
+    """The memory order for a result of `tensors`: that of the largest, so that no loop needs to transpose."""
+    if not tensors:
+        return range(rank)
+    return max(tensors, key=lambda each: (rank - each.strides.count(0), each.buffer.constant is None)).memory_order()
+
+
+class Emitter:
+    def __init__(self, estimate: Callable[[Dim], int]) -> None:
+        self.loops: list[Loop] = []
+        #: A size in the run that is being planned, for choices between algorithms.
+        self.estimate = estimate
+
+    def write(self, into: Tensor, value: Scalar) -> Tensor:
+        self.loops.append(Loop(into.shape, [Store(into, value)]))
+        return into
+
+    def arranged(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """`tensor`, or a copy of it, with its elements side by side in `order`."""
+        order = range(len(tensor.shape)) if order is None else order
+        if merged_axes(tensor.permuted(order).axes) in ([], [(size_of(tensor), 1)]):
+            return tensor
+        if (array := tensor.array) is not None:
+            return Tensor.of_array(array.transpose(order).copy().transpose(np.argsort(order)))
+        return self.write(Tensor.fresh(tensor.dtype, tensor.shape, order), load(tensor))
+
+    def reshaped(self, tensor: Tensor, shape: Shape) -> Tensor:
+        if (view := tensor.reshaped(shape)) is not None:
+            return view
+        require(dims.equal(size_of(tensor), dims.product(shape)), "the size of a reshaped tensor")
+        return self.arranged(tensor).with_axes(Tensor.fresh(tensor.dtype, shape).axes)
+
+    def padded(self, tensor: Tensor, before: Shape, shape: Shape, fill: float, order: Sequence[int]) -> Tensor:
+        """`tensor` starting at `before` in a tensor of `shape` that is otherwise `fill`; what overhangs is cut."""
+        ranges = []
+        for axis, (start, size) in enumerate(zip(before, shape, strict=True)):
+            first, end = dims.maximum(start, 0), dims.minimum(start + tensor.shape[axis], size)
+            require(dims.at_most(first + 1, end), "padding that keeps nothing")
+            tensor = tensor.sliced(axis, first - start, end - first)
+            ranges.append((first, end))
+        if tensor.shape == shape:
+            return tensor
+        result = inside = Tensor.fresh(tensor.dtype, shape, order)
+        for axis in order:
+            first, end = ranges[axis]
+            for start, length in ((0, first), (end, shape[axis] - end)):
+                if length != 0:
+                    self.write(inside.sliced(axis, start, length), scalar.constant(fill, tensor.dtype))
+            inside = inside.sliced(axis, first, end - first)
+        self.write(inside, load(tensor))
+        return result
+
+    def write_reduced(self, into: Tensor, space: Shape, value: Scalar) -> None:
+        """`into` has the leading axes of `space`, and `value` is reduced over the others."""
+        rank = len(into.shape)
+        target = into.with_axes([*into.axes, *((size, 0) for size in space[rank:])])
+        reduced = frozenset(axis for axis in range(rank, len(space)) if space[axis] != 1)
+        if not reduced:
+            (value,) = substitute([value], lambda each: each.operands[0] if each.operation == "reduce" else each)
+        self.loops.append(Loop(space, [Store(target, value)], reduced))
+
+    def write_product(self, into: Tensor, product: Product, bias: Tensor | None = None) -> None:
+        """`into` and `bias` have the product's batch axes, row axes and columns."""
+        left, right, batch_rank = product.left, product.right, product.batch_rank
+        outer = batch_rank + product.row_rank
+        is_tiled = product.in_pairs or (left.dtype == FLOAT32 and nominal(into.shape[-1]) >= _FEWEST_COLUMNS)
+        if is_tiled:
+            value = product.result() if bias is None else product.result() + load(bias)
+            self.loops.append(Loop(into.shape, [Store(into, value)], product=product))
+            return
+        space = (*into.shape, *left.shape[outer:])
+        *depth, columns = right.axes[batch_rank:]
+        left = left.with_axes([*left.axes[:outer], (into.shape[-1], 0), *left.axes[outer:]])
+        rows = [(size, 0) for size in into.shape[batch_rank:outer]]
+        right = right.with_axes([*right.axes[:batch_rank], *rows, columns, *depth])
+        value = reduce("add", load(left) * load(right))
+        if bias is not None:
+            value += load(bias.with_axes([*bias.axes, *((size, 0) for size, _ in depth)]))
+        self.write_reduced(into, space, value)

@@ -1,0 +1,147 @@
+"""What every kind of operator comes down to on this device: loops, some of them fed by a matrix product.
+
+A loop's values are scalar expressions, with a few more operations: see `codegen.loops.Instruction`. Its
+leaves hold tensors, all of which have the loop's own shape, so moving a loop to another space is a matter of
+changing their strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from sardonyx import scalar
+from sardonyx.devices.cpu.plan.tensors import COUNTING, Buffer, Tensor, count_of
+from sardonyx.graph.dims import Dim, Shape
+from sardonyx.graph.dtypes import FLOAT32, INT32, INT64
+from sardonyx.graph.ir import Node
+from sardonyx.ops.operator import Operator
+from sardonyx.scalar.expression import Scalar, ordered, substitute
+
+
+def load(tensor: Tensor, offset: Scalar | None = None) -> Scalar:
+    """An element of `tensor`, or the one `offset` bytes further."""
+    if tensor.buffer is COUNTING:
+        return Scalar("count", INT64, detail=tensor)
+    known = tensor.buffer.constant
+    if offset is None and known is not None and known.size == 1:
+        return scalar.constant(known.item(), known.dtype)
+    return Scalar("load", tensor.dtype, () if offset is None else (offset,), tensor)
+
+
+def size(dim: Dim, space: Shape) -> Scalar:
+    return scalar.constant(dim, INT64) if isinstance(dim, int) else load(count_of(space, dim))
+
+
+def reduce(combine: str, value: Scalar) -> Scalar:
+    return Scalar("reduce", value.dtype, (value,), combine)
+
+
+class Store(NamedTuple):
+    tensor: Tensor
+    value: Scalar
+    #: For a scatter: bytes to add to each place, and how to combine with what is there.
+    offset: Scalar | None = None
+    combine: str | None = None
+
+
+@dataclass(frozen=True)
+class Product:
+    """`left` has batch, row and depth axes; `right` has the batch axes, depth axes of its own, and the columns.
+
+    The loop that it feeds has the batch axes, the row axes and the columns.
+    """
+
+    left: Tensor
+    right: Tensor
+    batch_rank: int
+    row_rank: int
+    #: Each element of either side is the first of two int16 that lie side by side, and sums are int32.
+    in_pairs: bool = False
+
+    def result(self) -> Scalar:
+        return Scalar("tile", INT32 if self.in_pairs else FLOAT32)
+
+
+@dataclass(eq=False)
+class Loop:
+    space: Shape
+    stores: list[Store]
+    #: The axes that "reduce" runs over. A store of a reduced value has stride 0 along them.
+    reduced: frozenset[int] = frozenset()
+    product: Product | None = None
+    #: A loop whose one result is the left side of `product`, and which runs a few rows ahead of it.
+    feeder: Loop | None = None
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def is_map(self) -> bool:
+        return not self.reduced and self.product is None and not self.scatters
+
+    @property
+    def scatters(self) -> bool:
+        return any(store.offset is not None for store in self.stores)
+
+    def expressions(self) -> list[Scalar]:
+        return ordered(root for store in self.stores for root in (store.value, store.offset) if root is not None)
+
+    def can_fault(self) -> bool:
+        return any(
+            each.operation in ("index", "finite") or (each.operation in ("divide", "remainder") and each.dtype.kind != "f")
+            for each in self.expressions()
+        )
+
+    def loads(self) -> Iterator[tuple[Scalar, Tensor]]:
+        for expression in self.expressions():
+            if expression.operation == "load":
+                assert isinstance(expression.detail, Tensor)
+                yield expression, expression.detail
+
+    def reads(self) -> list[Buffer]:
+        buffers = [tensor.buffer for _, tensor in self.loads()]
+        if self.product:
+            buffers += [self.product.right.buffer, *(self.feeder.reads() if self.feeder else [self.product.left.buffer])]
+        return buffers + self.writes() if self.scatters else buffers
+
+    def writes(self) -> list[Buffer]:
+        return [store.tensor.buffer for store in self.stores]
+
+    def rewritten(self, view: Callable[[Tensor], Tensor], known: Mapping[Tensor, Scalar]) -> list[Store]:
+        """The stores with `view` applied to every tensor, and `known` values in place of the loads of them."""
+
+        def replacement(old: Scalar) -> Scalar:
+            if not isinstance(old.detail, Tensor):
+                return old
+            tensor = view(old.detail)
+            return known[tensor] if tensor in known else Scalar(old.operation, old.dtype, old.operands, tensor)
+
+        roots = [root for store in self.stores for root in (store.value, store.offset) if root is not None]
+        new = dict(zip(roots, substitute(roots, replacement), strict=True))
+        return [
+            Store(view(store.tensor), new[store.value], None if store.offset is None else new[store.offset], store.combine)
+            for store in self.stores
+        ]
+
+
+@dataclass(eq=False)
+class Fallback:
+    """A node that runs on the reference. Values that are not in `inputs` or `outputs` live as Python objects."""
+
+    operator: Operator
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    reason: str
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return [self.operator.node]
+
+    def reads(self) -> list[Buffer]:
+        return [tensor.buffer for tensor in self.inputs.values()]
+
+    def writes(self) -> list[Buffer]:
+        return [tensor.buffer for tensor in self.outputs.values()]
+
+
+Step: TypeAlias = Loop | Fallback

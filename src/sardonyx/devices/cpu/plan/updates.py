@@ -1,0 +1,43 @@
+"""Writing outputs over the inputs that they replace, so that an optimizer makes one pass over its state."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from sardonyx.devices.cpu.plan.steps import Loop, Step
+from sardonyx.devices.cpu.plan.tensors import Buffer
+
+
+def update_in_place(steps: Sequence[Step], replaces: Mapping[Buffer, Buffer]) -> tuple[list[Step], set[Buffer]]:
+    """The steps in a new order, and those output buffers that can be the input which they replace.
+
+    The loops that do this go last and cannot fault, so a run that fails leaves every input as it was.
+    """
+    writers: dict[Buffer, list[Step]] = defaultdict(list)
+    read = {buffer for step in steps for buffer in step.reads()}
+    for step in steps:
+        for buffer in step.writes():
+            writers[buffer].append(step)
+    last = [
+        step
+        for step in steps
+        if isinstance(step, Loop)
+        and step.is_map
+        and not step.can_fault()
+        and read.isdisjoint(step.writes())
+        and not replaces.keys().isdisjoint(step.writes())
+    ]
+    in_place: set[Buffer] = set()
+    read_later: set[Buffer] = set()
+    for loop in reversed(last):
+        loads = [tensor for _, tensor in loop.loads()]
+        for store in loop.stores:
+            output, old = store.tensor.buffer, replaces.get(store.tensor.buffer)
+            if old and old not in read_later and len(writers[output]) == 1:
+                same_places = store.tensor._replace(buffer=old)
+                if all(tensor == same_places for tensor in loads if tensor.buffer is old):
+                    in_place.add(output)
+        read_later.update(loop.reads())
+    moved: set[Step] = set(last)
+    return [*(step for step in steps if step not in moved), *last], in_place

@@ -1,0 +1,160 @@
+"""Lowering of convolutions and pooling.
+
+Once the input is padded and has its channels last, its windows are a strided view. A convolution is then a
+matrix product with that view, and pooling is a reduction over it. The copy that pads usually costs nothing:
+fusion turns it into the store of the step before.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sardonyx import scalar
+from sardonyx.devices.cpu.codegen.elements import identity
+from sardonyx.devices.cpu.plan import winograd
+from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, require
+from sardonyx.devices.cpu.plan.steps import Product, load, reduce, size
+from sardonyx.devices.cpu.plan.tensors import Tensor, count_of
+from sardonyx.graph import dims
+from sardonyx.graph.dims import Dim, Shape
+from sardonyx.graph.types import static
+from sardonyx.ops.kinds import Convolution, Pooling, Window
+
+
+def convolve(
+    emitter: Emitter, kind: Convolution, data: Tensor, weights: Tensor, bias: Tensor | None, shape: Shape
+) -> Tensor:
+    channels = weights.shape[1]
+    require(dims.equal(data.shape[1], channels * kind.groups), "the channels of a convolution")
+    if winograd.pays_off(emitter, kind, weights, shape):
+        return winograd.convolve(emitter, kind.window, data, weights, bias, shape)
+    result = Tensor.fresh(data.dtype, shape, _channels_last(len(shape)))
+    window = replace(kind.window, kernel=weights.shape[2:])
+    padded = _padded(emitter, data, window.before, _extent(window, shape), 0)
+    _multiply(emitter, _windows(padded, window, shape), _split(weights, 0, kind.groups), bias, result)
+    return result
+
+
+def convolve_transposed(
+    emitter: Emitter, kind: Convolution, data: Tensor, weights: Tensor, bias: Tensor | None, shape: Shape
+) -> Tensor:
+    """Outputs that lie a stride apart meet the same taps, so each such *phase* is an ordinary convolution."""
+    require(dims.equal(data.shape[1], weights.shape[0]), "the channels of a convolution")
+    window, rank = kind.window, len(shape)
+    result = Tensor.fresh(data.dtype, shape, _channels_last(rank))
+    weights = _split(weights, 0, kind.groups).permuted([0, 2, 1, *range(3, rank + 1)])
+    # Enough zeros on both sides for every phase. Those that no phase reads are cut by the view.
+    kernel, cropped = ([static(each) for each in sizes] for sizes in (weights.shape[3:], window.before))
+    geometry = list(zip(kernel, window.strides, window.dilations, cropped, shape[2:], strict=True))
+    margins = [-((crop - (taps - 1) * dilation) // stride) for taps, stride, dilation, crop, _ in geometry]
+    extent = [margin + (length - 1 + crop) // stride + 1 for margin, (_, stride, _, crop, length) in zip(margins, geometry, strict=True)]
+    padded = _padded(emitter, data, tuple(margins), tuple(extent), 0)
+
+    for phases in itertools.product(*map(range, window.strides)):
+        source, taken, into, dilations = padded, weights, result, []
+        for axis, (phase, margin, (taps, stride, dilation, crop, length)) in enumerate(
+            zip(phases, margins, geometry, strict=True), 2
+        ):
+            into = into.sliced(axis, phase, dims.ceil_divide(length - phase, stride), stride)
+            # From the last tap to the first, so that the input is read forwards.
+            met = [tap for tap in reversed(range(taps)) if (phase + crop - tap * dilation) % stride == 0]
+            taken = taken.sliced(axis + 1, met[0] if met else 0, len(met), -stride // math.gcd(stride, dilation))
+            if met:
+                source = source.sliced(axis, margin + (phase + crop - met[0] * dilation) // stride, source.shape[axis])
+            dilations.append(dilation // math.gcd(stride, dilation))
+        if 0 in into.shape:
+            continue
+        if 0 in taken.shape:
+            zero = scalar.constant(0, data.dtype)
+            emitter.write(into, zero if bias is None else load(_along_channels(bias, into.shape)))
+        else:
+            plain = Window(taken.shape[3:], (1,) * len(phases), tuple(dilations), (), ())
+            _multiply(emitter, _windows(source, plain, into.shape), taken, bias, into)
+    return result
+
+
+def pool(emitter: Emitter, kind: Pooling, data: Tensor, shape: Shape) -> Tensor:
+    window, is_mean = kind.window, kind.statistic == "mean"
+    combine = "add" if is_mean else "maximum"
+    padded = _padded(emitter, data, window.before, _extent(window, shape), identity(combine, data.dtype))
+    windows = _windows(padded, window, shape)
+    value = reduce(combine, load(windows))
+    if is_mean:
+        counts = [_taps_counted(kind, axis, data.shape[axis + 2], windows.shape) for axis in range(len(shape) - 2)]
+        value /= math.prod(counts[1:], start=counts[0]).astype(data.dtype)
+    result = Tensor.fresh(data.dtype, shape, _channels_last(len(shape)))
+    emitter.write_reduced(result, windows.shape, value)
+    return result
+
+
+def _taps_counted(kind: Pooling, axis: int, length: Dim, space: Shape) -> scalar.Scalar:
+    """How many taps of each window along a spatial axis count towards the mean."""
+    window = kind.window
+    taps, dilation, before = window.kernel[axis], window.dilations[axis], window.before[axis]
+    low, high = (0, before + length + window.after[axis]) if kind.counts_padding else (before, before + length)
+    start = load(count_of(space, axis=axis + 2)) * window.strides[axis]
+
+    def taps_before(limit: Dim) -> scalar.Scalar:
+        distance = scalar.maximum(size(limit, space) - start, 0)
+        return scalar.minimum((distance + (dilation - 1)) / dilation, size(taps, space))
+
+    return taps_before(high) if low == 0 else taps_before(high) - taps_before(low)
+
+
+def _multiply(emitter: Emitter, windows: Tensor, weights: Tensor, bias: Tensor | None, into: Tensor) -> None:
+    """`weights` has the axes group, output channel, input channel, taps."""
+    groups, rank = static(weights.shape[0]), len(into.shape)
+    pixels, taps = range(3, rank + 1), range(rank + 1, len(windows.shape) + 1)
+    require(dims.equal(weights.shape[1] * groups, into.shape[1]), "the channels of a convolution")
+    left = _split(windows, 1, groups).permuted([1, 0, *pixels, *taps, 2])
+    if weights.shape[2] == 1 and groups > 1:  # Depthwise: vectors run across groups.
+        weights = emitter.arranged(weights, [*pixels, 2, 1, 0])
+    right = weights.permuted([0, *pixels, 2, 1])
+    into_rows, bias_rows = (
+        None if each is None else _split(each, 1, groups).permuted([1, 0, *pixels, 2])
+        for each in (into, bias and _along_channels(bias, into.shape))
+    )
+    assert into_rows is not None
+    emitter.write_product(into_rows, Product(left, right, 1, rank - 1), bias_rows)
+
+
+def _channels_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _along_channels(vector: Tensor, shape: Shape) -> Tensor:
+    return broadcast(vector.with_axes([*vector.axes, *[(1, 0)] * (len(shape) - 2)]), shape)
+
+
+def _split(tensor: Tensor, axis: int, groups: int) -> Tensor:
+    """`axis` as two: the group, and the place within it."""
+    axes = tensor.axes
+    length, stride = axes[axis]
+    axes[axis : axis + 1] = (groups, stride * (length // groups)), (length // groups, stride)
+    return tensor.with_axes(axes)
+
+
+def _extent(window: Window, shape: Shape) -> Shape:
+    """How much of the padded input the windows span."""
+    geometry = zip(shape[2:], window.kernel, window.strides, window.dilations, strict=True)
+    return tuple((length - 1) * stride + (taps - 1) * dilation + 1 for length, taps, stride, dilation in geometry)
+
+
+def _padded(emitter: Emitter, data: Tensor, before: Sequence[Dim], extent: Shape, fill: float) -> Tensor:
+    """At least `extent`, and channels last. The whole input is kept, so that its producer can write it in place."""
+    order = _channels_last(len(data.shape))
+    spans = zip(extent, before, data.shape[2:], strict=True)
+    shape = (*data.shape[:2], *(dims.maximum(needed, start + length) for needed, start, length in spans))
+    padded = emitter.padded(data, (0, 0, *before), shape, fill, order)
+    return padded if padded.strides[1] in (0, 1) else emitter.arranged(padded, order)
+
+
+def _windows(padded: Tensor, window: Window, shape: Shape) -> Tensor:
+    """The axes batch, channel, each window's position, and each tap within it."""
+    strides = padded.strides[2:]
+    positions = zip(shape[2:], (a * b for a, b in zip(strides, window.strides, strict=True)), strict=True)
+    taps = zip(window.kernel, (a * b for a, b in zip(strides, window.dilations, strict=True)), strict=True)
+    return padded.with_axes([(shape[0], padded.strides[0]), padded.axes[1], *positions, *taps])

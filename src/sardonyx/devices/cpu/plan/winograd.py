@@ -1,0 +1,2 @@
+def pays_off(*a):
+    return False

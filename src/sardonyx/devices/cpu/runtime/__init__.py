@@ -1,0 +1,1 @@
+"""Running a plan: machine code and its cache, threads, and memory."""

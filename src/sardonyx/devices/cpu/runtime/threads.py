@@ -1,0 +1,81 @@
+"""The process's one pool of worker threads. They are native: started here, and never again seen by Python."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from sardonyx.devices.cpu.codegen.records import WORD
+from sardonyx.devices.cpu.codegen.runner import SPACING, Pool, Seat, WorkerKernel, pool_words
+from sardonyx.devices.cpu.runtime import jit
+from sardonyx.devices.cpu.target import host_target
+
+MOST_THREADS = 1024
+
+
+def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """How many threads can run at once, given the process's affinity and its control group's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    own = Path()
+    with contextlib.suppress(OSError, IndexError):
+        own = Path(Path("/proc/self/cgroup").read_text().partition("0::/")[2].splitlines()[0])
+    limits = [[cgroups / group / "cpu.max"] for group in (own, *own.parents)]
+    for files in (*limits, [cgroups / "cpu/cpu.cfs_quota_us", cgroups / "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return min(cores, MOST_THREADS)
+
+
+class _Workers:
+    """Python's own C functions start the threads and put them to sleep, which works on every platform."""
+
+    def __init__(self) -> None:
+        # Workers read the pool until the process ends, so its memory is never freed.
+        self._words = pool_words(MOST_THREADS)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
+        self.address = self._words.ctypes.data
+        self._forget_threads()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_threads)
+
+    def _forget_threads(self) -> None:
+        """A forked child has the pool's memory but none of its threads."""
+        self._lock = threading.Lock()
+        self.threads = 1
+        self._words[:] = 0
+        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        self._words[Pool.YIELD] = _address(give_way)
+        self._words[Pool.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
+        self._words[Pool.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
+
+    def grow(self, threads: int) -> None:
+        """See to it that there are workers for `threads`, of which the caller is one."""
+        with self._lock:
+            while self.threads < threads:
+                seat = Pool.SEATS + self.threads * SPACING
+                lock = _c_function("PyThread_allocate_lock")()
+                _c_function("PyThread_acquire_lock", 2)(lock, 1)
+                self._words[seat + Seat.LOCK], self._words[seat + Seat.NUMBER] = lock, self.threads
+                worker = jit.address_of(WorkerKernel(), host_target())
+                # If the system refuses a thread, the others take its tasks.
+                _c_function("PyThread_start_new_thread", 2)(worker, self.address + seat * WORD)
+                self.threads += 1
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _c_function(name: str, parameters: int = 0) -> Any:
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * parameters)((name, ctypes.pythonapi))
+
+
+WORKERS = _Workers()

@@ -1,0 +1,219 @@
+"""Fitting a loop to the loop kernel: which axes merge, which one is vectorised, and what is left to run time."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sardonyx.devices.cpu.codegen.loops import Instruction, LoopArguments, LoopKernel, Operand, Write
+from sardonyx.devices.cpu.codegen.tasks import LoopTask, LoopTaskArguments
+from sardonyx.devices.cpu.plan.steps import Loop
+from sardonyx.devices.cpu.plan.tensors import COUNTING, Tensor, nominal
+from sardonyx.devices.cpu.schedule.blocking import Machine, loop_blocks
+from sardonyx.devices.cpu.schedule.calls import Call, Entry, address, choose
+from sardonyx.graph import dims
+from sardonyx.graph.dims import Dim
+from sardonyx.scalar.expression import Scalar, ordered
+
+#: Rough costs, in vector operations.
+_COSTS = {"constant": 0, "divide": 4, "sqrt": 6, **dict.fromkeys(("exp", "expm1", "log", "log1p", "erf", "tanh"), 20)}
+_LIBRARY_CALL = 100
+_ROW_OVERHEAD = 12
+#: Columns of a task in which some operand is transposed, so that its lines are still cached for the next row.
+_TRANSPOSING_COLUMNS = 128
+
+
+class _Axis(NamedTuple):
+    size: Dim
+    #: Of each tensor of the loop.
+    strides: tuple[Dim, ...]
+    is_reduced: bool = False
+
+
+@dataclass(frozen=True)
+class FittedLoop:
+    kernel: LoopKernel
+    arguments: LoopArguments
+    rows: Dim
+    columns: Dim
+    #: Operations for each column of each row.
+    cost: Dim
+
+
+def loop_call(loop: Loop, machine: Machine) -> Call:
+    granule = 4 * machine.lanes
+    fitted = fit(loop, machine.lanes, granule)
+    transposes = any(operand.step is None for operand in fitted.kernel.operands)
+    blocks = choose(
+        loop_blocks,
+        machine._replace(threads=1) if loop.scatters else machine,
+        *(fitted.rows, fitted.columns, fitted.cost),
+        0 if fitted.kernel.reduces_columns or loop.scatters else granule,
+        _TRANSPOSING_COLUMNS if transposes else 0,
+    )
+    arguments = LoopTaskArguments(Entry(fitted.kernel), fitted.arguments, fitted.rows, fitted.columns, *blocks[1:])
+    title = "scatter" if loop.scatters else "reduction" if loop.reduced else "loop"
+    arithmetic = sum(1 for each in fitted.kernel.instructions if each.inputs)
+    operations = dims.product(loop.space) * arithmetic
+    return Call(LoopTask(), blocks.tasks, arguments, loop.reads(), loop.writes(), title, loop.space, loop.nodes, operations)
+
+
+def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> FittedLoop:
+    """`granule` divides each block of columns but the last. With `writes_tile`, the one store goes to a tile."""
+    expressions = loop.expressions()
+    stored = [] if writes_tile else [store.tensor for store in loop.stores]
+    places = _shared_places([*stored, *(each.detail for each in expressions if isinstance(each.detail, Tensor))])
+    tensors = list(dict.fromkeys(tensor for tensor, _ in places.values()))
+    cost = sum(map(_cost, expressions)) + len(loop.stores)
+    outer, middle, inner = _arrange(loop, tensors, lanes, cost)
+
+    operands, records = [], []
+    for index, tensor in enumerate(tensors):
+        is_count = tensor.buffer is COUNTING
+        unit = 1 if is_count else tensor.dtype.itemsize
+        step = {0: 0, 1: unit}.get(inner.strides[index])  # type: ignore[arg-type]
+        moves = any(axis.strides[index] != 0 for axis in middle)
+        operands.append(Operand("count" if is_count else "memory", step, moves))
+        strides = (axis.strides[index] * unit for axis in (*outer, *middle, inner))
+        records.append((tensor.offset if is_count else address(tensor), *strides))
+    tile_read, tile_written = len(operands), len(operands) + 1
+    operands += [Operand("tile read", 4), Operand("tile written", 4)][: 2 if writes_tile else int(bool(loop.product))]
+    where = {tensor: (tensors.index(base), displacement) for tensor, (base, displacement) in places.items()}
+
+    # Equal expressions get one number, so that work which two fused nodes share is done once.
+    numbers: dict[Scalar, int] = {}
+    instructions: dict[tuple[Instruction, str], int] = {}
+    for each in expressions:
+        operation, detail = ("load", (tile_read, 0)) if each.operation == "tile" else (each.operation, each.detail)
+        detail = where[detail] if isinstance(detail, Tensor) else detail
+        instruction = Instruction(operation, each.dtype, tuple(numbers[operand] for operand in each.operands), detail)
+        numbers[each] = instructions.setdefault((instruction, repr(detail)), len(instructions))
+    writes = tuple(
+        Write(
+            *((tile_written, 0) if writes_tile else where[store.tensor]),
+            numbers[store.value],
+            None if store.offset is None else numbers[store.offset],
+            store.combine,
+        )
+        for store in loop.stores
+    )
+
+    if inner.size == 1 or (loop.scatters and not _scatters_whole_rows(loop, where, inner)):
+        widths = 1, 0, False
+    else:
+        is_plain = all(operand.step is not None for operand in operands) and cost < _LIBRARY_CALL
+        widths = _widths(inner.size, lanes, granule, 1 if not is_plain else 4 if cost < 16 else 2)
+    kernel = LoopKernel(
+        tuple(operands),
+        tuple(instruction for instruction, _ in instructions),
+        writes,
+        len(outer),
+        _unrolled([axis.size for axis in middle], cost, inner.is_reduced),
+        inner.is_reduced,
+        *widths,
+    )
+    arguments = LoopArguments(tuple(axis.size for axis in (*outer, *middle)), tuple(records))
+    rows, sweep = (dims.product(axis.size for axis in axes) for axes in (outer, middle))
+    return FittedLoop(kernel, arguments, rows, inner.size, sweep * cost)
+
+
+def _shared_places(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Tensor, int]]:
+    """For each tensor, an operand and a fixed displacement from it. Many taps on one buffer share a register."""
+    distinct = list(dict.fromkeys(tensors))
+    counts = Counter((tensor.buffer, tensor.strides) for tensor in distinct)
+    bases: dict[Any, list[Tensor]] = {}
+    places = {}
+    for tensor in distinct:
+        key = tensor.buffer, tensor.strides
+        known = bases.setdefault(key, []) if counts[key] > 3 and tensor.buffer is not COUNTING else []
+        for base in known:
+            if isinstance(distance := tensor.offset - base.offset, int):
+                places[tensor] = base, distance * tensor.dtype.itemsize
+                break
+        else:
+            known.append(tensor)
+            places[tensor] = tensor, 0
+    return places
+
+
+def _arrange(loop: Loop, tensors: Sequence[Tensor], lanes: int, cost: int) -> tuple[list[_Axis], list[_Axis], _Axis]:
+    """The outer axes, of which there is at least one, the middle axes, and the inner axis."""
+    axes = [
+        _Axis(size, tuple(tensor.strides[axis] for tensor in tensors), axis in loop.reduced)
+        for axis, size in enumerate(loop.space)
+    ]
+    single = _Axis(1, (0,) * len(tensors))
+    if loop.product:
+        return _merged(axes[:-1]) or [single], [], axes[-1]
+    if not loop.scatters:  # There, the order decides which of several writes to one place is the last.
+        guide = min(tensors, key=lambda tensor: tensor.strides.count(0))
+        axes = [axes[axis] for axis in guide.memory_order()]
+    axes = [*_merged(each for each in axes if not each.is_reduced), *_merged(each for each in axes if each.is_reduced)]
+
+    def time_per_element(axis: _Axis) -> float:
+        size = max(nominal(axis.size), 1)
+        gathers = sum(stride not in (0, 1) and each.buffer is not COUNTING for stride, each in zip(axis.strides, tensors, strict=True))
+        return (math.ceil(size / lanes) * (cost + gathers * lanes * 2) + _ROW_OVERHEAD) / size
+
+    inner = min(reversed(axes[-1:] if loop.scatters else axes), key=time_per_element, default=single)
+    others = [axis for axis in axes if axis is not inner]
+    return [axis for axis in others if not axis.is_reduced] or [single], [axis for axis in others if axis.is_reduced], inner
+
+
+def _merged(axes: Iterable[_Axis]) -> list[_Axis]:
+    merged: list[_Axis] = []
+    for axis in axes:
+        if axis.size == 1:
+            continue
+        if merged and all(a == b * axis.size for a, b in zip(merged[-1].strides, axis.strides, strict=True)):
+            axis = axis._replace(size=merged.pop().size * axis.size)
+        merged.append(axis)
+    return merged
+
+
+def _widths(columns: Dim, lanes: int, granule: int, most_vectors: int) -> tuple[int, int, bool]:
+    """The lanes of the main loop and of the tail, and whether the tail needs a mask."""
+    if not isinstance(columns, int):
+        return lanes * min(most_vectors, 2), lanes, True
+    if columns < lanes:
+        return (columns, 0, False) if columns.bit_count() == 1 else (0, lanes, True)
+    whole = math.gcd(columns, granule)
+    main = next((lanes * vectors for vectors in (4, 2) if vectors <= most_vectors and whole % (lanes * vectors) == 0), 0)
+    if main or (most_vectors == 1 and whole % lanes == 0):
+        return main or lanes, 0, False
+    return lanes * min(most_vectors, 2), lanes, columns % lanes != 0
+
+
+def _unrolled(sizes: Sequence[Dim], cost: int, reduces_columns: bool) -> tuple[int | None, ...]:
+    """Small windows are unrolled, from the innermost axis out."""
+    result: list[int | None] = []
+    budget = 0 if reduces_columns else 9 if cost < 48 else 1
+    for size in reversed(sizes):
+        if isinstance(size, int) and size <= budget:
+            result.append(size)
+            budget //= size
+        else:
+            result.append(None)
+            budget = 0
+    return tuple(reversed(result))
+
+
+def _scatters_whole_rows(loop: Loop, where: dict[Tensor, tuple[int, int]], inner: _Axis) -> bool:
+    """Whether the lanes of a vector are sure to go to different places."""
+    offsets = ordered(store.offset for store in loop.stores if store.offset is not None)
+    indices = (each.detail for each in offsets if isinstance(each.detail, Tensor))
+    return all(inner.strides[where[tensor][0]] == 0 for tensor in indices) and all(
+        inner.strides[where[store.tensor][0]] != 0 for store in loop.stores
+    )
+
+
+def _cost(expression: Scalar) -> int:
+    operation = expression.operation
+    if operation in ("sin", "cos", "power", "remainder") or (_COSTS.get(operation) == 20 and expression.dtype.itemsize > 4):
+        # Work on one number, such as an optimizer's bias correction, is done once for a whole row.
+        varies = any(any(each.detail.strides) for each in ordered([expression]) if isinstance(each.detail, Tensor))
+        return _LIBRARY_CALL if varies else 0
+    return _COSTS.get(operation, 1)

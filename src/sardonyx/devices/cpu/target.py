@@ -1,0 +1,78 @@
+"""The processor that code is generated for."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from sardonyx.errors import InputError
+
+_AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    vector_registers: int
+    #: Bytes of second-level cache for each core. It shapes blocks at run time, and no code depends on it.
+    cache_bytes: int = field(default=512 << 10, repr=False)
+
+    @property
+    def lanes(self) -> int:
+        """How many float32 values a vector holds."""
+        return self.vector_bytes // 4
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+AARCH64 = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32)
+
+
+def chosen_target() -> Target:
+    """The host, or a part of it if `SARDONYX_CPU_TARGET` is "avx2" or "baseline"."""
+    name = os.environ.get("SARDONYX_CPU_TARGET") or "host"
+    host = host_target()
+    if name == "host":
+        return host
+    if name == "baseline":
+        return replace(host, cpu="x86-64", features="", vector_bytes=16, vector_registers=16) if host.is_x86 else host
+    if name != "avx2":
+        raise InputError(f"SARDONYX_CPU_TARGET must be host, avx2 or baseline, not {name!r}")
+    if not all(map(host.has, _AVX2)):
+        raise InputError(f"SARDONYX_CPU_TARGET is avx2, which this processor ({host.cpu}) lacks")
+    features = ",".join(f"+{feature}" for feature in _AVX2)
+    return replace(host, cpu="haswell", features=features, vector_bytes=32, vector_registers=16)
+
+
+@cache
+def host_target() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on some ARM systems; the processor's name implies them.
+        features = ""
+    host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, 16, 32, _cache_bytes())
+    if not host.is_x86:
+        return host
+    if host.has("avx512f") and host.has("avx512bw"):
+        return replace(host, features=f"{features},-prefer-256-bit", vector_bytes=64)
+    return replace(host, vector_bytes=32 if host.has("avx2") else 16, vector_registers=16)
+
+
+def _cache_bytes() -> int:
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return min(max(int(size.strip().removesuffix("K")), 256), 2048) << 10
+    except (OSError, ValueError):
+        return Target.cache_bytes
