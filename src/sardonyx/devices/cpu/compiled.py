@@ -91,7 +91,9 @@ class CompiledGraph:
         self._variants = [self._build(plan, signature), *self._variants][:_MOST_VARIANTS]
         yield self._variants[0]
 
-    def _plan(self, types: Sequence[ValueType], inputs: Sequence[Any], inherited: Mapping[str, int]) -> tuple[Plan, Signature]:
+    def _plan(
+        self, types: Sequence[ValueType], inputs: Sequence[Any], inherited: Mapping[str, int]
+    ) -> tuple[Plan, Signature]:
         sizes = Signature(types).sizes_for(inputs, inherited)
         assert sizes is not None
         with Example(sizes) as example:

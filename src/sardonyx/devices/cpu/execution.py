@@ -87,22 +87,33 @@ class Execution:
         try:
             fresh = [np.empty(shape, dtype) for shape, dtype in self._fresh]
         except (MemoryError, ValueError) as error:
-            raise RunError(f"there is not enough memory for results of shapes {[shape for shape, _ in self._fresh]}") from error
+            raise RunError(
+                f"there is not enough memory for results of shapes {[shape for shape, _ in self._fresh]}"
+            ) from error
         try:
             if self._direct is None or watcher:
                 return self._run_in_parts(inputs, memory, fresh, watcher)
-            arrays = (memory, *[each if each.flags.c_contiguous else each.copy() for each in map(np.asarray, inputs)], *fresh)
+            arrays = (
+                memory,
+                *[each if each.flags.c_contiguous else each.copy() for each in map(np.asarray, inputs)],
+                *fresh,
+            )
             if self._native(self._binding.start, arrays):
                 raise Fault
             return [arrays[position] for position in self._direct]
         finally:
             idle.append(memory)
 
-    def _run_in_parts(self, inputs: Sequence[Any], memory: Array, fresh: list[Array], watcher: Watcher | None) -> list[Any]:
+    def _run_in_parts(
+        self, inputs: Sequence[Any], memory: Array, fresh: list[Array], watcher: Watcher | None
+    ) -> list[Any]:
         variant, binding = self._variant, self._stepwise if watcher else self._binding
         readable = {position: np.asarray(inputs[position], order="C") for position in variant.readable}
         arrays = (memory, *(readable.get(position, memory) for position in range(len(inputs))), *fresh)
-        values = {name: read_only(value) for name, value in (*variant.constants.items(), *zip(self._names, inputs, strict=True))}
+        values = {
+            name: read_only(value)
+            for name, value in (*variant.constants.items(), *zip(self._names, inputs, strict=True))
+        }
         for part in binding.program.parts:
             step = part if isinstance(part, Fallback) else part.calls[0]
             with watcher(step, binding) if watcher else nullcontext():

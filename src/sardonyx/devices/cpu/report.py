@@ -52,9 +52,13 @@ def explanation(device: CpuDevice, reports: Sequence[StepReport]) -> str:
     fallbacks = sum(report.device != "cpu" for report in reports)
     arena_bytes = max((report.arena_bytes for report in reports), default=0)
     target = f"{device.target.cpu}, {device.target.vector_bytes * 8}-bit vectors, {device.threads} threads"
-    summary = f"{len(reports)} steps on {target}; " + (f"{fallbacks} run on the reference" if fallbacks else "all compiled")
+    summary = f"{len(reports)} steps on {target}; " + (
+        f"{fallbacks} run on the reference" if fallbacks else "all compiled"
+    )
     lines = [f"{summary}; arena of {arena_bytes:,} bytes"]
     for index, report in enumerate(reports):
-        nodes = ", ".join(f"{node.op_type} {node.name or next(filter(None, node.outputs), '')!r}" for node in report.nodes)
+        nodes = ", ".join(
+            f"{node.op_type} {node.name or next(filter(None, node.outputs), '')!r}" for node in report.nodes
+        )
         lines.append(f"{index:4}  {report.device:9}  {report.description:28}  {nodes}".rstrip())
     return "\n".join(lines)

@@ -1,8 +1,8 @@
 """Writing LLVM IR as if it were Python: values have operators, and control flow is `for` and `with`.
 
-    for index in code.loop(0, count):
-        with code.when(index > 0):
-            total.value += code.load(data + index * 4, FLOAT)
+for index in code.loop(0, count):
+    with code.when(index > 0):
+        total.value += code.load(data + index * 4, FLOAT)
 """
 
 from __future__ import annotations

@@ -91,5 +91,7 @@ def _transposed(rows: Sequence[Value]) -> Sequence[Value]:
         for top in (row for row in range(size) if not row & block):
             upper, lower = result[top], result[top + block]
             result[top] = upper.shuffle([lane + size - block if lane & block else lane for lane in range(size)], lower)
-            result[top + block] = upper.shuffle([lane + (size if lane & block else block) for lane in range(size)], lower)
+            result[top + block] = upper.shuffle(
+                [lane + (size if lane & block else block) for lane in range(size)], lower
+            )
     return result

@@ -19,7 +19,11 @@ _INT16 = np.dtype(np.int16)
 
 
 def contract(
-    emitter: Emitter, kind: Contraction, sides: Sequence[Tensor], zero_points: Sequence[Tensor | None], output: TensorType
+    emitter: Emitter,
+    kind: Contraction,
+    sides: Sequence[Tensor],
+    zero_points: Sequence[Tensor | None],
+    output: TensorType,
 ) -> Tensor:
     is_quantized = all(side.dtype.kind in "iu" and side.dtype.itemsize == 1 for side in sides) and output.dtype == INT32
     if is_quantized:
@@ -66,9 +70,7 @@ def _strides(labels: Sequence[int | str], side: Tensor, sizes: dict[int | str, D
     return strides
 
 
-def _centred(
-    emitter: Emitter, sides: Sequence[Tensor], zero_points: Sequence[Tensor | None]
-) -> list[Tensor]:
+def _centred(emitter: Emitter, sides: Sequence[Tensor], zero_points: Sequence[Tensor | None]) -> list[Tensor]:
     """Bytes less their zero points, as int16. Sums of their products in int32 are exact, with no saturation."""
     centred = []
     for index, (side, zero) in enumerate(zip(sides, zero_points, strict=True)):

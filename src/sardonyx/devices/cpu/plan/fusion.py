@@ -53,7 +53,11 @@ def _join_producers(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Ste
         if isinstance(step, Loop) and step.product is None and not step.scatters:
             for producer in reversed(producers):
                 is_last = producer is producers[-1]
-                if isinstance(producer, Loop) and (is_last or producer not in was_read) and _join(producer, step, writers):
+                if (
+                    isinstance(producer, Loop)
+                    and (is_last or producer not in was_read)
+                    and _join(producer, step, writers)
+                ):
                     home = producer
                     if not is_last:
                         position[home] = index
@@ -68,7 +72,9 @@ def _join_producers(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Ste
 def _join(producer: Loop, consumer: Loop, writers: dict[Buffer, list[Step]]) -> bool:
     made = {store.tensor.buffer: store for store in producer.stores}
     links = [(expression, tensor) for expression, tensor in consumer.loads() if tensor.buffer in made]
-    if not _fit_together(producer, consumer) or any(each.operands or len(writers[tensor.buffer]) > 1 for each, tensor in links):
+    if not _fit_together(producer, consumer) or any(
+        each.operands or len(writers[tensor.buffer]) > 1 for each, tensor in links
+    ):
         return False
     # A tensor that moves along every axis ties the two spaces together best.
     link = min((tensor for _, tensor in links), key=lambda tensor: tensor.strides.count(0))
@@ -112,7 +118,12 @@ def _sink_maps(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
         written = step.writes()
         consumers = set().union(*(readers[buffer] for buffer in written))
         is_private = len(consumers) == 1 and all(writers[buffer] == 1 and buffer not in kept for buffer in written)
-        if is_private and isinstance(step, Loop) and isinstance(consumer := consumers.pop(), Loop) and _sink(step, consumer):
+        if (
+            is_private
+            and isinstance(step, Loop)
+            and isinstance(consumer := consumers.pop(), Loop)
+            and _sink(step, consumer)
+        ):
             for buffer in step.reads():
                 readers[buffer] = readers[buffer] - {step} | {consumer}
         else:
@@ -191,7 +202,7 @@ def _alignment(source: Tensor, target: Tensor) -> Callable[[Tensor], Tensor]:
     if not (source.covers_buffer() and target.covers_buffer()):
         raise _Misfit
     source_order, target_order = (
-        sorted(tensor.memory_order(), key=lambda axis: tensor.strides[axis] == 0)  # noqa: B023
+        sorted(tensor.memory_order(), key=lambda axis: tensor.strides[axis] == 0)
         for tensor in (source, target)
     )
     source_repeats = any(size != 1 and stride == 0 for size, stride in source.axes)

@@ -96,7 +96,9 @@ def _walked(source: Tensor, walks: Sequence[kinds.Walk | None], shape: Shape) ->
         whole, stride = source.axes[walk.axis]
         first, last = walk.start, walk.start + (length - 1) * walk.step
         low, high = (first, last) if walk.step > 0 else (last, first)
-        if (length, walk.start, walk.step) != (whole, 0, 1) and not (dims.at_most(0, low) and dims.at_most(high + 1, whole)):
+        if (length, walk.start, walk.step) != (whole, 0, 1) and not (
+            dims.at_most(0, low) and dims.at_most(high + 1, whole)
+        ):
             require(dims.equal(whole, 1), "the bounds of a view")
             stride = 0
         axes.append((length, stride * walk.step))
@@ -137,7 +139,9 @@ def _lookup(kind: kinds.Lookup, emitter: Emitter, operands: Operands) -> Sequenc
     if offset is None:
         return [start]
     # The output keeps the data's layout, with the axes of the indices where the indexed axis was.
-    indexed = next(stride for stride, source in zip(data.strides, kind.data, strict=True) if not isinstance(source, int))
+    indexed = next(
+        stride for stride, source in zip(data.strides, kind.data, strict=True) if not isinstance(source, int)
+    )
     guide = start.with_axes((length, indexed if stride == 0 else stride) for length, stride in start.axes)
     return [emitter.write(Tensor.fresh(data.dtype, space, guide.memory_order()), load(start, offset))]
 
@@ -166,7 +170,9 @@ def _places(kind: kinds.Lookup, data: Tensor, indices: Tensor, space: Shape) -> 
             require(dims.at_most(space[source], length), "the bounds of a lookup")
             strides[source] = stride
             continue
-        index = load(indices.with_axes(index_axes, (source.component or 0) * indices.strides[-1] if source.component else 0))
+        index = load(
+            indices.with_axes(index_axes, (source.component or 0) * indices.strides[-1] if source.component else 0)
+        )
         if isinstance(known := index.detail, int):
             known = known + length if known < 0 else known
             require(dims.at_most(0, known) and dims.at_most(known + 1, length), "an index out of range")

@@ -43,7 +43,12 @@ class Plan:
 
 class Planner:
     def __init__(
-        self, graph: Graph, types: Mapping[str, ValueType], runner: NodeRunner, sizes: Mapping[str, int], may_defer: bool
+        self,
+        graph: Graph,
+        types: Mapping[str, ValueType],
+        runner: NodeRunner,
+        sizes: Mapping[str, int],
+        may_defer: bool,
     ) -> None:
         """`types` are those of the inputs and captures, in order, and `sizes` give all their symbols a value."""
         self._graph, self._runner, self._sizes, self._may_defer = graph, runner, sizes, may_defer
@@ -81,7 +86,10 @@ class Planner:
                 if 0 not in source.shape:
                     self._emitter.write(outputs[name], load(source))
         self._commit(None)
-        wanted = {*leaving, *(name for step in self._steps if isinstance(step, Fallback) for name in step.nodes[0].reads)}
+        wanted = {
+            *leaving,
+            *(name for step in self._steps if isinstance(step, Fallback) for name in step.nodes[0].reads),
+        }
         constants = {name: self._constants[name] for name in wanted if name in self._constants}
         return Plan(self._steps, self._inputs, outputs, constants, rest)
 
@@ -155,7 +163,9 @@ class Planner:
                 step.nodes[:] = [node]
         for name, result in zip(node.outputs, results, strict=True):
             if name and result is not None:
-                self._visit(Node("Identity", (result.name,), (name,), version=NEWEST[""], name=node.name), is_typed=False)
+                self._visit(
+                    Node("Identity", (result.name,), (name,), version=NEWEST[""], name=node.name), is_typed=False
+                )
 
     def _fold(self, operator: Operator) -> bool:
         if self._runner.registry.is_random(operator.node):
@@ -184,7 +194,9 @@ class Planner:
 
     def _fall_back(self, operator: Operator, reason: str) -> None:
         node = operator.node
-        inputs = {name: self._tensors[name] for name in node.reads if name in self._tensors and name not in self._constants}
+        inputs = {
+            name: self._tensors[name] for name in node.reads if name in self._tensors and name not in self._constants
+        }
         outputs = {}
         for name in filter(None, node.outputs):
             settled = self._settle(self._types[name])
@@ -201,7 +213,9 @@ class Planner:
     def _rest(self) -> Graph | None:
         if not self._postponed_nodes:
             return None
-        read = dict.fromkeys(name for node in self._postponed_nodes for name in node.reads if name not in self._postponed)
+        read = dict.fromkeys(
+            name for node in self._postponed_nodes for name in node.reads if name not in self._postponed
+        )
         inputs = tuple(name for name in read if name not in self._constants)
         outputs = tuple(name for name in dict.fromkeys(self._graph.outputs) if name in self._postponed)
         initializers = {name: self._constants[name] for name in read if name in self._constants}
@@ -232,7 +246,9 @@ class Planner:
         for dim in value_type.shape:
             if not isinstance(dim, int) and dim not in self._settled_dims:
                 is_positive = dims.at_most(1, dim) if self._is_known(dim) else None
-                self._settled_dims[dim] = dim if is_positive else 0 if is_positive is False and dims.equal(dim, 0) else None
+                self._settled_dims[dim] = (
+                    dim if is_positive else 0 if is_positive is False and dims.equal(dim, 0) else None
+                )
             if (settled := self._settled_dims.get(dim, dim)) is None:
                 return None
             shape.append(settled)

@@ -88,7 +88,8 @@ class Loop:
 
     def can_fault(self) -> bool:
         return any(
-            each.operation in ("index", "finite") or (each.operation in ("divide", "remainder") and each.dtype.kind != "f")
+            each.operation in ("index", "finite")
+            or (each.operation in ("divide", "remainder") and each.dtype.kind != "f")
             for each in self.expressions()
         )
 
@@ -101,7 +102,10 @@ class Loop:
     def reads(self) -> list[Buffer]:
         buffers = [tensor.buffer for _, tensor in self.loads()]
         if self.product:
-            buffers += [self.product.right.buffer, *(self.feeder.reads() if self.feeder else [self.product.left.buffer])]
+            buffers += [
+                self.product.right.buffer,
+                *(self.feeder.reads() if self.feeder else [self.product.left.buffer]),
+            ]
         return buffers + self.writes() if self.scatters else buffers
 
     def writes(self) -> list[Buffer]:
@@ -119,7 +123,9 @@ class Loop:
         roots = [root for store in self.stores for root in (store.value, store.offset) if root is not None]
         new = dict(zip(roots, substitute(roots, replacement), strict=True))
         return [
-            Store(view(store.tensor), new[store.value], None if store.offset is None else new[store.offset], store.combine)
+            Store(
+                view(store.tensor), new[store.value], None if store.offset is None else new[store.offset], store.combine
+            )
             for store in self.stores
         ]
 

@@ -55,7 +55,9 @@ class Tensor(NamedTuple):
     def of_array(array: Array) -> Tensor:
         if any(stride % array.itemsize for stride in array.strides):
             array = array.copy()
-        strides = (0 if size == 1 else step // array.itemsize for size, step in zip(array.shape, array.strides, strict=True))
+        strides = (
+            0 if size == 1 else step // array.itemsize for size, step in zip(array.shape, array.strides, strict=True)
+        )
         return Tensor(Buffer(array.dtype, array.size, array), array.shape, tuple(strides))
 
     @property

@@ -50,7 +50,10 @@ def convolve_transposed(
     kernel, cropped = ([static(each) for each in sizes] for sizes in (weights.shape[3:], window.before))
     geometry = list(zip(kernel, window.strides, window.dilations, cropped, shape[2:], strict=True))
     margins = [-((crop - (taps - 1) * dilation) // stride) for taps, stride, dilation, crop, _ in geometry]
-    extent = [margin + (length - 1 + crop) // stride + 1 for margin, (_, stride, _, crop, length) in zip(margins, geometry, strict=True)]
+    extent = [
+        margin + (length - 1 + crop) // stride + 1
+        for margin, (_, stride, _, crop, length) in zip(margins, geometry, strict=True)
+    ]
     padded = _padded(emitter, data, tuple(margins), tuple(extent), 0)
 
     for phases in itertools.product(*map(range, window.strides)):

@@ -63,7 +63,9 @@ def compile_kernel(kernel: Kernel, target: Target, name: str = "kernel") -> byte
 def _identity(target: Target) -> bytes:
     """All that a kernel's code depends on, besides its description."""
     sources = (*sorted(Path(codegen.__file__).parent.glob("*.py")), Path(__file__))
-    return hashlib.sha256(f"{llvmlite.__version__} {target}".encode() + b"".join(map(Path.read_bytes, sources))).digest()
+    return hashlib.sha256(
+        f"{llvmlite.__version__} {target}".encode() + b"".join(map(Path.read_bytes, sources))
+    ).digest()
 
 
 @cache

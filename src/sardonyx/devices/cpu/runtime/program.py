@@ -68,7 +68,9 @@ class Program:
         for _, group in itertools.groupby(steps, type):
             while batch := list(itertools.islice(group, longest_stretch)):
                 calls = [step for step in batch if isinstance(step, Call)]
-                self.parts += [self._stretch(calls)] if calls else [step for step in batch if isinstance(step, Fallback)]
+                self.parts += (
+                    [self._stretch(calls)] if calls else [step for step in batch if isinstance(step, Fallback)]
+                )
 
     def bind(self, sizes: Mapping[str, int]) -> Binding:
         binding = Binding(self, sizes)
@@ -77,7 +79,9 @@ class Program:
         )
         binding.offsets = dict(zip(self.lifetimes, offsets, strict=True))
         for buffer in self.symbolic:
-            elements = np.array([binding.value_of(each) for each in buffer.symbolic or ()], np.int64).astype(buffer.dtype)
+            elements = np.array([binding.value_of(each) for each in buffer.symbolic or ()], np.int64).astype(
+                buffer.dtype
+            )
             binding.shape_values[buffer], binding.offsets[buffer] = elements, elements.ctypes.data
         try:
             binding.words = self.table.fill(binding.value_of)

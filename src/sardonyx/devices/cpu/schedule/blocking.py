@@ -88,14 +88,18 @@ def product_blocks(
 
     if wanted > 1:  # A few more blocks may share out more evenly.
         more_columns = range(1 if row_length else 4)
-        options = [(row_blocks + a, column_blocks + b) for a in range(1 if column_blocks > 2 else 3) for b in more_columns]
+        options = [
+            (row_blocks + a, column_blocks + b) for a in range(1 if column_blocks > 2 else 3) for b in more_columns
+        ]
         row_blocks, column_blocks = min(options, key=finish_time)
     row_block, column_block = _ceil(tiles, row_blocks) * height, _ceil(panels, column_blocks) * width
     # An odd number of cache lines, so that the rows of a tile do not compete for the same sets.
     tile_stride = (_ceil(max(column_block, row_length), 16) | 1) * 64
     scratch = _round_up(TABLE_BYTES + row_block * tile_stride * (2 if row_length else 1), 128)
     tasks = batches * _ceil(rows, row_block) * _ceil(columns, column_block)
-    return ProductBlocks(tasks, row_block, column_block, columns > rows, tile_stride, scratch, scratch * machine.threads)
+    return ProductBlocks(
+        tasks, row_block, column_block, columns > rows, tile_stride, scratch, scratch * machine.threads
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -58,7 +58,9 @@ def loop_call(loop: Loop, machine: Machine) -> Call:
     title = "scatter" if loop.scatters else "reduction" if loop.reduced else "loop"
     arithmetic = sum(1 for each in fitted.kernel.instructions if each.inputs)
     operations = dims.product(loop.space) * arithmetic
-    return Call(LoopTask(), blocks.tasks, arguments, loop.reads(), loop.writes(), title, loop.space, loop.nodes, operations)
+    return Call(
+        LoopTask(), blocks.tasks, arguments, loop.reads(), loop.writes(), title, loop.space, loop.nodes, operations
+    )
 
 
 def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> FittedLoop:
@@ -155,12 +157,19 @@ def _arrange(loop: Loop, tensors: Sequence[Tensor], lanes: int, cost: int) -> tu
 
     def time_per_element(axis: _Axis) -> float:
         size = max(nominal(axis.size), 1)
-        gathers = sum(stride not in (0, 1) and each.buffer is not COUNTING for stride, each in zip(axis.strides, tensors, strict=True))
+        gathers = sum(
+            stride not in (0, 1) and each.buffer is not COUNTING
+            for stride, each in zip(axis.strides, tensors, strict=True)
+        )
         return (math.ceil(size / lanes) * (cost + gathers * lanes * 2) + _ROW_OVERHEAD) / size
 
     inner = min(reversed(axes[-1:] if loop.scatters else axes), key=time_per_element, default=single)
     others = [axis for axis in axes if axis is not inner]
-    return [axis for axis in others if not axis.is_reduced] or [single], [axis for axis in others if axis.is_reduced], inner
+    return (
+        [axis for axis in others if not axis.is_reduced] or [single],
+        [axis for axis in others if axis.is_reduced],
+        inner,
+    )
 
 
 def _merged(axes: Iterable[_Axis]) -> list[_Axis]:
@@ -181,7 +190,9 @@ def _widths(columns: Dim, lanes: int, granule: int, most_vectors: int) -> tuple[
     if columns < lanes:
         return (columns, 0, False) if columns.bit_count() == 1 else (0, lanes, True)
     whole = math.gcd(columns, granule)
-    main = next((lanes * vectors for vectors in (4, 2) if vectors <= most_vectors and whole % (lanes * vectors) == 0), 0)
+    main = next(
+        (lanes * vectors for vectors in (4, 2) if vectors <= most_vectors and whole % (lanes * vectors) == 0), 0
+    )
     if main or (most_vectors == 1 and whole % lanes == 0):
         return main or lanes, 0, False
     return lanes * min(most_vectors, 2), lanes, columns % lanes != 0
@@ -212,7 +223,9 @@ def _scatters_whole_rows(loop: Loop, where: dict[Tensor, tuple[int, int]], inner
 
 def _cost(expression: Scalar) -> int:
     operation = expression.operation
-    if operation in ("sin", "cos", "power", "remainder") or (_COSTS.get(operation) == 20 and expression.dtype.itemsize > 4):
+    if operation in ("sin", "cos", "power", "remainder") or (
+        _COSTS.get(operation) == 20 and expression.dtype.itemsize > 4
+    ):
         # Work on one number, such as an optimizer's bias correction, is done once for a whole row.
         varies = any(any(each.detail.strides) for each in ordered([expression]) if isinstance(each.detail, Tensor))
         return _LIBRARY_CALL if varies else 0

@@ -109,14 +109,25 @@ class ProductScheduler:
         panels, column_step = dims.ceil_divide(columns, width), column_stride * source.dtype.itemsize
         packed = Tensor.fresh(FLOAT32, (*(size for size, _ in distinct), panels * runs * length * width))
 
-        contiguous: Literal["columns", "depth"] | None = "columns" if column_step == 4 else "depth" if step == 4 else None
+        contiguous: Literal["columns", "depth"] | None = (
+            "columns" if column_step == 4 else "depth" if step == 4 else None
+        )
         blocks = choose(pack_blocks, self._machine, batches, panels, runs * length, width, contiguous == "columns")
         arguments = PackArguments(
             *(address(source), address(packed), axes_record(_in_bytes(source, distinct))),
             *(axes_record(run_axes), runs, length, step, columns, column_step, panels, blocks.panels, blocks.depth),
         )
         sizes = (*([] if batches == 1 else [batches]), runs * length, columns)
-        call = Call(PackKernel(vectors, contiguous), blocks.tasks, arguments, [source.buffer], [packed.buffer], "pack", sizes, [])
+        call = Call(
+            PackKernel(vectors, contiguous),
+            blocks.tasks,
+            arguments,
+            [source.buffer],
+            [packed.buffer],
+            "pack",
+            sizes,
+            [],
+        )
         return packed.with_axes(zip((size for size, _ in batch_axes), packed.strides, strict=False)), call
 
     def _panel_vectors(self, columns: Dim) -> int:
