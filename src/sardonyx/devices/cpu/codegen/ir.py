@@ -137,6 +137,11 @@ class Variable:
         self._code.store(self._slot, new)
 
 
+#: The loader reserves room only for the entries of the global offset table that the code names, and aborts if a
+#: stub needs another. So calls go through that table: ours by `nonlazybind`, and those that LLVM adds by this flag.
+_CALLS_THROUGH_GOT = '!llvm.module.flags = !{!0}\n!0 = !{i32 7, !"RtLibUseGOT", i32 1}'
+
+
 class Module:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -151,7 +156,7 @@ class Module:
         return code, code.parameters
 
     def __str__(self) -> str:
-        return "\n".join((*self.declarations.values(), *map(str, self._functions)))
+        return "\n".join((*self.declarations.values(), *map(str, self._functions), _CALLS_THROUGH_GOT))
 
 
 class Kernel(Protocol):
@@ -240,7 +245,7 @@ class Code:
         values = [self.typed(argument, I64) for argument in arguments]
         if isinstance(function, str):
             parameters = ", ".join(str(value.type) for value in values)
-            self.module.declarations[function] = f"declare {result} @{function}({parameters})"
+            self.module.declarations[function] = f"declare {result} @{function}({parameters}) nonlazybind"
         callee = f"@{function}" if isinstance(function, str) else function.name
         return self.emit(result, f"call {result} {callee}({', '.join(map(str, values))})")
 
