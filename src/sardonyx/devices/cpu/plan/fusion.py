@@ -202,8 +202,7 @@ def _alignment(source: Tensor, target: Tensor) -> Callable[[Tensor], Tensor]:
     if not (source.covers_buffer() and target.covers_buffer()):
         raise _Misfit
     source_order, target_order = (
-        sorted(tensor.memory_order(), key=lambda axis: tensor.strides[axis] == 0)
-        for tensor in (source, target)
+        sorted(tensor.memory_order(), key=lambda axis: tensor.strides[axis] == 0) for tensor in (source, target)
     )
     source_repeats = any(size != 1 and stride == 0 for size, stride in source.axes)
     shape = tuple(size if source_repeats or stride != 0 else 1 for size, stride in target.permuted(target_order).axes)

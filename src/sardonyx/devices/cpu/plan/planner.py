@@ -149,7 +149,8 @@ class Planner:
 
     def _expand(self, operator: Operator) -> None:
         node, b = operator.node, self._builder
-        b.nodes = inner = []
+        inner: list[Node] = []
+        b.nodes = inner
         try:
             results = operator.expand(b, [b.value(name) if name else None for name in node.inputs])
         except Error as error:

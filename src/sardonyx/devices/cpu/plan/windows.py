@@ -29,8 +29,8 @@ def convolve(
 ) -> Tensor:
     channels = weights.shape[1]
     require(dims.equal(data.shape[1], channels * kind.groups), "the channels of a convolution")
-    if winograd.pays_off(emitter, kind, weights, shape):
-        return winograd.convolve(emitter, kind.window, data, weights, bias, shape)
+    if tile := winograd.best_tile(emitter, kind, weights, shape):
+        return winograd.convolve(emitter, tile, kind.window, data, weights, bias, shape)
     result = Tensor.fresh(data.dtype, shape, _channels_last(len(shape)))
     window = replace(kind.window, kernel=weights.shape[2:])
     padded = _padded(emitter, data, window.before, _extent(window, shape), 0)

@@ -1,2 +1,155 @@
-def pays_off(*a):
-    return False
+"""Winograd's convolution for 3x3 kernels, as three ordinary steps.
+
+Tiles of the input and the kernels are taken as polynomials and evaluated at a few points. There, a convolution
+is one matrix product for each point, and interpolation gives the output tiles. With 4x4 outputs from 6x6
+points that is a quarter of the multiplications, for about ten times the rounding error.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast
+from sardonyx.devices.cpu.plan.steps import Loop, Product, Store, load
+from sardonyx.devices.cpu.plan.tensors import Tensor
+from sardonyx.graph import dims
+from sardonyx.graph.dims import Shape
+from sardonyx.graph.dtypes import FLOAT32, Array
+from sardonyx.ops.kinds import Convolution, Window
+from sardonyx.scalar import Scalar
+
+#: For each size of output tile, the points besides infinity. Ones near 1 in size keep the error small.
+_POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
+_CHANNELS_LAST = (0, 2, 3, 1)
+
+#: What other work costs, in multiply-adds: fetching a weight from memory, and transforming an element.
+_FETCH, _TRANSFORM = 20, 16
+
+
+class _Matrices(NamedTuple):
+    data: Array
+    weights: Array
+    output: Array
+
+
+def best_tile(emitter: Emitter, kind: Convolution, weights: Tensor, shape: Shape) -> int | None:
+    """The size of output tile that would be fastest, or None if a direct convolution would be."""
+    is_plain = kind.groups == 1 and kind.window.strides == kind.window.dilations == (1, 1)
+    if not is_plain or weights.shape[2:] != (3, 3) or weights.dtype != FLOAT32:
+        return None
+    batch, outputs, height, width, inputs = map(emitter.estimate, (*shape, weights.shape[1]))
+    preparing = 0 if weights.array is not None else 2 * _TRANSFORM
+
+    def cost(tile: int | None) -> float:
+        if tile is None:
+            return 0.85 * 9 * inputs * outputs * (max(batch * height * width, _FETCH) + preparing / 2)
+        tiles = batch * -(-height // tile) * -(-width // tile)
+        products = inputs * outputs * (max(tiles, _FETCH) + preparing)
+        return (tile + 2) ** 2 * (products + tiles * (inputs + outputs) * _TRANSFORM)
+
+    return min((None, *_POINTS), key=cost)
+
+
+def convolve(
+    emitter: Emitter, tile: int, window: Window, data: Tensor, weights: Tensor, bias: Tensor | None, shape: Shape
+) -> Tensor:
+    matrices, points = _matrices(tile), tile + 2
+    batch, outputs, inputs = shape[0], shape[1], weights.shape[1]
+    down, across = (dims.ceil_divide(length, tile) for length in shape[2:])
+
+    def by_tile(image: Tensor, size: int) -> Tensor:
+        """The axes: row and column within a tile, batch, row and column of the tile, channel."""
+        _, channels, (_, row), (_, column) = image.axes
+        tiles = (batch, image.strides[0]), (down, row * tile), (across, column * tile)
+        return image.with_axes([(size, row), (size, column), *tiles, channels])
+
+    def at_points(channels: dims.Dim) -> Tensor:
+        return Tensor.fresh(FLOAT32, (points, points, batch, down, across, channels), (2, 3, 4, 0, 1, 5))
+
+    extent = (data.shape[0], inputs, down * tile + 2, across * tile + 2)
+    padded = emitter.arranged(emitter.padded(data, (0, 0, *window.before), extent, 0, _CHANNELS_LAST), _CHANNELS_LAST)
+    evaluated, products = at_points(inputs), at_points(outputs)
+    _store(emitter, evaluated, _transformed(matrices.data, by_tile(padded, points)))
+    emitter.write_product(products, Product(evaluated, _evaluated_weights(emitter, matrices.weights, weights), 2, 3))
+
+    values = _transformed(matrices.output, products)
+    # An infinity would become NaN all over its tile. Between them the corners see every point, and report it.
+    for row, column in itertools.product((0, -1), repeat=2):
+        values[row][column] = Scalar("finite", FLOAT32, (values[row][column],))
+    if bias is not None:
+        shift = load(broadcast(bias, products.shape[2:]))
+        values = [[value + shift for value in row] for row in values]
+    result = Tensor.fresh(FLOAT32, (batch, outputs, down * tile, across * tile), _CHANNELS_LAST)
+    _store(emitter, by_tile(result, tile), values)
+    return result.sliced(2, 0, shape[2]).sliced(3, 0, shape[3])
+
+
+def _evaluated_weights(emitter: Emitter, matrix: Array, weights: Tensor) -> Tensor:
+    """The axes: two for the point, input channel, output channel."""
+    taps = weights.permuted((2, 3, 1, 0))
+    if (known := weights.array) is not None:
+        evaluated = np.kron(matrix, matrix).astype(FLOAT32) @ known.reshape(-1, 9).T
+        return Tensor.of_array(evaluated.reshape(len(matrix), len(matrix), *known.shape[:2]).swapaxes(2, 3))
+    result = Tensor.fresh(FLOAT32, (len(matrix), len(matrix), *taps.shape[2:]), (3, 0, 1, 2))
+    _store(emitter, result, _transformed(matrix, taps))
+    return result
+
+
+@cache
+def _matrices(tile: int) -> _Matrices:
+    points = np.array(_POINTS[tile], float)
+    others = [np.delete(points, index) for index in range(len(points))]
+    data = [np.append(np.poly(roots)[::-1], 0) for roots in others] + [np.poly(points)[::-1]]
+    scales = np.array([[np.prod(point - rest)] for point, rest in zip(points, others, strict=True)])
+    weights = np.vstack([np.vander(points, 3, increasing=True) / scales, np.eye(3)[-1]])
+    output = np.vstack([np.vander(points, tile, increasing=True), np.eye(tile)[-1]]).T
+    return _Matrices(np.array(data), weights, output)
+
+
+def _transformed(matrix: Array, square: Tensor) -> list[list[Scalar]]:
+    """matrix @ square @ matrix.T, over the first two axes of `square`."""
+    size = matrix.shape[1]
+    columns = [_apply(matrix, [load(_entry(square, row, column)) for row in range(size)]) for column in range(size)]
+    return [_apply(matrix, row) for row in zip(*columns, strict=True)]
+
+
+def _apply(matrix: Array, vector: Sequence[Scalar]) -> list[Scalar]:
+    """The points come in opposite pairs. Written as sums and differences, each pair shares most of its work."""
+    if matrix.shape[0] < matrix.shape[1]:
+        results = []
+        for row in matrix.tolist():
+            pairs = range(1, len(row) - 1, 2)
+            terms = [
+                (row[i], vector[i] + vector[i + 1] if row[i] == row[i + 1] else vector[i] - vector[i + 1])
+                for i in pairs
+            ]
+            results.append(_combination([(row[0], vector[0]), *terms, (row[-1], vector[-1])]))
+        return results
+    rows = [list(zip(row, vector, strict=True)) for row in matrix.tolist()]
+    results = [_combination(rows[0])]
+    for positive, negative in zip(rows[1:-1:2], rows[2:-1:2], strict=True):
+        same, opposite = (
+            _combination([a for a, b in zip(positive, negative, strict=True) if a[0] * b[0] * sign > 0])
+            for sign in (1, -1)
+        )
+        results += [same + opposite, same - opposite]
+    return [*results, _combination(rows[-1])]
+
+
+def _combination(terms: Sequence[tuple[float, Scalar]]) -> Scalar:
+    first, *rest = (value if factor == 1 else value * factor for factor, value in terms if factor != 0)
+    return sum(rest, start=first)
+
+
+def _entry(square: Tensor, row: int, column: int) -> Tensor:
+    return square.with_axes(square.axes[2:], row * square.strides[0] + column * square.strides[1])
+
+
+def _store(emitter: Emitter, square: Tensor, values: Sequence[Sequence[Scalar]]) -> None:
+    stores = [Store(_entry(square, i, j), value) for i, row in enumerate(values) for j, value in enumerate(row)]
+    emitter.loops.append(Loop(square.shape[2:], stores))
