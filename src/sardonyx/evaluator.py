@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import difflib
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx
 
 from sardonyx.autodiff.gradient_nodes import expand_gradient_nodes
 from sardonyx.devices import open_device
-from sardonyx.devices.protocol import Executable
+from sardonyx.devices.protocol import Executable, StepReport
+from sardonyx.devices.tracing import Tracer
 from sardonyx.errors import InputError
 from sardonyx.graph.feeds import conform
 from sardonyx.graph.load import Source, check_closed, load
@@ -33,7 +36,7 @@ class Evaluator:
         opsets: opset versions by domain, for a graph or a node, which has none of its own.
         functions: `FunctionProto`s that the model may call, besides its own.
         new_ops: subclasses of `Operator`. They take the place of built-ins of the same name.
-        verbose: 1 prints each node as it runs; 2 also prints its results.
+        verbose: 1 runs the nodes one by one and prints each; 2 also prints their results.
     """
 
     def __init__(
@@ -86,6 +89,17 @@ class Evaluator:
         request = self._request(None, feeds, None, False)
         return request.executable.explain(request.inputs(feeds))
 
+    def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> list[StepReport]:
+        """The steps of the plan, each with its median time over `runs` runs after a first one."""
+        if runs < 1:
+            raise InputError(f"runs must be at least 1, not {runs}")
+        request = self._request(None, feeds, None, False)
+        _, *timed = (request.executable.profile(request.inputs(feeds)) for _ in range(runs + 1))
+        return [
+            replace(same[0], seconds=statistics.median(step.seconds for step in same))
+            for same in zip(*timed, strict=False)
+        ]
+
     def _request(
         self,
         output_names: Sequence[str] | None,
@@ -114,18 +128,27 @@ class Evaluator:
             for name in part.captures:
                 if not isinstance(graph.types.get(name), OptionalType):
                     raise InputError(f"input {name!r} ({graph.types.get(name, UNKNOWN)}) is missing")
-            types = [(name, graph.types.get(name, UNKNOWN)) for name in (*part.inputs, *part.captures)]
-            request = self._requests[key] = _Request(self._device.compile(part), types, outputs)
+            types = {name: graph.types.get(name, UNKNOWN) for name in (*part.inputs, *part.captures)}
+            executable = Tracer(self._device, part, self._verbose) if self._verbose else self._device.compile(part)
+            request = self._requests[key] = _Request(executable, types, outputs)
         return request
 
 
-@dataclass(frozen=True)
 class _Request:
     """The part of the model that one choice of fed and wanted names needs."""
 
-    executable: Executable
-    declared: Sequence[tuple[str, ValueType]]
-    outputs: Sequence[str]
+    def __init__(self, executable: Executable, declared: Mapping[str, ValueType], outputs: Sequence[str]) -> None:
+        self.executable, self.outputs, self._declared = executable, outputs, declared
+        #: The dtype and shape that each input last had. Another array like it needs no second look.
+        self._accepted: dict[str, Any] = dict.fromkeys(declared)
 
     def inputs(self, feeds: Mapping[str, Any]) -> list[Any]:
-        return [conform(name, feeds.get(name), declared) for name, declared in self.declared]
+        values = []
+        for name, accepted in self._accepted.items():
+            value = feeds.get(name)
+            if type(value) is not np.ndarray or (value.dtype, value.shape) != accepted or not value.flags.carray:
+                value = conform(name, value, self._declared[name])
+                if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+                    self._accepted[name] = value.dtype, value.shape
+            values.append(value)
+        return values

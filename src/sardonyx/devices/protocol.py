@@ -3,9 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from sardonyx.graph.ir import Graph
+from sardonyx.graph.ir import Graph, Node
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """One step of a run."""
+
+    device: str
+    description: str
+    nodes: Sequence[Node]
+    #: Arithmetic operations, or 0 if they are not counted.
+    operations: int
+    #: The size of all that the step reads or writes.
+    bytes: int
+    arena_bytes: int
+    seconds: float
 
 
 class Executable(Protocol):
@@ -16,6 +32,9 @@ class Executable(Protocol):
 
     def explain(self, inputs: Sequence[Any]) -> str:
         """How `run` would go about it."""
+
+    def profile(self, inputs: Sequence[Any]) -> list[StepReport]:
+        """Run once, step by step. Inputs that the graph updates are left as they are."""
 
 
 class Device(Protocol):

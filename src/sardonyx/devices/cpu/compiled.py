@@ -13,9 +13,10 @@ from sardonyx.devices.cpu.execution import Execution, Fault, Variant, Watcher
 from sardonyx.devices.cpu.plan.fusion import fuse
 from sardonyx.devices.cpu.plan.planner import Plan, Planner
 from sardonyx.devices.cpu.plan.updates import update_in_place
-from sardonyx.devices.cpu.report import StepReport, explanation, watch_steps
+from sardonyx.devices.cpu.report import explanation, watch_steps
 from sardonyx.devices.cpu.runtime.program import Program
 from sardonyx.devices.cpu.signature import Signature, generalize, key_of, with_equalities
+from sardonyx.devices.protocol import StepReport
 from sardonyx.graph.dims import Example
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.types import UNKNOWN, ValueType
@@ -64,7 +65,6 @@ class CompiledGraph:
         return explanation(self.device, self.profile(inputs))
 
     def profile(self, inputs: Sequence[Any]) -> list[StepReport]:
-        """Run once, step by step. Inputs that the graph updates are left as they are."""
         updated = set(self.updates.values())
         inputs = [value.copy() if name in updated else value for name, value in zip(self.names, inputs, strict=True)]
         reports: list[StepReport] = []
@@ -124,5 +124,5 @@ class CompiledGraph:
             {name: arrays[tensor.buffer] for name, tensor in plan.outputs.items()},
             list(plan.inputs),
             plan.constants,
-            plan.rest and CompiledGraph(device, plan.rest, {}, self._stage + 1),
+            CompiledGraph(device, plan.rest, {}, self._stage + 1) if plan.rest else None,
         )

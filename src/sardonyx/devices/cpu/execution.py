@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sardonyx.devices.cpu.codegen.runner import ARENA_ALIGNMENT
 from sardonyx.devices.cpu.plan.steps import Fallback
 from sardonyx.devices.cpu.plan.tensors import Tensor
 from sardonyx.devices.cpu.runtime import arena
@@ -53,7 +54,7 @@ class Execution:
         self._device, self._variant, self._names = compiled.device, variant, compiled.names
         self._outputs = compiled.graph.outputs
         self._binding = variant.program.bind(sizes)
-        self._arena_size = self._binding.arena_bytes + arena.ARENA_ALIGNMENT
+        self._arena_size = self._binding.arena_bytes
         self._fresh = [(self._binding.shape_of(tensor), tensor.dtype) for tensor in variant.fresh]
         self._native = native_runner()
         self._late_updates = [
@@ -77,7 +78,7 @@ class Execution:
         idle = self._device.idle_arenas
         try:
             memory = idle.pop()
-            if len(memory) < self._arena_size:
+            if len(memory) < self._arena_size + ARENA_ALIGNMENT:
                 del memory
                 memory = arena.allocate(self._arena_size)
         except IndexError:

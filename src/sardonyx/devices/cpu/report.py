@@ -5,29 +5,16 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sardonyx.devices.cpu.execution import Watcher
 from sardonyx.devices.cpu.plan.steps import Fallback
 from sardonyx.devices.cpu.runtime.program import Binding
 from sardonyx.devices.cpu.schedule.calls import Call
-from sardonyx.graph.ir import Node
+from sardonyx.devices.protocol import StepReport
 
 if TYPE_CHECKING:
     from sardonyx.devices.cpu.device import CpuDevice
-
-
-@dataclass(frozen=True)
-class StepReport:
-    device: str
-    description: str
-    nodes: Sequence[Node]
-    operations: int
-    #: The size of all buffers that the step reads or writes.
-    bytes: int
-    arena_bytes: int
-    seconds: float
 
 
 def watch_steps(reports: list[StepReport]) -> Watcher:

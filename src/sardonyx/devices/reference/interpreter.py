@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from sardonyx.devices.protocol import StepReport
 from sardonyx.devices.reference.nodes import NodeRunner
 from sardonyx.graph.ir import Graph, Node
 from sardonyx.ops.registry import Registry
@@ -60,6 +62,17 @@ class Interpreter:
             np.copyto(given[target], results[output])
             results[output] = given[target]
         return [results[name] for name in graph.outputs]
+
+    def profile(self, inputs: Sequence[Any]) -> list[StepReport]:
+        graph, reports = self._graph, []
+        values = {**graph.initializers, **dict(zip((*graph.inputs, *graph.captures), inputs, strict=True))}
+        for operator in self._operators:
+            node, start = operator.node, time.perf_counter()
+            values.update(self._device.runner.run(operator, values))
+            seconds = time.perf_counter() - start
+            touched = sum(getattr(values[name], "nbytes", 0) for name in (*node.reads, *node.outputs) if name)
+            reports.append(StepReport("reference", node.op_type, [node], 0, touched, 0, seconds))
+        return reports
 
     def explain(self, inputs: Sequence[Any]) -> str:
         steps = (f"{index:4}  reference  {node}" for index, node in enumerate(self._graph.nodes))

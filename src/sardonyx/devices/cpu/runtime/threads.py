@@ -51,8 +51,10 @@ class _Workers:
         self._lock = threading.Lock()
         self.threads = 1
         self._words[:] = 0
-        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-        self._words[Pool.YIELD] = _address(give_way)
+        if sys.platform == "win32":
+            self._words[Pool.YIELD] = _address(ctypes.windll.kernel32.SwitchToThread)
+        else:
+            self._words[Pool.YIELD] = _address(ctypes.CDLL(None).sched_yield)
         self._words[Pool.ACQUIRE] = _address(ctypes.pythonapi.PyThread_acquire_lock)
         self._words[Pool.RELEASE] = _address(ctypes.pythonapi.PyThread_release_lock)
 
