@@ -72,6 +72,12 @@ def test_only_real_weights_are_chosen():
     }
 
 
+def test_rotary_frequencies_are_no_weight():
+    nodes = "a = MatMul(p, frequencies) t = Concat<axis = 1>(a, a) s = Sin(t) c = Cos(t) r = Add(s, c) y = MatMul(r, w)"
+    model = text_model(f"(float[n, 1] p) => (float[n, 3] y) {{ {nodes} }}", frequencies=(1, 2), w=(4, 3))
+    assert sx.Trainer(model).trainable == ["w"]
+
+
 def test_frozen_layers_cost_no_backward_work():
     plans = [sx.Trainer(perceptron(), trainable=each, device="reference").explain(X, LABELS) for each in ("*", "*2")]
     products = [plan.count("Gemm node") + plan.count("MatMul node") for plan in plans]

@@ -104,7 +104,8 @@ def train(
         if data is None:
             raise InputError("give the DATA to train on, or --list")
         save = save or Path(f"{model.stem}.trained.onnx")
-        curve, checkpoint = curve or save.with_suffix(".loss.svg"), checkpoint or save.with_suffix(".safetensors")
+        curve = curve or save.with_suffix(".loss.svg")
+        checkpoint = checkpoint or save.with_suffix(".checkpoint.safetensors")
         if curve.suffix.lower() != ".svg":
             raise InputError(f"the loss curve is an SVG picture, so its name must end in .svg, unlike {str(curve)!r}")
         check_writable(save)

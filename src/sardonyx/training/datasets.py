@@ -26,6 +26,8 @@ class Batching:
 
 
 def dataset(learner: Learner, data: Any, target: Any, batching: Batching) -> Arrays | Stream:
+    if target is None and isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], tuple):
+        data, target = data
     if target is not None or isinstance(data, Mapping) or hasattr(data, "__array__"):
         return Arrays(learner, learner.reader.named(data), target, batching)
     if not (callable(data) or isinstance(data, Iterable)) or isinstance(data, str | bytes):

@@ -188,11 +188,9 @@ class Trainer:
         learner = self._learner
         training = dataset(learner, data, target, Batching(batch_size, shuffle, seed, drop_last))
         if validation is not None:
-            is_pair = isinstance(validation, tuple) and len(validation) == 2 and not isinstance(validation[0], tuple)
-            feeds, expected = validation if is_pair else (validation, None)
             is_fixed = any(map(fixed_size, learner.network.inputs.values()))
             batching = Batching(batch_size, shuffle=False, drop_last=drop_last and is_fixed)
-            validation = dataset(learner, feeds, expected, batching)
+            validation = dataset(learner, validation, None, batching)
 
         def save() -> None:
             if checkpoint is not None:

@@ -44,6 +44,7 @@ _SETTINGS: Mapping[str, Iterable[int]] = {
     "BatchNormalization": (3, 4),
     "Range": _ANY,
 }
+_REARRANGING = ("Cast", "Concat", "Identity", "Reshape", "Transpose", "Unsqueeze")
 
 
 def stored_tensors(graph: Graph) -> dict[str, Array]:
@@ -104,6 +105,8 @@ class _Uses:
         uses = list(self._follow(name))
         if any(position in _SETTINGS.get(node.op_type, ()) for node, position in uses):
             return False
+        if any({"Sin", "Cos"} <= self._consumers(node) for node, _ in uses):
+            return False  # The frequencies of a position encoding.
         for node, position in uses:
             if position in _PARAMETERS.get(node.op_type, ()):
                 return True
@@ -127,6 +130,17 @@ class _Uses:
                     if self._is_float(output) or node.op_type == "QuantizeLinear":
                         seen.add(output)
                         waiting.append(output)
+
+    def _consumers(self, node: Node) -> set[str]:
+        """The operators that compute with the node's result, however it is rearranged first."""
+        found, waiting, seen = set(), [node], {node}
+        while waiting:
+            for reader, _ in self._readers[waiting.pop().outputs[0]]:
+                found.add(reader.op_type)
+                if reader.op_type in _REARRANGING and reader not in seen:
+                    seen.add(reader)
+                    waiting.append(reader)
+        return found
 
     def _is_float(self, name: str) -> bool:
         return is_continuous(self._types.get(name, UNKNOWN))
