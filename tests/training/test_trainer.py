@@ -78,6 +78,17 @@ def test_rotary_frequencies_are_no_weight():
     assert sx.Trainer(model).trainable == ["w"]
 
 
+def test_position_tables_and_group_normalization_fillers_are_no_weights():
+    nodes = "e = Gather(words, i) a = Mul(e, table) r = Reshape(a, shape) y = InstanceNormalization(r, ones, zeros)"
+    model = text_model(
+        f"(int64[n, 3] i) => (float[n, 2, 3] y) {{ {nodes} }}",
+        words=np.float32([[0, 0], [0.3, 0.1]]),
+        table=np.sin(np.outer(range(3), [1, 0.01]), dtype=np.float32),
+        **{"shape": np.array([-1, 2, 3]), "ones": np.ones(2, np.float32), "zeros": np.zeros(2, np.float32)},
+    )
+    assert sx.Trainer(model).trainable == ["words"]
+
+
 def test_frozen_layers_cost_no_backward_work():
     plans = [sx.Trainer(perceptron(), trainable=each, device="reference").explain(X, LABELS) for each in ("*", "*2")]
     products = [plan.count("Gemm node") + plan.count("MatMul node") for plan in plans]

@@ -108,10 +108,10 @@ class _Uses:
         if any({"Sin", "Cos"} <= self._consumers(node) for node, _ in uses):
             return False  # The frequencies of a position encoding.
         for node, position in uses:
-            if position in _PARAMETERS.get(node.op_type, ()):
+            if position in _PARAMETERS.get(node.op_type, ()) and not self._is_filler(array, node, position):
                 return True
             if position in _AMBIGUOUS.get(node.op_type, ()) and not self._fixed.issuperset(node.outputs):
-                if array.size > 1 and not _is_mask(array):
+                if array.size > 1 and not _is_mask(array) and not _is_sinusoidal(array):
                     return True
                 if array.ndim and node.op_type == "Add" and self._has_one_unit(node.inputs[1 - position]):
                     return True
@@ -142,6 +142,12 @@ class _Uses:
                     waiting.append(reader)
         return found
 
+    def _is_filler(self, array: Array, node: Node, position: int) -> bool:
+        """Exporters write group normalization as a reshape and an InstanceNormalization with ones and zeros."""
+        producer = self._producers.get(node.inputs[0])
+        is_grouped = node.op_type == "InstanceNormalization" and producer is not None and producer.op_type == "Reshape"
+        return is_grouped and bool(np.all(array == (1 if position == 1 else 0)))
+
     def _is_float(self, name: str) -> bool:
         return is_continuous(self._types.get(name, UNKNOWN))
 
@@ -152,6 +158,14 @@ class _Uses:
             return False
         shape = getattr(self._types.get(name), "shape", None)
         return shape is None or len(shape) < 2 or shape[1 if "Conv" in producer.op_type else -1] == 1
+
+
+def _is_sinusoidal(array: Array) -> bool:
+    """Whether the rows are the sines or cosines of positions 0, 1, ... at frequencies that begin with 1."""
+    rows = array.reshape(-1, array.shape[-1])[:2].astype(np.float64)
+    if len(rows) < 2 or not np.isin(rows[0], (0, 1)).all():
+        return False
+    return bool(abs(rows[1, 0] - (np.cos(1) if rows[0, 0] else np.sin(1))) < 2e-3)
 
 
 def _is_mask(array: Array) -> bool:
