@@ -1,0 +1,1 @@
+"""Races Sardonyx against its peers. `python -m benchmarks --help` lists the commands."""

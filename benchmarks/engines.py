@@ -1,0 +1,56 @@
+"""The inference engines behind one call shape: `ENGINES[name](threads)(model)(feeds)` gives a list of arrays.
+
+The first call imports the engine, so that a timing can leave imports aside.
+"""
+
+import sys
+from functools import partial
+
+OURS = "Sardonyx"
+JUDGE = "ONNX Runtime"
+
+
+def _sardonyx(threads, device="cpu"):
+    import sardonyx.devices.cpu.device
+    from sardonyx.ops.registry import built_ins
+
+    built_ins()  # The operators' modules are imported on first use.
+    return lambda model: partial(sardonyx.Evaluator(model, device, threads).run, None)
+
+
+def _onnxruntime(threads):
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 3
+    return lambda model: partial(onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run, None)
+
+
+def _openvino(threads):
+    # OpenVINO imports its model converter if it can, and that import sends telemetry.
+    sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+
+    def load(model):
+        request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+        return lambda feeds: list(request.infer(feeds, share_inputs=True).values())
+
+    return load
+
+
+def _onnx_reference(threads):
+    from onnx.reference import ReferenceEvaluator
+
+    return lambda model: partial(ReferenceEvaluator(model).run, None)
+
+
+ENGINES = {
+    OURS: _sardonyx,
+    JUDGE: _onnxruntime,
+    "OpenVINO": _openvino,
+    "Sardonyx reference": partial(_sardonyx, device="reference"),
+    "onnx.reference": _onnx_reference,
+}

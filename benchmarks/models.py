@@ -1,0 +1,65 @@
+"""The ONNX files: downloaded, or exported by PyTorch on first use and kept in the user's cache folder."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+
+@dataclass(frozen=True)
+class Export:
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    #: False picks the older TorchScript exporter, which spells the same layers differently.
+    dynamo: bool = True
+
+
+EXPORTS = {
+    "mlp": Export((1, 64)),
+    "resnet50": Export((1, 3, 224, 224)),
+    "gpt2": Export((1, 64), "int64"),
+    "mlp-32": Export((32, 64)),
+    "resnet18": Export((8, 3, 224, 224)),
+    "dinov2": Export((1, 3, 224, 224)),
+    "mobilenet": Export((1, 3, 224, 224), dynamo=False),
+    "whisper": Export((1, 80, 3000), dynamo=False),
+    "unet": Export((1, 3, 128, 128)),
+    "lstm": Export((1, 100, 128), dynamo=False),
+}
+DOWNLOADS = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-quantized": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+}
+
+
+def path_of(name):
+    if name in DOWNLOADS:
+        import huggingface_hub
+
+        cached = huggingface_hub.try_to_load_from_cache(*DOWNLOADS[name])
+        return cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(*DOWNLOADS[name])
+    path = Path(platformdirs.user_cache_dir("sardonyx", ensure_exists=True), "benchmarks", f"{name}.onnx")
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        _export(name, partial := path.with_suffix(f".{os.getpid()}.partial.onnx"))
+        partial.replace(path)
+    return str(path)
+
+
+def _export(name, path):
+    import torch
+
+    from benchmarks import networks
+
+    print(f"exporting {name}", flush=True)
+    export = EXPORTS[name]
+    example = torch.zeros(export.shape, dtype=getattr(torch, export.dtype))
+    # Unoptimized, ResNet-18 keeps its normalizations, so that both trainers learn the same weights.
+    options = {"external_data": False, "optimize": name != "resnet18"} if export.dynamo else {"opset_version": 17}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            networks.build(name), (example,), path, input_names=["x"], dynamo=export.dynamo, verbose=False, **options
+        )

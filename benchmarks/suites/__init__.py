@@ -1,0 +1,40 @@
+"""The suites by name. Each maps its workloads' names to functions from the settings to rows."""
+
+from functools import partial
+
+from benchmarks import workloads
+from benchmarks.engines import JUDGE, OURS
+from benchmarks.suites import first_use, inference, memory, optimizers, training
+
+
+def _races(chosen, engines=(OURS, JUDGE, "OpenVINO"), **options):
+    return {name: partial(inference.measure, workload, engines, **options) for name, workload in chosen.items()}
+
+
+SUITES = {
+    "core": ("Core models", _races(workloads.CORE)),
+    "others": ("Other models", _races(workloads.OTHERS)),
+    "quantized": ("A quantized model", _races(workloads.QUANTIZED, (OURS, JUDGE), share_of_peak=False)),
+    "new-shapes": ("Shapes seen for the first time", {"minilm-40-shapes": first_use.new_shapes}),
+    "start-up": (
+        "From file to first result, imports aside",
+        {f"minilm-{state}-cache": partial(first_use.start_up, state) for state in ("warm", "empty")},
+    ),
+    "training": ("One training step", {name: partial(training.measure, name) for name in training.TASKS}),
+    "optimizers": (
+        "One update of 16M parameters",
+        {name: partial(optimizers.measure, name) for name in optimizers.UPDATES},
+    ),
+    "memory": (
+        "Peak resident memory, above that after imports",
+        {"minilm-inference": memory.inference, "minilm-training": memory.training}
+        | {f"attention-{b}x{n}": partial(memory.attention, b, n) for n in (128, 1280) for b in (1, 10)},
+    ),
+    "reference": (
+        "The reference device",
+        _races(
+            {name: workloads.CORE[name] for name in ("minilm-1x128", "resnet50")},
+            ("Sardonyx reference", "onnx.reference"),
+        ),
+    ),
+}
