@@ -8,6 +8,7 @@ from functools import partial
 
 OURS = "Sardonyx"
 JUDGE = "ONNX Runtime"
+LITERAL_JUDGE = "ONNX Runtime, node by node"
 
 
 def _sardonyx(threads, device="cpu"):
@@ -18,12 +19,15 @@ def _sardonyx(threads, device="cpu"):
     return lambda model: partial(sardonyx.Evaluator(model, device, threads).run, None)
 
 
-def _onnxruntime(threads):
+def _onnxruntime(threads, literal=False):
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = threads, 1, 3
+    if literal:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.x64quantprecision", "1")
     return lambda model: partial(onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run, None)
 
 
@@ -50,6 +54,7 @@ def _onnx_reference(threads):
 ENGINES = {
     OURS: _sardonyx,
     JUDGE: _onnxruntime,
+    LITERAL_JUDGE: partial(_onnxruntime, literal=True),
     "OpenVINO": _openvino,
     "Sardonyx reference": partial(_sardonyx, device="reference"),
     "onnx.reference": _onnx_reference,

@@ -1,6 +1,7 @@
 """One model on one input, again and again."""
 
-from functools import partial
+import math
+from functools import cache, partial
 
 from benchmarks import machine, models, operations
 from benchmarks.engines import ENGINES, JUDGE
@@ -10,21 +11,21 @@ from benchmarks.results import Row
 
 def measure(workload, engines, name, settings, share_of_peak=True):
     path, feeds = models.path_of(workload.model), workload.feeds()
-    row = race_model(name, path, feeds, engines, settings, workload.tolerance)
+    row = race_model(name, path, feeds, engines, settings, workload.tolerance, workload.judge)
     if share_of_peak and not row.failed and (count := operations.count(path, feeds)):
         share = count / row.figures[engines[0]] / machine.peak_flops(settings.threads)
         row.notes["share of peak"] = f"{share:.0%}"
     return [row]
 
 
-def race_model(name, model, feeds, engines, settings, tolerance):
-    judge = ENGINES[JUDGE](settings.threads)(model)
-    expected = judge(feeds)
+def race_model(name, model, feeds, engines, settings, tolerance, judge=JUDGE):
+    loaded = cache(lambda engine: ENGINES[engine](settings.threads)(model))
+    expected = loaded(judge)(feeds)
     row, runners = Row(name, dict.fromkeys(engines)), {}
     for engine in engines:
         try:
-            run = partial(judge if engine == JUDGE else ENGINES[engine](settings.threads)(model), feeds)
-            error = check(run(), expected, tolerance)
+            run = partial(loaded(engine), feeds)
+            error = check(run(), expected, math.inf if engine == JUDGE else tolerance)
         except Exception as failure:  # Whatever stops one engine, the others still race.
             print(f"{engine} on {name}: {failure!r}")
             row.figures[engine] = type(failure).__name__
@@ -32,5 +33,7 @@ def race_model(name, model, feeds, engines, settings, tolerance):
         runners[engine] = run
         if engine == engines[0]:
             row.notes["error"] = f"{error:.0e}"
+        elif engine == JUDGE != judge:
+            row.notes[f"{JUDGE}'s error"] = f"{error:.0e}"
     row.figures |= race(runners, settings)
     return row
