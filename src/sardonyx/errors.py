@@ -25,5 +25,13 @@ class RunError(Error, RuntimeError):
     """A node failed on the values that it was given."""
 
 
+class LimitError(RunError):
+    """The model or the run needs more than `Limits` allow, or than the machine has."""
+
+
+class TimeLimitError(RunError):
+    """The run was stopped because its `timeout` had passed."""
+
+
 class GradientError(Error, ValueError):
     """A gradient was asked for where none exists."""

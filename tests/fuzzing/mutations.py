@@ -12,7 +12,24 @@ from onnx import AttributeProto, numpy_helper
 from tests.operators.sample import all_samples
 from tests.support.node_cases import node_cases
 
-INTEGERS = (*range(-4, 9), 0, 0, 1, -1, 17, 64, 255, 1000, 2**31 - 1, 2**31, -(2**31), 2**40, 2**62, 2**63 - 1, -(2**63))
+INTEGERS = (
+    *range(-4, 9),
+    0,
+    0,
+    1,
+    -1,
+    17,
+    64,
+    255,
+    1000,
+    2**31 - 1,
+    2**31,
+    -(2**31),
+    2**40,
+    2**62,
+    2**63 - 1,
+    -(2**63),
+)
 FLOATS = (0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 3.7, -100.0, 1e-30, 1e30, np.inf, -np.inf, np.nan)
 _LARGEST_ORIGINAL = 30_000
 

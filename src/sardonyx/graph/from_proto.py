@@ -10,6 +10,7 @@ from onnx import AttributeProto
 
 from sardonyx.errors import ModelError
 from sardonyx.graph import dims, dtypes
+from sardonyx.graph.dtypes import Array
 from sardonyx.graph.ir import Function, Graph, Link, Node
 from sardonyx.graph.order import sort_nodes
 from sardonyx.graph.tensors import TensorReader
@@ -53,10 +54,15 @@ class ProtoReader:
         self.opsets = opsets
         self.tensors = tensors or TensorReader()
 
-    def graph(self, proto: onnx.GraphProto) -> Graph:
-        initializers = {tensor.name: self.tensors.dense(tensor) for tensor in proto.initializer}
+    def graph(self, proto: onnx.GraphProto, weights: Mapping[int, Array] | None = None) -> Graph:
+        """`weights` are the bytes of initializers that were read apart from `proto`, by position."""
+        initializers = {
+            tensor.name: self.tensors.dense(tensor, (weights or {}).get(position))
+            for position, tensor in enumerate(proto.initializer)
+        }
         initializers |= {tensor.values.name: self.tensors.sparse(tensor) for tensor in proto.sparse_initializer}
         declared = (*proto.value_info, *proto.output, *proto.input)
+        _check_text(proto.name, *initializers, *(value.name for value in declared))
         return Graph(
             sort_nodes([self.node(node) for node in proto.node]),
             tuple(value.name for value in proto.input),
@@ -68,6 +74,7 @@ class ProtoReader:
 
     def function(self, proto: onnx.FunctionProto) -> Function:
         reader = ProtoReader({**self.opsets, **read_opsets(proto.opset_import)}, self.tensors)
+        _check_text(proto.name, proto.overload, *proto.input, *proto.output)
         nodes = sort_nodes([reader.node(node) for node in proto.node])
         body = Graph(nodes, tuple(proto.input), tuple(proto.output), name=proto.name)
         defaults = {attribute.name: reader.attribute(attribute) for attribute in proto.attribute_proto}
@@ -79,6 +86,7 @@ class ProtoReader:
         # Converters often leave out the import of a custom domain, whose version nothing depends on.
         version = self.opsets.get(domain, 1)
         inputs, outputs = tuple(proto.input), tuple(proto.output)
+        _check_text(proto.op_type, proto.name, proto.overload, *inputs, *outputs, *attributes)
         node = Node(proto.op_type, inputs, outputs, attributes, domain, version, proto.name, proto.overload)
         if not domain and domain not in self.opsets:
             raise ModelError(f"{node} is in the default domain, for which the model imports no opset")
@@ -119,7 +127,15 @@ class ProtoReader:
         raise ModelError(f"attribute {proto.name!r} has no type")
 
 
+def _check_text(*names: str | bytes) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise ModelError(f"the name {name!r:.80} is not valid UTF-8: the model is damaged")
+
+
 def _domain(name: str) -> str:
+    _check_text(name)
     return "" if name == "ai.onnx" else name
 
 
@@ -130,4 +146,5 @@ def _text(data: bytes) -> str:
 def _dim(proto: onnx.TensorShapeProto.Dimension, origin: str) -> dims.Dim:
     if proto.HasField("dim_value") and proto.dim_value >= 0:
         return int(proto.dim_value)
+    _check_text(proto.dim_param)
     return dims.unknown(origin) if proto.dim_param in ("", "?") else dims.symbol(proto.dim_param)

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TypeAlias
 
 import onnx
-import onnx.parser
-from google.protobuf.message import DecodeError
 
 from sardonyx.errors import InputError, ModelError
+from sardonyx.graph.dtypes import Array
 from sardonyx.graph.from_proto import ProtoReader, read_opsets
 from sardonyx.graph.ir import Graph, Model
 from sardonyx.graph.opsets import NEWEST, check_opsets
+from sardonyx.graph.parsing import parse_bytes, parse_file
 from sardonyx.graph.tensors import TensorReader
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -27,6 +27,9 @@ def load(
 ) -> Model:
     """The model in `source`. A graph or a node has no opsets of its own: it gets `opsets`, or the newest."""
     tensors = TensorReader(folder_of(source))
+    weights: Mapping[int, Array] = {}
+    if isinstance(source, str | os.PathLike):
+        source, weights = parse_file(source, split=True)
     if not isinstance(source, onnx.GraphProto | onnx.FunctionProto | onnx.NodeProto):
         source = read_proto(source)
         functions = (*source.functions, *functions)
@@ -40,7 +43,7 @@ def load(
     elif isinstance(source, onnx.FunctionProto):
         graph = reader.function(source).body
     else:
-        graph = reader.graph(source.graph if isinstance(source, onnx.ModelProto) else source)
+        graph = reader.graph(source.graph if isinstance(source, onnx.ModelProto) else source, weights)
     return Model(graph, reader.opsets, [reader.function(function) for function in functions])
 
 
@@ -70,23 +73,7 @@ def read_proto(source: ModelSource) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         return source
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(bytes(source), "the given bytes")
+        return parse_bytes(bytes(source), "the given data")
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
-    try:
-        data = Path(source).read_bytes()
-    except OSError as error:
-        raise ModelError(f"cannot read {os.fspath(source)!r}: {error.strerror}") from error
-    return _parse(data, repr(os.fspath(source)))
-
-
-def _parse(data: bytes, where: str) -> onnx.ModelProto:
-    try:
-        if data[:64].lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"<", b"#"):
-            return onnx.parser.parse_model(data.decode("utf-8-sig"))
-        proto = onnx.ModelProto.FromString(data)
-    except (DecodeError, UnicodeDecodeError, onnx.parser.ParseError) as error:
-        raise ModelError(f"cannot parse {where} as an ONNX model: {error}") from error
-    if not proto.HasField("graph"):
-        raise ModelError(f"there is no graph in {where}")
-    return proto
+    return parse_file(source)[0]

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import mmap
+import os
+import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from sardonyx.errors import ModelError
+from sardonyx.errors import LimitError, ModelError
 from sardonyx.graph import dtypes
 from sardonyx.graph.dtypes import Array
 
@@ -19,15 +22,22 @@ class TensorReader:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
-        self._maps: dict[Path, mmap.mmap | bytes] = {}
+        self._maps: dict[str, mmap.mmap | bytes] = {}
 
-    def dense(self, tensor: onnx.TensorProto) -> Array:
+    def dense(self, tensor: onnx.TensorProto, raw_data: Array | None = None) -> Array:
+        """`raw_data` stands in for the tensor's own field, if that was read apart."""
         if any(dim < 0 for dim in tensor.dims):
             raise ModelError(f"tensor {tensor.name!r} has a negative dimension: {list(tensor.dims)}")
         dtype = dtypes.from_code(tensor.data_type)
+        if math.prod(filter(None, tensor.dims)) * dtype.itemsize > sys.maxsize:
+            raise ModelError(f"the element count of tensor {tensor.name!r} overflows: {list(tensor.dims)}")
         try:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 array = decode(tensor, self._external_bytes(tensor))
+            elif raw_data is not None:
+                array = decode(tensor, raw_data.data)
+                if len(raw_data) > _byte_count(tensor):
+                    raise ValueError(f"it has {len(raw_data):,} bytes, and needs {_byte_count(tensor):,}")
             else:
                 array = onnx.numpy_helper.to_array(tensor)
         except ModelError:
@@ -36,6 +46,8 @@ class TensorReader:
             raise ModelError(
                 f"the data of tensor {tensor.name!r} does not fit {dtype}{list(tensor.dims)}: {error}"
             ) from error
+        if dtype == dtypes.BOOL and array.view(np.uint8).max(initial=0) > 1:  # Kernels count on 0 and 1.
+            array = array.view(np.uint8).astype(bool)
         array.flags.writeable = False
         return array
 
@@ -43,9 +55,12 @@ class TensorReader:
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)
         shape = tuple(tensor.dims)
         try:
-            array = np.full(shape, "" if values.dtype == object else 0, values.dtype)
+            # Zeros take no memory until they are written, so a false shape cannot exhaust it here.
+            array = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
             flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
             array.reshape(-1)[flat] = values
+        except MemoryError as error:
+            raise LimitError(f"sparse tensor {tensor.values.name!r} of shape {list(shape)} is too big") from error
         except (ValueError, IndexError, TypeError) as error:
             raise ModelError(f"sparse tensor {tensor.values.name!r} is malformed: {error}") from error
         array.flags.writeable = False
@@ -57,27 +72,51 @@ class TensorReader:
         where = f"external data {location!r} of tensor {tensor.name!r}"
         if self.folder is None:
             raise ModelError(f"{where} cannot be found from a model in memory: pass the model's path")
-        path = (self.folder / location).resolve()
-        if not path.is_relative_to(self.folder.resolve()):
-            raise ModelError(f"{where} lies outside the model's folder")
-        if not path.is_file():
-            raise ModelError(f"{where} is missing from {self.folder}")
-        if path not in self._maps:
-            with path.open("rb") as file:
-                empty = path.stat().st_size == 0
-                self._maps[path] = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        data = memoryview(self._maps[path])
+        if location not in self._maps:
+            try:
+                self._maps[location] = _map(self.folder, location, where)
+            except OSError as error:
+                raise ModelError(f"cannot read {where}: {error.strerror}") from error
+        data = memoryview(self._maps[location])
         start = int(entries.get("offset", 0))
-        stop = start + int(entries["length"]) if "length" in entries else len(data)
+        stop = start + int(entries["length"]) if "length" in entries else start + _byte_count(tensor)
         if not 0 <= start <= stop <= len(data):
             raise ModelError(f"{where} needs bytes {start} to {stop}, but the file has {len(data)}")
         return data[start:stop]
 
 
+def _map(folder: Path, location: str, where: str) -> mmap.mmap | bytes:
+    folder = Path(os.path.realpath(folder))
+    path = Path(os.path.realpath(folder / location))
+    if not (path.is_relative_to(folder) or _is_cached_blob(folder, location, path)):
+        raise ModelError(f"{where} lies outside the model's folder")
+    if not path.is_file():
+        raise ModelError(f"{where} is missing from {folder}")
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+
+
+def _is_cached_blob(folder: Path, location: str, target: Path) -> bool:
+    """In Hugging Face's cache, every file under `repository/snapshots/` is a link into `repository/blobs/`."""
+    link = folder / location
+    return Path(os.path.realpath(link.parent)).is_relative_to(folder) and any(
+        each.name == "snapshots" and target.parent == each.parent / "blobs" for each in folder.parents
+    )
+
+
+def _byte_count(tensor: onnx.TensorProto) -> int:
+    dtype = dtypes.from_code(tensor.data_type)
+    packed = re.search(r"(?:int|float)([246])(?!\d)", dtype.name)
+    return -(-math.prod(tensor.dims) * (int(packed[1]) if packed else 8 * dtype.itemsize) // 8)
+
+
 def decode(tensor: onnx.TensorProto, data: memoryview) -> Array:
     """The array whose raw bytes are `data`. It shares their memory unless elements are smaller than a byte."""
     dtype = dtypes.from_code(tensor.data_type)
+    if len(data) < _byte_count(tensor):
+        raise ValueError(f"it has {len(data):,} bytes, and needs {_byte_count(tensor):,}")
     if dtype.itemsize == 1 and dtype.kind not in "biu":
         inline = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(data))
         return onnx.numpy_helper.to_array(inline)
-    return np.frombuffer(data, dtype, math.prod(tensor.dims)).reshape(tuple(tensor.dims))
+    array = np.frombuffer(data, dtype, math.prod(tensor.dims)).reshape(tuple(tensor.dims))
+    return array if array.flags.aligned else array.copy()
