@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import sardonyx as sx
+from sardonyx.devices.cpu.target import host_target
 from sardonyx.graph.load import load
 from sardonyx.ops.registry import Registry
 from sardonyx.passes.inference import Inference
@@ -54,6 +55,8 @@ def test_inference(sample, symbolic):
 
 @pytest.mark.parametrize(("target", "symbolic"), [("host", False), ("host", True), ("avx2", False), ("baseline", True)])
 def test_cpu(sample, target, symbolic, monkeypatch):
+    if target == "avx2" and not host_target().has("avx2"):
+        pytest.skip("this processor lacks AVX2")
     monkeypatch.setenv("SARDONYX_CPU_TARGET", target)
     for threshold, outputs in by_threshold(reference(sample)):
         assert_device_checks(["reference", "cpu"], sample.model(symbolic), sample.feeds, outputs, threshold=threshold)

@@ -37,8 +37,11 @@ if hasattr(os, "register_at_fork"):
 
 
 class CompiledGraph:
-    def __init__(self, device: CpuDevice, graph: Graph, updates: Mapping[str, str], stage: int = 0) -> None:
-        self.device, self.graph, self.updates, self._stage = device, graph, updates, stage
+    def __init__(
+        self, device: CpuDevice, graph: Graph, updates: Mapping[str, str], stage: int = 0, *, lends: bool = False
+    ) -> None:
+        """One that `lends` is a part of another's run, and may return its inputs and weights without a copy."""
+        self.device, self.graph, self.updates, self._stage, self.lends = device, graph, updates, stage, lends
         self.names = (*graph.inputs, *graph.captures)
         self._expected = [graph.types.get(name, UNKNOWN) for name in self.names]
         self._variants: list[Variant] = []
@@ -124,5 +127,5 @@ class CompiledGraph:
             {name: arrays[tensor.buffer] for name, tensor in plan.outputs.items()},
             list(plan.inputs),
             plan.constants,
-            CompiledGraph(device, plan.rest, {}, self._stage + 1) if plan.rest else None,
+            CompiledGraph(device, plan.rest, {}, self._stage + 1, lends=True) if plan.rest else None,
         )

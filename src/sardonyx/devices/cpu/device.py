@@ -27,7 +27,7 @@ class CpuDevice:
         self.target = chosen_target()
         # Threads beyond the cores would only take turns, and wait for each other.
         self.threads = min(threads or available_cores(), available_cores())
-        self.runner = NodeRunner(registry, self.compile, check_types=check_types)
+        self.runner = NodeRunner(registry, self._compile_subgraph, check_types=check_types)
         self.reference = ReferenceDevice(registry, check_types=check_types)
         self.idle_arenas: list[Array] = []
         self._machine = Machine(self.threads, self.target.lanes, self.target.cache_bytes)
@@ -36,6 +36,9 @@ class CpuDevice:
 
     def compile(self, graph: Graph, updates: Mapping[str, str] | None = None) -> CompiledGraph:
         return CompiledGraph(self, graph, updates or {})
+
+    def _compile_subgraph(self, graph: Graph) -> CompiledGraph:
+        return CompiledGraph(self, graph, {}, lends=True)
 
     def schedule(self, steps: Sequence[Step]) -> list[Call | Fallback]:
         calls: list[Call | Fallback] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -52,15 +52,18 @@ class Variant:
 class Execution:
     def __init__(self, compiled: CompiledGraph, variant: Variant, sizes: Mapping[str, int]) -> None:
         self._device, self._variant, self._names = compiled.device, variant, compiled.names
-        self._outputs = compiled.graph.outputs
+        self._outputs, self._lends = compiled.graph.outputs, compiled.lends
         self._binding = variant.program.bind(sizes)
         self._arena_size = self._binding.arena_bytes
         self._fresh = [(self._binding.shape_of(tensor), tensor.dtype) for tensor in variant.fresh]
         self._native = native_runner()
+        self._updates = [
+            (self._outputs.index(output), self._names.index(name)) for output, name in compiled.updates.items()
+        ]
         self._late_updates = [
-            (self._outputs.index(output), self._names.index(name))
-            for output, name in compiled.updates.items()
-            if variant.delivered.get(output) != self._names.index(name)
+            (output, position)
+            for output, position in self._updates
+            if variant.delivered.get(self._outputs[output]) != position
         ]
         parts = variant.program.parts
         #: Where the outputs are among the run's arrays, if one native call does everything.
@@ -111,10 +114,8 @@ class Execution:
         variant, binding = self._variant, self._stepwise if watcher else self._binding
         readable = {position: np.asarray(inputs[position], order="C") for position in variant.readable}
         arrays = (memory, *(readable.get(position, memory) for position in range(len(inputs))), *fresh)
-        values = {
-            name: read_only(value)
-            for name, value in (*variant.constants.items(), *zip(self._names, inputs, strict=True))
-        }
+        values = {name: read_only(value) for name, value in variant.constants.items()}
+        values.update(zip(self._names, inputs if self._lends else map(read_only, inputs), strict=True))
         for part in binding.program.parts:
             step = part if isinstance(part, Fallback) else part.calls[0]
             with watcher(step, binding) if watcher else nullcontext():
@@ -126,20 +127,24 @@ class Execution:
         if rest := variant.rest:
             later = rest.run([values[name] for name in rest.names], tuple(binding.sizes.items()), watcher)
             values.update(zip(rest.graph.outputs, later, strict=True))
-        results = owned([values[name] for name in self._outputs])
+        results = [values[name] for name in self._outputs]
+        if self._lends:
+            return results
+        results = owned(results)
         for output, position in self._late_updates:
             np.copyto(inputs[position], results[output])
+        for output, position in self._updates:
             results[output] = inputs[position]
         return results
 
     def _fall_back(self, step: Fallback, binding: Binding, arrays: Sequence[Array], values: dict[str, Any]) -> None:
-        reads = {
-            name: read_only(binding.view(step.inputs[name], arrays)) if name in step.inputs else values[name]
-            for name in step.operator.node.reads
-        }
+        views = {name: read_only(binding.view(tensor, arrays)) for name, tensor in step.inputs.items()}
+        if step.may_keep_inputs:
+            views = {name: view.copy() for name, view in views.items()}
+        reads = {name: views[name] if name in views else values[name] for name in step.operator.node.reads}
         for name, result in self._device.runner.run(step.operator, reads).items():
             if name not in step.outputs:
-                values[name] = _off_the_arena(result, arrays[0])
+                values[name] = _apart_from(views.values(), result)
                 continue
             into = binding.view(step.outputs[name], arrays)
             if not isinstance(result, np.ndarray) or (result.shape, result.dtype) != (into.shape, into.dtype):
@@ -152,8 +157,7 @@ class Execution:
         return Program(program.steps, program.arrays, self._device.target, program.threads, 1).bind(self._binding.sizes)
 
 
-def _off_the_arena(value: Any, memory: Array) -> Any:
-    """`value`, copied if it is a view of memory that later steps will reuse."""
-    if isinstance(value, list):
-        return [_off_the_arena(item, memory) for item in value]
-    return value.copy() if isinstance(value, np.ndarray) and np.may_share_memory(value, memory) else value
+def _apart_from(views: Iterable[Array], value: Any) -> Any:
+    """`value`, copied if it lies in one of `views`, whose memory later steps may overwrite."""
+    is_borrowed = isinstance(value, np.ndarray) and any(np.may_share_memory(value, view) for view in views)
+    return value.copy() if is_borrowed else value

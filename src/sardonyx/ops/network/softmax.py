@@ -19,6 +19,14 @@ def _shifted(x: Array, axis: int) -> Array:
     return np.asarray(x - x.max(normalize_axis(axis, x.ndim), keepdims=True, initial=-np.inf))
 
 
+def _rounded(wide: Array, dtype: dtypes.DType) -> Array:
+    """`wide` at the precision of `dtype`, but not limited to its range: a long row's sum may exceed float16's."""
+    if wide.dtype == dtype:
+        return wide
+    rounded = wide.astype(dtype).astype(wide.dtype)
+    return np.where(np.isinf(rounded), wide, rounded)
+
+
 def log_softmax(x: Array, axis: int) -> Array:
     """The logarithm of the softmax, in the working type.
 
@@ -57,9 +65,10 @@ class AlongAxis(Operator):
 @register
 class Softmax(AlongAxis):
     def reference(self, x: Array) -> Array:
+        """The standard defines Softmax as a function, whose exponentials and their sum have the input's type."""
         result = _shifted(x, self.axis)
-        np.exp(result, out=result)
-        result /= result.sum(self.axis, keepdims=True)
+        result = _rounded(np.exp(result, out=result), x.dtype)
+        result /= _rounded(result.sum(self.axis, keepdims=True), x.dtype)
         return result.astype(x.dtype, copy=False)
 
     def decompose(self, b: Builder, x: Value) -> Value:

@@ -50,6 +50,8 @@ class Instruction(NamedTuple):
     - "index", which checks its first input against the length in its second, and wraps a negative one;
     - "finite", which passes its input on, and faults unless it is finite;
     - "reduce", with the combining operation in `detail`.
+
+    A "multiply" whose `detail` is "unrounded" may be fused with the sum over it. No other is.
     """
 
     operation: str
@@ -216,7 +218,7 @@ class _Writer:
     def accumulate(self, index: int, total: Variable, point: _Point) -> None:
         _, dtype, (source,), combine = self.instructions[index]
         lanes, term = total.value.type.lanes, self.instructions[source]
-        if combine == "add" and term.operation == "multiply" and dtype.kind == "f" and not self.kernel.reduces_columns:
+        if combine == "add" and term.detail == "unrounded" and dtype.kind == "f" and not self.kernel.reduces_columns:
             total.value = self.code.intrinsic("fmuladd", *self.evaluate(term.inputs, point), total.value)
             return
         value, start = self.evaluate([source], point)[0].splat(point.lanes), self.start_of(index, point.lanes)

@@ -1,7 +1,7 @@
 """exp, log, erf and tanh of float32 vectors, inline. NaN and infinities come out as from the C library.
 
 The coefficients are minimax fits of the relative error. Each function is within 1e-6 of the true value,
-relatively, wherever that value is a normal number.
+relatively, with or without fused multiply-add. A subnormal result may be off by one more unit in its last place.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def log(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     total = x + 1
     lost = (x - (total - 1)) / total
-    return log(total) + x.code.select(lost.equals(lost), lost, 0)
+    return x.code.intrinsic("copysign", log(total) + x.code.select(lost.equals(lost), lost, 0), x)
 
 
 def erf(x: Value) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.devices.cpu.plan.steps import Loop, Product, Store, load, reduce
+from sardonyx.devices.cpu.plan.steps import Loop, Product, Store, load, reduce, term
 from sardonyx.devices.cpu.plan.tensors import Tensor, merged_axes, nominal, size_of
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
@@ -117,7 +117,7 @@ class Emitter:
         left = left.with_axes([*left.axes[:outer], (into.shape[-1], 0), *left.axes[outer:]])
         rows = [(size, 0) for size in into.shape[batch_rank:outer]]
         right = right.with_axes([*right.axes[:batch_rank], *rows, columns, *depth])
-        value = reduce("add", load(left) * load(right))
+        value = reduce("add", term(load(left), load(right)))
         if bias is not None:
             value += load(bias.with_axes([*bias.axes, *((size, 0) for size, _ in depth)]))
         self.write_reduced(into, space, value)

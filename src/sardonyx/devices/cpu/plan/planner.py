@@ -205,7 +205,8 @@ class Planner:
                 outputs[name] = self._tensors[name] = Tensor.fresh(settled.element, settled.dims)
             elif not settled and isinstance(self._types[name], TensorType):
                 self._unshaped.add(name)
-        self._steps.append(Fallback(operator, inputs, outputs, reason))
+        may_keep_inputs = not all(isinstance(self._types[name], TensorType) for name in node.outputs if name)
+        self._steps.append(Fallback(operator, inputs, outputs, reason, may_keep_inputs))
 
     def _postpone(self, node: Node) -> None:
         self._postponed_nodes.append(node)

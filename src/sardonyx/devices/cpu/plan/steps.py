@@ -34,6 +34,11 @@ def size(dim: Dim, space: Shape) -> Scalar:
     return scalar.constant(dim, INT64) if isinstance(dim, int) else load(count_of(space, dim))
 
 
+def term(left: Scalar, right: Scalar) -> Scalar:
+    """A product within a contraction. Unlike one that a model spells out, it need not be rounded before its sum."""
+    return Scalar("multiply", left.dtype, (left, right), "unrounded")
+
+
 def reduce(combine: str, value: Scalar) -> Scalar:
     return Scalar("reduce", value.dtype, (value,), combine)
 
@@ -138,6 +143,8 @@ class Fallback:
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
     reason: str
+    #: Whether an output may be a container, which would hold on to the inputs after their memory is reused.
+    may_keep_inputs: bool
 
     @property
     def nodes(self) -> Sequence[Node]:

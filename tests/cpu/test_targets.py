@@ -1,0 +1,112 @@
+"""Every kind of kernel, for processors that the host may not be."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+import sardonyx as sx
+from sardonyx.devices.cpu import device as cpu
+from sardonyx.devices.cpu.codegen.runner import RunnerKernel, WorkerKernel
+from sardonyx.devices.cpu.runtime import jit
+from sardonyx.devices.cpu.target import AARCH64, Target, host_target
+from tests.cpu.plans import fallbacks, floats
+from tests.support.matching import assert_same
+from tests.support.models import parse
+
+pytestmark = pytest.mark.usefixtures("no_faults")
+
+
+def integers(dtype, low, high, *shape):
+    return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
+
+
+def product(rows, depth, columns):
+    return "p = MatMul(x, w)  y = Relu(p)", {"x": floats(rows, depth), "w": floats(depth, columns)}
+
+
+#: Between them, every kernel class, and each way in which a loop reads, writes and reduces.
+WORK = {
+    "inline functions": (
+        "e = Exp(x)  l = Log(e)  t = Tanh(l)  r = Erf(t)  s = Softplus(r)  y = Elu(s)",
+        {"x": floats(5, 131)},
+    ),
+    "library calls": ("f = Floor(x)  s = Sin(f)  d = Cast<to = 11>(s)  y = Exp(d)", {"x": floats(67)}),
+    "integers and booleans": (
+        "q = Div(x, z)  less = Less(q, z)  y = Where(less, x, q)",
+        {"x": integers(np.int8, -128, 128, 3, 77), "z": integers(np.int8, 1, 9, 77)},
+    ),
+    "transposing": ("t = Transpose(x)  y = Add(t, z)", {"x": floats(45, 150), "z": floats(150, 45)}),
+    "row reduction": ("y = Softmax(x)", {"x": floats(9, 147)}),
+    "short row reduction": ("y = LogSoftmax(x)", {"x": floats(50, 3)}),
+    "column reduction": ("y = Softmax<axis = 0>(x)", {"x": floats(11, 83)}),
+    "gather": ("y = GatherElements<axis = 1>(x, i)", {"x": floats(5, 9), "i": integers(np.int64, -9, 9, 5, 41)}),
+    "scatter": (
+        'y = ScatterND<reduction = "add">(x, i, u)',
+        {"x": floats(5, 37), "i": integers(np.int64, 0, 5, 9, 1), "u": floats(9, 37)},
+    ),
+    "pooling": ("y = AveragePool<kernel_shape = [3, 2], pads = [1, 0, 1, 1]>(x)", {"x": floats(2, 21, 7, 9)}),
+    **{f"product {sizes}": product(*sizes) for sizes in ((1, 70, 5), (15, 33, 29), (23, 9, 47), (37, 600, 191))},
+    "transposed factors": ("y = Gemm<transA = 1, transB = 1>(x, w)", {"x": floats(53, 17), "w": floats(61, 53)}),
+    "strided right side": (
+        'y = Einsum<equation = "ik,kjj->ij">(x, w)',
+        {"x": floats(7, 19), "w": floats(19, 21, 21)},
+    ),
+    "integer product": (
+        "y = MatMulInteger(x, w)",
+        {"x": integers(np.uint8, 0, 256, 13, 67), "w": integers(np.int8, -128, 128, 67, 59)},
+    ),
+    "convolution": ("y = Conv<pads = [1, 1, 1, 1]>(x, w)", {"x": floats(2, 5, 9, 11), "w": floats(27, 5, 3, 3)}),
+    "depthwise": ("y = Conv<group = 19>(x, w)", {"x": floats(1, 19, 9, 8), "w": floats(19, 1, 3, 3)}),
+    "attention": (
+        "y = Attention<is_causal = 1>(q, k, v)",
+        {"q": floats(1, 2, 45, 20), "k": floats(1, 2, 71, 20), "v": floats(1, 2, 71, 28)},
+    ),
+}
+each_work = pytest.mark.parametrize(("body", "feeds"), WORK.values(), ids=WORK)
+
+SAPPHIRE_RAPIDS = Target("x86_64-unknown-linux-gnu", "sapphirerapids", "+avx2,+avx512bw,-prefer-256-bit", 64, 32)
+FOREIGN = {"aarch64": AARCH64, "avx512": SAPPHIRE_RAPIDS}
+ELF_MACHINES = {AARCH64: 183, SAPPHIRE_RAPIDS: 62}
+
+
+def run_in_shape_of(target, body, feeds, monkeypatch):
+    """LLVM splits vectors that are too wide and spills registers that are missing, so any shape runs here."""
+    shaped = replace(host_target(), vector_bytes=target.vector_bytes, vector_registers=target.vector_registers)
+    monkeypatch.setattr(cpu, "chosen_target", lambda: shaped)
+    model = parse(f"({', '.join(feeds)}) => (y) {{ {body} }}", 23)
+    for declared, value in zip(model.graph.input, feeds.values(), strict=True):
+        code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+        declared.type.CopyFrom(onnx.helper.make_tensor_type_proto(code, value.shape))
+    evaluator = sx.Evaluator(model)
+    assert not fallbacks(evaluator, feeds)
+    assert_same(evaluator.run(None, feeds), sx.Evaluator(model, "reference").run(None, feeds), 1e-4, 1e-4)
+
+
+def assert_compiles(kernel, target):
+    code = jit.compile_kernel(kernel, target)
+    assert (code[:4], code[18]) == (b"\x7fELF", ELF_MACHINES[target])
+
+
+@each_work
+@pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
+def test_kernels_run_here_in_the_targets_shape_and_compile_for_it(target, body, feeds, monkeypatch):
+    kernels, address_of = set(), jit.address_of
+    monkeypatch.setattr(jit, "address_of", lambda kernel, *rest: kernels.add(kernel) or address_of(kernel, *rest))
+    run_in_shape_of(target, body, feeds, monkeypatch)
+    assert kernels
+    for kernel in kernels:
+        assert_compiles(kernel, target)
+
+
+@pytest.mark.parametrize("kernel", [RunnerKernel(), WorkerKernel()], ids=["runner", "worker"])
+@pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
+def test_the_thread_pool_compiles(target, kernel):
+    assert_compiles(kernel, target)
+
+
+def test_an_unknown_target_is_refused(monkeypatch):
+    monkeypatch.setenv("SARDONYX_CPU_TARGET", "sse9")
+    with pytest.raises(sx.Error, match=r"host, avx2 or baseline.*sse9"):
+        sx.Evaluator(parse("(float x) => (float y) { y = Neg(x) }"))

@@ -1,0 +1,60 @@
+"""The inline float32 functions against float64, over every binade."""
+
+import math
+
+import numpy as np
+import pytest
+
+import sardonyx as sx
+from sardonyx import scalar
+from sardonyx.ops.kinds import Map
+from tests.support.models import parse
+
+TRUTH = {
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh")},
+    "erf": np.vectorize(math.erf),
+}
+FLOAT32 = np.finfo(np.float32)
+
+
+def computed(name, x):
+    class Neg(sx.Operator):
+        """It has no reference, so only a kernel can give the result."""
+
+        def infer(self, x):
+            return x.plain()
+
+        def lower(self, x):
+            return Map.of(getattr(scalar, name), x)
+
+    return sx.Evaluator(parse("(float[n] x) => (float[n] y) { y = Neg(x) }"), new_ops=[Neg]).run(None, {"x": x})[0]
+
+
+def true(name, x):
+    with np.errstate(all="ignore"):
+        return TRUTH[name](x.astype(np.float64))
+
+
+@pytest.fixture(params=["host", "baseline"], autouse=True)
+def with_and_without_fused_multiply_add(request, monkeypatch):
+    monkeypatch.setenv("SARDONYX_CPU_TARGET", request.param)
+
+
+@pytest.mark.parametrize("name", TRUTH)
+def test_error_bound(name):
+    binades = np.arange(0, 0x7F800000, 16381, dtype=np.uint32).view(np.float32)
+    dense = np.concatenate([np.linspace(0, end, 60_001, dtype=np.float32) for end in (2, 10, 105)])
+    x = np.concatenate([binades, -binades, dense, -dense])
+    actual, expected = computed(name, x), true(name, x)
+    expected = np.where(abs(expected) > FLOAT32.max, np.copysign(np.inf, expected), expected)
+    np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=float(FLOAT32.smallest_subnormal))
+
+
+@pytest.mark.parametrize("name", TRUTH)
+def test_special_values_are_exact(name):
+    edge = {"log": [1, -1], "log1p": [-1, -2]}.get(name, [FLOAT32.max, -FLOAT32.max])
+    x = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, *edge], np.float32)
+    actual, expected = computed(name, x), true(name, x)
+    np.testing.assert_array_equal(actual, expected)
+    numbers = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.signbit(actual[numbers]), np.signbit(expected[numbers]))

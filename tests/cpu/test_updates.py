@@ -1,0 +1,59 @@
+"""Outputs that overwrite inputs. Every node must see the old elements."""
+
+import numpy as np
+import pytest
+
+import sardonyx as sx
+from sardonyx.devices import open_device
+from sardonyx.graph.load import load
+from sardonyx.ops.registry import Registry
+from tests.cpu.plans import floats
+from tests.support.matching import assert_same
+from tests.support.models import parse
+
+BODIES = {
+    "element by element": "p = Add(a, b)  q = Mul(a, b)  y = Sub(a, b)",
+    "a swap": "p = Identity(b)  q = Identity(a)  y = Neg(a)",
+    "transposed": "t = Transpose(a)  p = Add(t, b)  q = Add(t, a)  y = Identity(t)",
+    "a later reader": "p = Neg(a)  q = MatMul(p, a)  y = MatMul(q, b)",
+    "a row broadcast over itself": "i = Constant<value_int = 0>()  y = Gather(a, i)  p = Add(a, y)  q = Sub(b, y)",
+    "after a reduction": "y = ReduceSum(a)  p = Div(a, y)  q = Softmax(b)",
+    "one that is unchanged": "p = Identity(a)  q = Add(a, b)  y = Identity(b)",
+    "a constant": "s = Shape(a)  p = ConstantOfShape(s)  q = Add(a, b)  y = Identity(a)",
+    "a sequence of the old value": "y = SequenceConstruct(a, b)  p = Neg(a)  q = Neg(b)",
+    "a plan that splits": "z = NonZero(a)  y = Neg(z)  p = Add(a, b)  q = Neg(a)",
+}
+
+
+def compiled(device, body):
+    graph = load(parse(f"(float[n, n] a, float[n, n] b) => (p, q, y) {{ {body} }}")).graph
+    return open_device(device, Registry(), None).compile(graph, {"p": "a", "q": "b"})
+
+
+@pytest.mark.usefixtures("no_faults")
+@pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
+def test_inputs_are_overwritten_with_the_results(body):
+    executable = compiled("cpu", body)
+    for size in (3, 37):
+        a, b = floats(2, size, size)
+        expected = compiled("reference", body).run([a.copy(), b.copy()])
+        results = executable.run([a, b])
+        assert results[0] is a and results[1] is b
+        assert_same(results, expected, 1e-4, 1e-3)
+
+
+def test_an_element_wise_update_needs_no_second_array(monkeypatch):
+    executable = compiled("cpu", "q = Mul(a, b)  p = Add(a, q)  y = Neg(p)")
+    monkeypatch.setattr(np, "copyto", lambda *_: pytest.fail("an update was copied"))
+    a, b = floats(2, 9, 9)
+    expected = a + b
+    executable.run([a, b])
+    np.testing.assert_array_equal(a, expected)
+
+
+def test_a_run_that_fails_leaves_its_inputs_as_they_were(device):
+    executable = compiled(device, "p = Neg(a)  q = Neg(b)  i = Cast<to = 7>(a)  y = Gather(b, i)")
+    a, b = np.full((2, 3, 3), 5, np.float32)
+    with pytest.raises(sx.Error, match="Gather"):
+        executable.run([a, b])
+    assert (a == 5).all() and (b == 5).all()
