@@ -84,7 +84,9 @@ def test_position_tables_and_group_normalization_fillers_are_no_weights():
         f"(int64[n, 3] i) => (float[n, 2, 3] y) {{ {nodes} }}",
         words=np.float32([[0, 0], [0.3, 0.1]]),
         table=np.sin(np.outer(range(3), [1, 0.01]), dtype=np.float32),
-        **{"shape": np.array([-1, 2, 3]), "ones": np.ones(2, np.float32), "zeros": np.zeros(2, np.float32)},
+        shape=np.array([-1, 2, 3]),
+        ones=np.ones(2, np.float32),
+        zeros=np.zeros(2, np.float32),
     )
     assert sx.Trainer(model).trainable == ["words"]
 
