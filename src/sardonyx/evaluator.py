@@ -20,6 +20,7 @@ from sardonyx.graph.feeds import conform
 from sardonyx.graph.load import Source, check_closed, load
 from sardonyx.graph.rename import resolve_links
 from sardonyx.graph.types import UNKNOWN, OptionalType, ValueType
+from sardonyx.graph.weights import Weights
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 from sardonyx.passes.pruning import prune
@@ -55,6 +56,7 @@ class Evaluator:
         check_closed(self._graph)
         self._registry.check(self._graph)
         self._graph = expand_gradient_nodes(self._graph, self._registry)
+        self._graph.initializers = Weights(self._graph.initializers)
         self._device = open_device(device, self._registry, threads)
         self._verbose = verbose
         self._requests: dict[Any, _Request] = {}

@@ -11,6 +11,7 @@ from typing import Literal, TypeAlias
 
 from sardonyx import scalar
 from sardonyx.graph.dims import Dim, Shape
+from sardonyx.graph.ir import Graph
 from sardonyx.graph.types import TensorType
 from sardonyx.scalar import Scalar
 
@@ -150,8 +151,29 @@ class Padding:
     fill: float = 0
 
 
+@dataclass(frozen=True)
+class Series:
+    """A tensor taken as one slice for each turn of a recurrence. A negative axis counts from the last."""
+
+    axis: int
+    backwards: bool
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """`body` takes the states and a slice of each input series to the next states and a slice of each output.
+
+    Among the node's inputs, as among its outputs, the states come first.
+    """
+
+    body: Graph
+    inputs: tuple[Series, ...]
+    outputs: tuple[Series, ...]
+
+
 Kind: TypeAlias = (
-    Map
+    Recurrence
+    | Map
     | Reshaping
     | View
     | Reduction

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.order import needed_nodes
+from sardonyx.graph.weights import select
 
 
 def prune(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> Graph:
@@ -19,5 +20,5 @@ def prune(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> Graph:
         for node in needed_nodes(graph.nodes, outputs, given)
     ]
     read = {*outputs, *(name for node in nodes for name in node.reads)} - given
-    initializers = {name: graph.initializers[name] for name in graph.initializers if name in read}
+    initializers = select(graph.initializers, (name for name in graph.initializers if name in read))
     return Graph(nodes, tuple(inputs), tuple(outputs), initializers, graph.types, graph.name)

@@ -101,7 +101,9 @@ class CompiledGraph:
         assert sizes is not None
         with Example(sizes) as example:
             named = dict(zip(self.names, types, strict=True))
-            plan = Planner(self.graph, named, self.device.runner, sizes, self._stage < _MOST_STAGES).plan()
+            plan = Planner(
+                self.graph, named, self.device.runner, self.device.target, sizes, self._stage < _MOST_STAGES
+            ).plan()
         return plan, Signature(types, list(example.guards))
 
     def _build(self, plan: Plan, signature: Signature) -> Variant:
@@ -120,9 +122,11 @@ class CompiledGraph:
         fresh = [tensor for tensor in plan.outputs.values() if tensor.buffer not in in_place]
         arrays |= {buffer: arrays[replaces[buffer]] for buffer in in_place}
         arrays |= {tensor.buffer: position for position, tensor in enumerate(fresh, len(self.names))}
+        calls = device.scheduler.schedule(steps)
+        device.weights.replace_originals(self.graph.initializers)
         return Variant(
             signature,
-            Program(device.schedule(steps), arrays, device.target, device.threads),
+            Program(calls, arrays, device.target, device.threads),
             fresh,
             {name: arrays[tensor.buffer] for name, tensor in plan.outputs.items()},
             list(plan.inputs),

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from sardonyx.devices.cpu.compiled import CompiledGraph
-from sardonyx.devices.cpu.plan.steps import Fallback, Step
 from sardonyx.devices.cpu.runtime.threads import WORKERS, available_cores
 from sardonyx.devices.cpu.runtime.weights import PackedWeights
-from sardonyx.devices.cpu.schedule.blocking import Machine
-from sardonyx.devices.cpu.schedule.calls import Call
-from sardonyx.devices.cpu.schedule.loops import loop_call
-from sardonyx.devices.cpu.schedule.products import ProductScheduler
+from sardonyx.devices.cpu.schedule.scheduler import Scheduler
 from sardonyx.devices.cpu.target import chosen_target
 from sardonyx.devices.reference.interpreter import ReferenceDevice
 from sardonyx.devices.reference.nodes import NodeRunner
@@ -30,8 +26,8 @@ class CpuDevice:
         self.runner = NodeRunner(registry, self._compile_subgraph, check_types=check_types)
         self.reference = ReferenceDevice(registry, check_types=check_types)
         self.idle_arenas: list[Array] = []
-        self._machine = Machine(self.threads, self.target.lanes, self.target.cache_bytes)
-        self._products = ProductScheduler(self.target, self._machine, PackedWeights(self.target, self.threads).pack)
+        self.weights = PackedWeights(self.target, self.threads)
+        self.scheduler = Scheduler(self.target, self.threads, WORKERS.address, self.weights.pack)
         WORKERS.grow(self.threads)
 
     def compile(self, graph: Graph, updates: Mapping[str, str] | None = None) -> CompiledGraph:
@@ -39,12 +35,3 @@ class CpuDevice:
 
     def _compile_subgraph(self, graph: Graph) -> CompiledGraph:
         return CompiledGraph(self, graph, {}, lends=True)
-
-    def schedule(self, steps: Sequence[Step]) -> list[Call | Fallback]:
-        calls: list[Call | Fallback] = []
-        for step in steps:
-            if isinstance(step, Fallback):
-                calls.append(step)
-            else:
-                calls += self._products.calls(step) if step.product else [loop_call(step, self._machine)]
-        return calls

@@ -33,6 +33,16 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def has_integer_products(self) -> bool:
+        """Whether x86's instructions for sums of byte and int16 products come in this target's width."""
+        return self.has({32: "avx2", 64: "avx512bw"}.get(self.vector_bytes, "none"))
+
+    @property
+    def has_vnni(self) -> bool:
+        """Whether sums of byte products can be had that never saturate."""
+        return self.has_integer_products and (self.has("avx512vnni") or self.has("avxvnni"))
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

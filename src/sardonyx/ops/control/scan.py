@@ -18,6 +18,7 @@ from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, normalize_axis
 from sardonyx.ops.control.backward import WantedCaptures, split, walk_back, write_body
 from sardonyx.ops.control.bodies import check_arity, empty_stacks, stack, stacked_type, with_declarations
 from sardonyx.ops.gradients import add, is_continuous, or_zeros, zeros_like
+from sardonyx.ops.kinds import Recurrence, Series
 from sardonyx.ops.operator import Backward, Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
 
@@ -89,6 +90,13 @@ class Scan(Operator):
             states = [each for each in declared[: self.state_count] if isinstance(each, TensorType)]
         items = zip(results[self.state_count :], self.output_axes, strict=True)
         return (*states, *(stacked_type(item, length, axis) for item, axis in items))
+
+    def lower(self, *inputs: TensorType) -> Recurrence:
+        return Recurrence(
+            self.body,
+            tuple(map(Series, self.input_axes, map(bool, self.input_directions))),
+            tuple(map(Series, self.output_axes, map(bool, self.output_directions))),
+        )
 
     def body_types(self, inputs: Sequence[TensorType]) -> list[TensorType]:
         slices = map(_without_axis, inputs[self.state_count :], self.input_axes)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sardonyx.devices.cpu.codegen.ir import FLOAT, I16, I32, I64, POINTER, VOID, Code, Module, Type, Value, Variable
+from sardonyx.devices.cpu.codegen.ir import FLOAT, I8, I16, I32, I64, POINTER, VOID, Code, Module, Type, Value, Variable
 from sardonyx.devices.cpu.codegen.records import WORD, Record
 from sardonyx.devices.cpu.target import Target
 
@@ -21,6 +21,10 @@ MULTIPLY = (POINTER, POINTER, POINTER, I64, POINTER, I64, POINTER, I64, POINTER)
 
 CACHE_LINE = 64
 _UNROLL = 4
+_MULTIPLY_ADD = {
+    32: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    64: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+}
 #: Independent sums that keep two multiply-add units with a latency of four cycles busy.
 _SUMS_IN_FLIGHT = 8
 
@@ -73,9 +77,10 @@ def widest_panel(target: Target) -> int:
     return target.vector_registers // 8
 
 
-def tile_height(target: Target, vectors: int) -> int:
+def tile_height(target: Target, vectors: int, group: int) -> int:
     """Each row needs a general register for its address, and x86 can spare eight."""
-    return min((target.vector_registers - 2) // vectors - 1, 8)
+    spare = 3 if group == 4 and not target.has_vnni else 2
+    return min((target.vector_registers - spare) // vectors - 1, 8)
 
 
 @dataclass(frozen=True)
@@ -84,11 +89,11 @@ class MultiplyKernel:
 
     vectors: int
     contiguous: bool
-    #: Elements are pairs of int16, and sums are int32.
-    integer: bool = False
+    #: Numbers in each element: one float32, two int16, or four bytes, unsigned on the left and signed on the right.
+    group: int = 1
 
     def write(self, module: Module, name: str) -> None:
-        height = tile_height(module.target, self.vectors)
+        height = tile_height(module.target, self.vectors, self.group)
         strips = {rows: self._write_strip(module, f"{name}.{rows}", rows) for rows in range(1, height + 1)}
         code, (record, left, row_offsets, rows, right, panels, result, stride, run_offsets) = module.function(
             name, MULTIPLY
@@ -131,7 +136,7 @@ class MultiplyKernel:
     def _write_strip(self, module: Module, name: str, rows: int) -> Value:
         code, parameters = module.function(name, _STRIP, internal=True)
         strip, target = _Strip(*parameters), module.target
-        vector = (I32 if self.integer else FLOAT).times(target.lanes)
+        vector = (I32 if self.group > 1 else FLOAT).times(target.lanes)
         step = 4 if self.contiguous else strip.step
         # A short tile has too few sums to hide their latency, so it keeps several sets and adds them at the end.
         ways = next(ways for ways in (1, 2, 4) if ways == 4 or ways * rows * self.vectors >= _SUMS_IN_FLIGHT)
@@ -184,18 +189,26 @@ class MultiplyKernel:
             element = code.load(left, vector.times(1)).splat(vector.lanes)
             for column in panel_row:
                 total = next(totals)
-                if self.integer:
-                    total.value += _multiply_pairs(code, element, column)
+                if self.group > 1:
+                    total.value = _add_integer_products(code, self.group, total.value, element, column)
                 else:
                     total.value = code.intrinsic("fmuladd", element, column, total.value)
 
 
-def _multiply_pairs(code: Code, left: Value, right: Value) -> Value:
-    """The dot product of the two int16 in each lane. With the sum that follows, LLVM uses VNNI if it is there."""
-    target, halves = code.target, I16.times(left.type.lanes * 2)
-    pairs = [code.emit(halves, f"bitcast {side} to {halves}") for side in (left, right)]
-    for feature, name, size in (("avx512bw", "avx512.pmaddw.d.512", 64), ("avx2", "avx2.pmadd.wd", 32)):
-        if target.has(feature) and target.vector_bytes == size:
-            return code.call(f"llvm.x86.{name}", left.type, *pairs)
-    products = pairs[0].convert("sext", I32) * pairs[1].convert("sext", I32)
-    return products.shuffle(range(0, halves.lanes, 2)) + products.shuffle(range(1, halves.lanes, 2))
+def _add_integer_products(code: Code, group: int, total: Value, left: Value, right: Value) -> Value:
+    """Adds to each lane the dot product of its `group` small integers."""
+    target, lanes = code.target, total.type.lanes
+    small = (I16 if group == 2 else I8).times(lanes * group)
+    sides = [code.emit(small, f"bitcast {side} to {small}") for side in (left, right)]
+    if not target.has_integer_products:
+        products = sides[0].convert("sext", I32) * sides[1].convert("sext", I32)
+        return total + products.shuffle(range(0, small.lanes, 2)) + products.shuffle(range(1, small.lanes, 2))
+    if group == 4 and target.has_vnni:
+        return code.call(f"llvm.x86.avx512.vpdpbusd.{lanes * 32}", total.type, total, *sides)
+    of_bytes, of_words = _MULTIPLY_ADD[target.vector_bytes]
+    if group == 4:
+        pairs = code.call(of_bytes, I16.times(lanes * 2), *sides)
+        sides = [pairs, code.constant(1, pairs.type)]
+    total += code.call(of_words, total.type, *sides)
+    # The empty assembly stops LLVM from regrouping the additions into trees, which spill registers.
+    return code.emit(total.type, f'call {total.type} asm "", "=v,0"({total})')

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sardonyx.devices.cpu.codegen.ir import I32, I64, POINTER, VOID, Code, Module, Value
-from sardonyx.devices.cpu.codegen.records import ABSOLUTE_SLOT, ARENA_SLOT, FAULT_SLOT, WORD, Record
+from sardonyx.devices.cpu.codegen.records import ABSOLUTE_SLOT, ARENA_SLOT, FAULT_SLOT, TASK, WORD, Record
 
 #: Words between fields that different threads write: two cache lines, since lines are fetched in pairs.
 SPACING = 16
@@ -88,24 +88,27 @@ class RunnerKernel:
         arena = frame + ARENA_SLOT * WORD
         code.store(arena, (code.load(arena) + (ARENA_ALIGNMENT - 1)) & -ARENA_ALIGNMENT)
 
-        stretch = Record(record, frame, Stretch._fields)
-        pool = stretch.function("pool")
-        steps = stretch.nested("steps")
-        for index in code.loop(0, stretch["count"]):
-            step = Record(steps.start + steps[index], frame, Step._fields)
-            threads = code.minimum(stretch["threads"], step["tasks"])
-            alone = code.variable(threads <= 1)
-            with code.when(~alone.value):
-                # If another run has the workers, this step goes without them.
-                alone.value = _atomic("xchg", _at(pool, Pool.BUSY), 1).differs(0)
-                with code.when(~alone.value):
-                    _share(code, pool, step, threads, work)
-                    _publish(_at(pool, Pool.BUSY), 0)
-            with code.when(alone.value):
-                for task in code.loop(0, step["tasks"]):
-                    code.call(step.function("function"), VOID, step.nested("arguments").start, frame, task, 0)
-            with code.when(code.load(frame + FAULT_SLOT * WORD).differs(0)):
-                code.leave(code.constant(1))
+        _walk(code, Record(record, frame, Stretch._fields), work)
+        code.leave(code.constant(0))
+
+
+class RepeatArguments(NamedTuple):
+    turns: Any
+    counter: Any
+    stretch: Any
+
+
+@dataclass(frozen=True)
+class RepeatKernel:
+    """A task that runs a stretch again and again. It is its step's only task, so the pool is free for that."""
+
+    def write(self, module: Module, name: str) -> None:
+        work = _write_work(module, f"{name}.work")
+        code, (record, frame, *_) = module.function(name, TASK, I64)
+        arguments = Record(record, frame, RepeatArguments._fields)
+        for turn in code.loop(0, arguments["turns"]):
+            code.store(arguments.address("counter"), turn)
+            _walk(code, arguments.nested("stretch", Stretch._fields), work)
         code.leave(code.constant(0))
 
 
@@ -144,6 +147,27 @@ def pool_words(seats: int) -> np.ndarray[Any, np.dtype[np.int64]]:
     """Zeroed memory for a pool, starting on a pair of cache lines."""
     words = np.zeros(Pool.SEATS + (seats + 1) * SPACING, np.int64)
     return words[-words.ctypes.data // WORD % SPACING :]
+
+
+def _walk(code: Code, stretch: Record, work: Value) -> None:
+    """Runs the steps, and leaves the function with 1 after a fault."""
+    pool = stretch.function("pool")
+    steps = stretch.nested("steps")
+    for index in code.loop(0, stretch["count"]):
+        step = Record(steps.start + steps[index], stretch.frame, Step._fields)
+        threads = code.minimum(stretch["threads"], step["tasks"])
+        alone = code.variable(threads <= 1)
+        with code.when(~alone.value):
+            # If another run has the workers, this step goes without them.
+            alone.value = _atomic("xchg", _at(pool, Pool.BUSY), 1).differs(0)
+            with code.when(~alone.value):
+                _share(code, pool, step, threads, work)
+                _publish(_at(pool, Pool.BUSY), 0)
+        with code.when(alone.value):
+            for task in code.loop(0, step["tasks"]):
+                code.call(step.function("function"), VOID, step.nested("arguments").start, stretch.frame, task, 0)
+        with code.when(code.load(stretch.frame + FAULT_SLOT * WORD).differs(0)):
+            code.leave(code.constant(1))
 
 
 def _share(code: Code, pool: Value, step: Record, threads: Value, work: Value) -> None:

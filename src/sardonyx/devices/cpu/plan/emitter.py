@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.devices.cpu.plan.steps import Loop, Product, Store, load, reduce, term
+from sardonyx.devices.cpu.plan.steps import Loop, Product, Step, Store, load, reduce, term
 from sardonyx.devices.cpu.plan.tensors import Tensor, merged_axes, nominal, size_of
+from sardonyx.devices.cpu.target import Target
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import FLOAT32
@@ -50,10 +51,15 @@ def layout_like(tensors: Sequence[Tensor], rank: int) -> Sequence[int]:
 
 
 class Emitter:
-    def __init__(self, estimate: Callable[[Dim], int]) -> None:
-        self.loops: list[Loop] = []
+    def __init__(self, target: Target, estimate: Callable[[Dim], int]) -> None:
+        self.target = target
+        self.loops: list[Step] = []
         #: A size in the run that is being planned, for choices between algorithms.
         self.estimate = estimate
+
+    def sibling(self) -> Emitter:
+        """An emitter for another list of loops in the same plan."""
+        return Emitter(self.target, self.estimate)
 
     def write(self, into: Tensor, value: Scalar) -> Tensor:
         self.loops.append(Loop(into.shape, [Store(into, value)]))
@@ -107,8 +113,7 @@ class Emitter:
         """`into` and `bias` have the product's batch axes, row axes and columns."""
         left, right, batch_rank = product.left, product.right, product.batch_rank
         outer = batch_rank + product.row_rank
-        is_tiled = product.in_pairs or (left.dtype == FLOAT32 and nominal(into.shape[-1]) >= _FEWEST_COLUMNS)
-        if is_tiled:
+        if left.dtype == FLOAT32 and nominal(into.shape[-1]) >= _FEWEST_COLUMNS:
             value = product.result() if bias is None else product.result() + load(bias)
             self.loops.append(Loop(into.shape, [Store(into, value)], product=product))
             return

@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 
-from sardonyx.devices.cpu.plan.steps import Loop, Step
+from sardonyx.devices.cpu.plan.reciprocals import multiply_by_reciprocals
+from sardonyx.devices.cpu.plan.steps import Loop, Repeat, Step
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes
 from sardonyx.graph import dims
 
@@ -24,10 +25,16 @@ class _Misfit(Exception):
 
 def fuse(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
     """`kept` are the buffers whose contents outlast the steps."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            step.body = fuse(step.body, {buffer for each in step.ending for buffer in each.reads()})
     steps = _without_dead_work(steps, kept)
-    for fusion in (_join_producers, _sink_maps, _chain_products):
+    for fusion in (_join_producers, _sink_maps):
         steps = _without_dead_work(fusion(steps, kept), kept)
-    return steps
+    for step in steps:
+        if isinstance(step, Loop):
+            multiply_by_reciprocals(step)
+    return _chain_products(steps, kept)
 
 
 def _without_dead_work(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
@@ -161,7 +168,7 @@ def _chain_products(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Ste
     candidates: dict[Buffer, Loop] = {}
     chained = set()
     for step in steps:
-        if not isinstance(step, Loop) or step.product is None or step.product.in_pairs:
+        if not isinstance(step, Loop) or step.product is None or step.product.group > 1:
             continue
         if (feeder := candidates.get(step.product.left.buffer)) and not step.reduced and _feeds(feeder, step):
             step.feeder, step.nodes[:0] = feeder, feeder.nodes

@@ -7,7 +7,7 @@ a second graph, which is planned once that shape is known.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,16 +16,21 @@ import numpy as np
 from sardonyx.devices.cpu.codegen.elements import STORED
 from sardonyx.devices.cpu.plan.emitter import Emitter
 from sardonyx.devices.cpu.plan.lowering import Operands, lower
+from sardonyx.devices.cpu.plan.recurrence import repeat
 from sardonyx.devices.cpu.plan.steps import Fallback, Step, load
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor
+from sardonyx.devices.cpu.target import Target
 from sardonyx.devices.reference.nodes import NodeRunner
 from sardonyx.errors import Error
 from sardonyx.graph import algebra, dims
+from sardonyx.graph.builder import Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.ir import Graph, Node
 from sardonyx.graph.opsets import NEWEST
 from sardonyx.graph.types import UNKNOWN, TensorType, Unknown, ValueType, type_of
+from sardonyx.ops.kinds import Recurrence
 from sardonyx.ops.operator import Operator
+from sardonyx.passes.enclosing import enclose_constants
 from sardonyx.passes.inference import TypedBuilder
 
 
@@ -47,6 +52,7 @@ class Planner:
         graph: Graph,
         types: Mapping[str, ValueType],
         runner: NodeRunner,
+        target: Target,
         sizes: Mapping[str, int],
         may_defer: bool,
     ) -> None:
@@ -54,7 +60,7 @@ class Planner:
         self._graph, self._runner, self._sizes, self._may_defer = graph, runner, sizes, may_defer
         self._builder = TypedBuilder(runner.inference, taken=(*graph.defined, *graph.captures))
         self._types, self._constants = self._builder.types.maps[0], self._builder.constants.maps[0]
-        self._emitter = Emitter(lambda dim: algebra.evaluate(dim, sizes))
+        self._emitter = Emitter(target, lambda dim: algebra.evaluate(dim, sizes))
         self._tensors: dict[str, Tensor] = {}
         self._steps: list[Step] = []
         self._settled_dims: dict[Dim, Dim | None] = {}
@@ -142,23 +148,45 @@ class Planner:
             return self._tensor(node.inputs[index]) if index < len(node.inputs) and node.inputs[index] else None
 
         operands = Operands(fetch, len(node.inputs), [outputs.get(name) for name in node.outputs])
-        results = lower(kind, self._emitter, operands)
+        if isinstance(kind, Recurrence):
+            inputs = [operands[index] for index in range(operands.count)]
+            results: Sequence[Tensor | None] = repeat(self._emitter, kind, inputs, operands.outputs, self._plan_body)
+        else:
+            results = lower(kind, self._emitter, operands)
         self._tensors.update((name, tensor) for name, tensor in zip(node.outputs, results, strict=False) if tensor)
         self._commit(node)
         return True
 
-    def _expand(self, operator: Operator) -> None:
-        node, b = operator.node, self._builder
-        inner: list[Node] = []
-        b.nodes = inner
+    def _plan_body(self, body: Graph, inputs: Sequence[Tensor]) -> tuple[list[Step], list[Tensor]]:
+        b, outer = self._builder, (self._steps, self._emitter, self._may_defer)
+        given = [b.declare(TensorType(tensor.dtype, tensor.shape)) for tensor in inputs]
+        self._tensors.update(zip((value.name for value in given), inputs, strict=True))
+        self._steps, self._emitter, self._may_defer = [], self._emitter.sibling(), False
         try:
-            results = operator.expand(b, [b.value(name) if name else None for name in node.inputs])
+            results = self._visit_built(lambda: b.inline(body, given), body.name)
+            if any(isinstance(step, Fallback) for step in self._steps):
+                raise Unknown("a node in its body")
+            return self._steps, [self._tensor(result.name) for result in results if result is not None]
+        finally:
+            self._steps, self._emitter, self._may_defer = outer
+
+    def _visit_built(self, build: Callable[[], Sequence[Value | None]], name: str) -> Sequence[Value | None]:
+        """Visits the nodes that `build` adds, under `name`, and returns what it returns."""
+        nodes: list[Node] = []
+        self._builder.nodes = nodes
+        try:
+            results = build()
         except Error as error:
             raise Unknown(str(error)) from error
-        first_step = len(self._steps)
-        for each in inner:
-            each.name = node.name or next(filter(None, node.outputs))
-            self._visit(each, is_typed=True)
+        for node in nodes:
+            node.name = name
+            self._visit(node, is_typed=True)
+        return results
+
+    def _expand(self, operator: Operator) -> None:
+        node, b = operator.node, self._builder
+        first_step, inputs = len(self._steps), [b.value(name) if name else None for name in node.inputs]
+        results = self._visit_built(lambda: operator.expand(b, inputs), node.name or next(filter(None, node.outputs)))
         for step in self._steps[first_step:]:
             if not isinstance(step, Fallback):
                 step.nodes[:] = [node]
@@ -195,6 +223,8 @@ class Planner:
 
     def _fall_back(self, operator: Operator, reason: str) -> None:
         node = operator.node
+        if node.subgraphs:  # As their own constants, outer weights are packed once and not at every run.
+            operator = self._runner.registry.bind(node := enclose_constants(node, self._constants))
         inputs = {
             name: self._tensors[name] for name in node.reads if name in self._tensors and name not in self._constants
         }
@@ -225,7 +255,8 @@ class Planner:
 
     def _commit(self, node: Node | None) -> None:
         for loop in self._emitter.loops:
-            loop.nodes += [node] if node else []
+            if node and not isinstance(loop, Fallback):
+                loop.nodes.append(node)
         self._steps += self._emitter.loops
         self._emitter.loops.clear()
 

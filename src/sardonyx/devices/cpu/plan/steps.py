@@ -62,11 +62,11 @@ class Product:
     right: Tensor
     batch_rank: int
     row_rank: int
-    #: Each element of either side is the first of two int16 that lie side by side, and sums are int32.
-    in_pairs: bool = False
+    #: If above 1, each element of either side is the first of so many small integers that fill four bytes.
+    group: int = 1
 
     def result(self) -> Scalar:
-        return Scalar("tile", INT32 if self.in_pairs else FLOAT32)
+        return Scalar("tile", INT32 if self.group > 1 else FLOAT32)
 
 
 @dataclass(eq=False)
@@ -157,4 +157,22 @@ class Fallback:
         return [tensor.buffer for tensor in self.outputs.values()]
 
 
-Step: TypeAlias = Loop | Fallback
+@dataclass(eq=False)
+class Repeat:
+    """Steps that run `turns` times, with the turn's number in `counter`."""
+
+    turns: Dim
+    counter: Tensor
+    body: list[Step]
+    #: Copies at the end of each turn, to the stacked results and to the state. Nothing may fuse with them.
+    ending: list[Step]
+    nodes: list[Node] = field(default_factory=list)
+
+    def reads(self) -> list[Buffer]:
+        return [buffer for step in (*self.body, *self.ending) for buffer in step.reads()]
+
+    def writes(self) -> list[Buffer]:
+        return [self.counter.buffer, *(buffer for step in (*self.body, *self.ending) for buffer in step.writes())]
+
+
+Step: TypeAlias = Loop | Repeat | Fallback

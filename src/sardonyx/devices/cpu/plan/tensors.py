@@ -19,7 +19,7 @@ _NOMINAL_SIZES: dict[str, int] = defaultdict(lambda: 64)
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Memory for `size` elements, each of which is written once in a run."""
+    """Memory for `size` elements, each of which is written once, except by a scatter or in a recurrence."""
 
     dtype: DType
     size: Dim

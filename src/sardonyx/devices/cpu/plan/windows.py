@@ -115,6 +115,8 @@ def _multiply(emitter: Emitter, windows: Tensor, weights: Tensor, bias: Tensor |
     left = _split(windows, 1, groups).permuted([1, 0, *pixels, *taps, 2])
     if weights.shape[2] == 1 and groups > 1:  # Depthwise: vectors run across groups.
         weights = emitter.arranged(weights, [*pixels, 2, 1, 0])
+    elif weights.shape[1] == 1:  # One output channel: vectors run along the window, as in the input.
+        weights = emitter.arranged(weights, [0, 1, *pixels, 2])
     right = weights.permuted([0, *pixels, 2, 1])
     into_rows, bias_rows = (
         None if each is None else _split(each, 1, groups).permuted([1, 0, *pixels, 2])

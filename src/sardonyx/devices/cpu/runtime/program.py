@@ -18,7 +18,7 @@ from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor
 from sardonyx.devices.cpu.runtime import arena, jit
 from sardonyx.devices.cpu.runtime.table import Table
 from sardonyx.devices.cpu.runtime.threads import WORKERS
-from sardonyx.devices.cpu.schedule.calls import Call, Chosen, Entry, OffsetOf, SlotOf
+from sardonyx.devices.cpu.schedule.calls import Call, Chosen, Entry, OffsetOf, SlotOf, stretch_of
 from sardonyx.devices.cpu.target import Target, host_target
 from sardonyx.errors import RunError
 from sardonyx.graph import algebra
@@ -55,7 +55,7 @@ class Program:
         self.byte_sizes: dict[Buffer, Any] = {}
         self.symbolic: set[Buffer] = set()
         for index, step in enumerate(steps):
-            scratch = dict([step.scratch] if isinstance(step, Call) and step.scratch else [])
+            scratch = step.scratch if isinstance(step, Call) else {}
             for buffer in (*step.reads(), *step.writes(), *scratch):
                 if buffer.symbolic is not None:
                     self.symbolic.add(buffer)
@@ -63,7 +63,7 @@ class Program:
                     self.lifetimes[buffer] = arena.Lifetime(self.lifetimes.get(buffer, (index,))[0], index)
                     self.byte_sizes[buffer] = scratch.get(buffer, buffer.size * buffer.dtype.itemsize)
 
-        self.table = Table(self._resolve)
+        self.table = Table()
         self.parts: list[Stretch | Fallback] = []
         for _, group in itertools.groupby(steps, type):
             while batch := list(itertools.islice(group, longest_stretch)):
@@ -91,8 +91,7 @@ class Program:
         return binding
 
     def _stretch(self, calls: Sequence[Call]) -> Stretch:
-        steps = tuple(runner.Step(Entry(call.kernel), call.tasks, call.arguments) for call in calls)
-        return Stretch(calls, self.table.add(runner.Stretch(WORKERS.address, self.threads, len(steps), steps)))
+        return Stretch(calls, self.table.add(stretch_of(calls, WORKERS.address, self.threads), self._resolve))
 
     def _resolve(self, word: Any) -> Hashable:
         match word:

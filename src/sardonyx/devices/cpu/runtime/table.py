@@ -14,24 +14,22 @@ from sardonyx.graph.dtypes import Array
 class Table:
     """Words that are not numbers yet stay open. Each distinct one is worked out once, when the table is filled."""
 
-    def __init__(self, resolve: Callable[[Any], Hashable]) -> None:
-        """`resolve` simplifies a word as far as it can be without knowing the sizes."""
-        self._resolve = resolve
+    def __init__(self) -> None:
         self._words: list[int] = []
         self._open: dict[Hashable, int] = {}
         self._positions: list[int] = []
         self._sources: list[int] = []
         self._arrays: list[Array] = []
 
-    def add(self, record: tuple[Any, ...]) -> int:
-        """Returns where the record starts, in bytes."""
+    def add(self, record: tuple[Any, ...], resolve: Callable[[Any], Hashable]) -> int:
+        """Where the record starts, in bytes. `resolve` simplifies a word as far as it can without the sizes."""
         start = len(self._words)
         self._words += [0] * len(record)
         for position, word in enumerate(record, start):
             if isinstance(word, tuple):
-                word = self.add(word) - start * WORD
+                word = self.add(word, resolve) - start * WORD
             elif not isinstance(word, int):
-                word = self._resolve(word)
+                word = resolve(word)
             if isinstance(word, int):
                 self._words[position] = word
             else:

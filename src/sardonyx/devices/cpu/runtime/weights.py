@@ -2,39 +2,109 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from sardonyx.devices.cpu.codegen.packing import PackKernel
 from sardonyx.devices.cpu.plan.tensors import Tensor
 from sardonyx.devices.cpu.runtime import arena
 from sardonyx.devices.cpu.runtime.program import Program, native_runner
 from sardonyx.devices.cpu.schedule.calls import Call
 from sardonyx.devices.cpu.target import Target
-from sardonyx.graph.dtypes import Array
+from sardonyx.graph.dtypes import FLOAT32, Array
 from sardonyx.graph.types import static
+from sardonyx.graph.weights import Weights
+
+#: Large weights are cut from slabs, which the system can back with huge pages: streaming through small pages
+#: costs a page walk every four kilobytes.
+_SLAB_BYTES = 64 << 20
+_LARGE_BYTES = 128 << 10
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """How a packed array follows from the memory that it was packed from."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    #: Batches, if there are several; depth; columns.
+    sizes: tuple[int, ...]
+    width: int
 
 
 class PackedWeights:
     def __init__(self, target: Target, threads: int) -> None:
         self._target, self._threads = target, threads
-        self._packed: dict[Hashable, tuple[weakref.ref[Array], weakref.ref[Array]]] = {}
+        self._slab = np.empty(0, np.uint8)
+        #: By the address of the source. That stands for the same weights only while their owner lives.
+        self._packed: dict[tuple[int, Hashable], tuple[weakref.ref[Array], weakref.ref[Array]]] = {}
+        self._newly_packed: dict[int, tuple[_Layout, Array]] = {}
 
     def pack(self, source: Tensor, call: Call) -> None:
         """Make the output of `call`, which packs `source`, a constant."""
-        (output,), owner = call.outputs, source.buffer.constant
-        assert owner is not None
-        key = (owner.ctypes.data, owner.dtype, source[1:], call.kernel, call.sizes)
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        # An address means the same weights only for as long as their owner lives.
+        (output,), view = call.outputs, source.array
+        assert view is not None and source.buffer.constant is not None and isinstance(call.kernel, PackKernel)
+        layout = _Layout(
+            view.shape, view.strides, tuple(map(static, call.sizes)), call.kernel.vectors * self._target.lanes
+        )
+        key, owner = (view.ctypes.data, layout), _owner(source.buffer.constant)
         known_owner, known = (each() for each in self._packed[key]) if key in self._packed else (None, None)
         if known_owner is owner and known is not None:
             output.constant = known
             return
-        size = static(output.size)
-        output.constant = arena.aligned(arena.allocate(size * 4))[: size * 4].view(np.float32)
+        packed = output.constant = self._allocate(static(output.size) * 4).view(FLOAT32)
         binding = Program([call], {}, self._target, self._threads).bind({})
-        native_runner()(binding.start, (output.constant,))
-        self._packed[key] = weakref.ref(owner), weakref.ref(output.constant)
+        native_runner()(binding.start, (packed,))
+        self._packed[key] = weakref.ref(owner), weakref.ref(packed)
+        if (
+            view.dtype == FLOAT32
+            and view.nbytes >= _LARGE_BYTES
+            and source.covers_buffer()
+            and view.size == math.prod(layout.sizes)
+        ):
+            self._newly_packed[key[0]] = layout, packed
+
+    def replace_originals(self, weights: object) -> None:
+        """Let `weights` drop the arrays that were just packed whole. They are unpacked if they are ever needed."""
+        newly_packed, self._newly_packed = self._newly_packed, {}
+        if not (newly_packed and isinstance(weights, Weights)):
+            return
+        for name, array in weights.items():
+            layout, packed = newly_packed.get(array.ctypes.data, (None, None))
+            if (
+                layout
+                and packed is not None
+                and array.flags.c_contiguous
+                and array.dtype == FLOAT32
+                and array.size == math.prod(layout.sizes)
+            ):
+                weights.set_aside(name, partial(self._unpack, packed, layout, array.shape))
+
+    def _unpack(self, packed: Array, layout: _Layout, shape: tuple[int, ...]) -> Array:
+        depth, columns = layout.sizes[-2:]
+        panels = packed.reshape(-1, -(-columns // layout.width), depth, layout.width)
+        matrices = panels.swapaxes(1, 2).reshape(len(panels), depth, -1)[..., :columns]
+        original = np.empty(shape, FLOAT32)
+        np.lib.stride_tricks.as_strided(original, layout.shape, layout.strides)[...] = matrices.reshape(layout.shape)
+        original.flags.writeable = False
+        self._packed[original.ctypes.data, layout] = weakref.ref(original), weakref.ref(packed)
+        return original
+
+    def _allocate(self, size: int) -> Array:
+        if not _LARGE_BYTES <= size <= _SLAB_BYTES // 4:
+            return arena.aligned(arena.allocate(size))[:size]
+        if len(self._slab) < size:
+            self._slab = arena.aligned(arena.allocate(_SLAB_BYTES))
+        part, self._slab = self._slab[:size], arena.aligned(self._slab[size:])
+        return part
+
+
+def _owner(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array

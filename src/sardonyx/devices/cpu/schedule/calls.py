@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 
 from sardonyx.devices.cpu.codegen.ir import Kernel
 from sardonyx.devices.cpu.codegen.records import Address
+from sardonyx.devices.cpu.codegen.runner import Step, Stretch
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor
 from sardonyx.graph.dims import Dim, Expression, Shape
 from sardonyx.graph.ir import Node
@@ -56,8 +57,8 @@ class Call:
     sizes: Shape
     nodes: Sequence[Node]
     operations: Dim = 0
-    #: Memory that only this call uses, with its size in bytes.
-    scratch: tuple[Buffer, Dim | Chosen] | None = None
+    #: Memory that only this call uses, with sizes in bytes.
+    scratch: Mapping[Buffer, Dim | Chosen] = field(default_factory=dict)
 
     def reads(self) -> Sequence[Buffer]:
         return self.inputs
@@ -70,6 +71,12 @@ def address(tensor: Tensor) -> Address:
     return Address(SlotOf(tensor.buffer), OffsetOf(tensor.buffer, tensor.offset * tensor.dtype.itemsize))
 
 
+def stretch_of(calls: Sequence[Call], pool: int, threads: int) -> Stretch:
+    return Stretch(
+        pool, threads, len(calls), tuple(Step(Entry(call.kernel), call.tasks, call.arguments) for call in calls)
+    )
+
+
 def choose(chooser: Callable[..., Choice], *arguments: Any) -> Choice:
     """`chooser(*arguments)`; if some of them are symbolic, a tuple of its type whose fields wait for the sizes."""
     if not any(isinstance(argument, Expression) for argument in arguments):
@@ -77,7 +84,7 @@ def choose(chooser: Callable[..., Choice], *arguments: Any) -> Choice:
     if chooser not in _RESULT_TYPES:
         _RESULT_TYPES[chooser] = get_type_hints(chooser)["return"]
     result_type = _RESULT_TYPES[chooser]
-    choice: Choice = result_type._make(Chosen(chooser, arguments, field) for field in range(len(result_type._fields)))
+    choice: Choice = result_type._make(Chosen(chooser, arguments, index) for index in range(len(result_type._fields)))
     return choice
 
 

@@ -46,7 +46,7 @@ class ProductScheduler:
         blocks = choose(
             product_blocks,
             *(self._machine, batches, rows, factors[0].columns, depths[0]),
-            *(tile_height(self._target, width // self._target.lanes), width, row_length),
+            *(tile_height(self._target, width // self._target.lanes, first.product.group), width, row_length),
         )
         scratch = Tensor(Buffer(_BYTE, 0), (), ())
         arguments = ProductTaskArguments(
@@ -59,11 +59,11 @@ class ProductScheduler:
         products = sum(depth * each.columns for depth, each in zip(depths, factors, strict=True))
         call = Call(
             *(ProductTask(), blocks.tasks, arguments, [first.product.left.buffer, *packed, *loads], loop.writes()),
-            title="attention" if loop.feeder else "integer product" if first.product.in_pairs else "product",
+            title="attention" if loop.feeder else "integer product" if first.product.group > 1 else "product",
             sizes=(*([] if batches == 1 else [batches]), rows, depths[0], *(each.columns for each in factors)),
             nodes=loop.nodes,
-            operations=batches * rows * products * (4 if first.product.in_pairs else 2),
-            scratch=(scratch.buffer, blocks.scratch),
+            operations=batches * rows * products * 2 * first.product.group,
+            scratch={scratch.buffer: blocks.scratch},
         )
         return [*packing, call]
 
@@ -88,7 +88,7 @@ class ProductScheduler:
         runs = dims.product(size for size, _ in run_axes)
         epilogue = fit(loop, self._target.lanes, width, writes_tile=loop is not whole)
         return Factors(
-            Entry(MultiplyKernel(vectors, step == 4, product.in_pairs)),
+            Entry(MultiplyKernel(vectors, step == 4, product.group)),
             0 if loop.feeder else address(left),
             axes_record(_in_bytes(left, left.axes[: product.batch_rank])),
             axes_record(_in_bytes(left, left.axes[product.batch_rank : outer])),
