@@ -46,7 +46,7 @@ def test_an_element_wise_update_needs_no_second_array(monkeypatch):
     executable = compiled("cpu", "q = Mul(a, b)  p = Add(a, q)  y = Neg(p)")
     monkeypatch.setattr(np, "copyto", lambda *_: pytest.fail("an update was copied"))
     a, b = floats(2, 9, 9)
-    expected = a + b
+    expected = a + a * b
     executable.run([a, b])
     np.testing.assert_array_equal(a, expected)
 
