@@ -15,13 +15,15 @@ if TYPE_CHECKING:
     from sardonyx.autodiff.grad import grad
     from sardonyx.comparison.search import compare
     from sardonyx.evaluator import Evaluator
+    from sardonyx.limits import Limits
     from sardonyx.ops.operator import Operator
     from sardonyx.training.trainer import Trainer
 
-__all__ = ["Error", "Evaluator", "Operator", "Trainer", "compare", "grad", "optim"]
+__all__ = ["Error", "Evaluator", "Limits", "Operator", "Trainer", "compare", "grad", "optim"]
 
 _HOMES = {
     "Evaluator": "sardonyx.evaluator",
+    "Limits": "sardonyx.limits",
     "Operator": "sardonyx.ops.operator",
     "Trainer": "sardonyx.training.trainer",
     "compare": "sardonyx.comparison.search",

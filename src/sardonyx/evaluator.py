@@ -21,6 +21,7 @@ from sardonyx.graph.load import Source, check_closed, load
 from sardonyx.graph.rename import resolve_links
 from sardonyx.graph.types import UNKNOWN, OptionalType, ValueType
 from sardonyx.graph.weights import Weights
+from sardonyx.limits import Limits, exhausted, time_limit
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 from sardonyx.passes.pruning import prune
@@ -38,6 +39,7 @@ class Evaluator:
         functions: `FunctionProto`s that the model may call, besides its own.
         new_ops: subclasses of `Operator`. They take the place of built-ins of the same name.
         verbose: 1 runs the nodes one by one and prints each; 2 also prints their results.
+        limits: bounds on memory, nesting and the expansion of functions, in place of the default `Limits()`.
     """
 
     def __init__(
@@ -49,13 +51,19 @@ class Evaluator:
         functions: Iterable[onnx.FunctionProto] | None = None,
         new_ops: Iterable[type[Operator]] | None = None,
         verbose: int = 0,
+        *,
+        limits: Limits | None = None,
     ) -> None:
-        loaded = load(model, opsets, functions or ())
-        self._graph = loaded.graph
-        self._registry = Registry(loaded.functions, new_ops or ())
-        check_closed(self._graph)
-        self._registry.check(self._graph)
-        self._graph = expand_gradient_nodes(self._graph, self._registry)
+        if not isinstance(limits, Limits | None):
+            raise InputError(f"limits must be a sardonyx.Limits or None, not {limits!r}")
+        try:
+            loaded = load(model, opsets, functions or ())
+            self._registry = Registry(loaded.functions, new_ops or (), limits)
+            check_closed(loaded.graph)
+            self._registry.check(loaded.graph)
+            self._graph = expand_gradient_nodes(loaded.graph, self._registry)
+        except (MemoryError, RecursionError) as error:
+            raise exhausted(error) from error
         self._graph.initializers = Weights(self._graph.initializers)
         self._device = open_device(device, self._registry, threads)
         self._verbose = verbose
@@ -76,14 +84,23 @@ class Evaluator:
         feeds: Mapping[str, Any],
         attributes: Mapping[str, Any] | None = None,
         intermediate: bool = False,
+        *,
+        timeout: float | None = None,
     ) -> Any:
         """The values named in `output_names`, as a list; None stands for the model's outputs.
 
         Any value of the graph can be asked for, and any can be fed in place of what the model would compute.
         With `intermediate`, the result is a dict of all values by name. `attributes` are those of a function.
+        After `timeout` seconds the run is stopped with an error.
         """
-        request = self._request(output_names, feeds, attributes, intermediate)
-        results = request.executable.run(request.inputs(feeds))
+        if timeout is not None:
+            with time_limit(timeout):
+                return self.run(output_names, feeds, attributes, intermediate)
+        try:
+            request = self._request(output_names, feeds, attributes, intermediate)
+            results = request.executable.run(request.inputs(feeds))
+        except (MemoryError, RecursionError) as error:
+            raise exhausted(error) from error
         return dict(zip(request.outputs, results, strict=True)) if intermediate else results
 
     def explain(self, feeds: Mapping[str, Any]) -> str:

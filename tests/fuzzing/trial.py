@@ -18,6 +18,7 @@ from tests.fuzzing.mutations import mutant, originals
 
 SECONDS = 10
 MEMORY = 2 << 30
+LIMITS = sx.Limits(memory=64 << 20)
 #: Their results differ from run to run.
 _RANDOM = (b"Random", b"Bernoulli", b"Multinomial", b"Dropout")
 
@@ -68,7 +69,9 @@ def judge(case):
     outcomes = []
     for device in ("reference", "cpu"):
         try:
-            outcomes.append(sx.Evaluator(case.serialized, device, 1).run(None, copy.deepcopy(case.feeds)))
+            outcomes.append(
+                sx.Evaluator(case.serialized, device, 1, limits=LIMITS).run(None, copy.deepcopy(case.feeds))
+            )
         except sx.Error as error:
             outcomes.append(error)
         except Exception as error:

@@ -50,6 +50,8 @@ class Operator:
     output_names: ClassVar[Sequence[str]] = ()
     #: The inputs whose elements are only moved, never computed with. Symbolic values pass through these.
     moves: ClassVar[slice | None] = None
+    #: Whether attributes or the elements of an input, and not only the inputs' shapes, decide how large a result is.
+    grows: ClassVar[bool] = False
     #: Whether the inputs broadcast. If so, `gradient` may return gradients of the broadcast shape.
     broadcasts: ClassVar[bool] = False
 
@@ -174,6 +176,9 @@ class RunScope(Protocol):
     """Runs a node's subgraphs on the current device, with the outer values in reach."""
 
     def run(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]: ...
+
+    def keep(self, values: Sequence[Any]) -> None:
+        """Count `values`, which are held to be stacked at the end, against the limit on memory."""
 
     def infer(self, graph: Graph, inputs: Sequence[ValueType]) -> list[ValueType]:
         """The types that `run` would give: a loop that never runs still owes empty tensors of them."""

@@ -7,11 +7,12 @@ import importlib
 import pkgutil
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from sardonyx.errors import InputError, ModelError, UnsupportedError
+from sardonyx.errors import InputError, LimitError, ModelError, UnsupportedError
 from sardonyx.graph.ir import Function, Graph, Link, Node
 from sardonyx.graph.opsets import NEWEST
+from sardonyx.limits import Limits
 from sardonyx.ops.functions import define_function
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.schema import find_schema
@@ -38,10 +39,20 @@ def built_ins() -> Mapping[tuple[str, str], type[Operator]]:
     return _BUILT_IN
 
 
-class Registry:
-    """The operators that one model can use."""
+class _Extent(NamedTuple):
+    """Of a graph with its subgraphs, once all calls of functions are expanded."""
 
-    def __init__(self, functions: Iterable[Function] = (), custom: Iterable[type[Operator]] = ()) -> None:
+    nodes: int
+    depth: int
+
+
+class Registry:
+    """The operators that one model can use, and the limits that it is held to."""
+
+    def __init__(
+        self, functions: Iterable[Function] = (), custom: Iterable[type[Operator]] = (), limits: Limits | None = None
+    ) -> None:
+        self.limits = limits or Limits()
         self.functions = {(each.domain, each.name, each.overload): each for each in functions}
         self._own = {key: define_function(function) for key, function in self.functions.items()}
         for definition in custom:
@@ -70,24 +81,46 @@ class Registry:
             raise ModelError(f"{node}: {error}") from error
 
     def check(self, graph: Graph) -> None:
-        """Refuse a graph in which any node, at any depth or in any function it calls, is unknown or malformed."""
-        self._check(graph, (), set())
+        """Refuse a graph in which any node, at any depth or in any function it calls, is unknown or malformed.
 
-    def _check(self, graph: Graph, callers: tuple[Function, ...], checked: set[Function]) -> None:
-        for node in (node for each in graph.walk() for node in each.nodes):
+        Also one that nests or expands beyond the limits, which is found without expanding anything.
+        """
+        expanded = self._check(graph, 0, (), {}).nodes - sum(len(each.nodes) for each in graph.walk())
+        if expanded > self.limits.expansion:
+            raise LimitError(
+                f"the model's functions expand to {expanded:,} nodes, "
+                f"but the limit is {self.limits.expansion:,}; see Limits(expansion=...)"
+            )
+
+    def _check(
+        self, graph: Graph, level: int, callers: tuple[Function, ...], known: dict[Function, _Extent]
+    ) -> _Extent:
+        self._check_nesting(level)
+        nodes, depth = len(graph.nodes), 0
+        for node in graph.nodes:
             # A linked attribute has no value to check until the function is called.
             is_linked = any(isinstance(value, Link) for value in node.attributes.values())
             if not is_linked or self.find(node) is None:
                 self.bind(node)
-            function = self.functions.get((node.domain, node.op_type, node.overload))
-            if function is None or function in checked:
-                continue
-            if function in callers:
-                raise ModelError(f"function {function.name} calls itself, which ONNX forbids")
-            for name in function.body.captures:
-                raise ModelError(f"function {function.name} reads {name!r}, which is not one of its own values")
-            self._check(function.body, (*callers, function), checked)
-            checked.add(function)
+            inner = [self._check(each, level + 1, callers, known) for each in node.subgraphs]
+            if function := self.functions.get((node.domain, node.op_type, node.overload)):
+                if function in callers:
+                    raise ModelError(f"function {function.name} calls itself, which ONNX forbids")
+                for name in function.body.captures:
+                    raise ModelError(f"function {function.name} reads {name!r}, which is not one of its own values")
+                if function not in known:
+                    known[function] = self._check(function.body, level + 1, (*callers, function), known)
+                inner.append(known[function])
+            for each in inner:
+                nodes, depth = nodes + each.nodes, max(depth, each.depth + 1)
+        self._check_nesting(level + depth)
+        return _Extent(nodes, depth)
+
+    def _check_nesting(self, depth: int) -> None:
+        if depth > self.limits.nesting:
+            raise LimitError(
+                f"subgraphs and functions nest more than {self.limits.nesting} deep; see Limits(nesting=...)"
+            )
 
     def is_random(self, node: Node) -> bool:
         """Whether `node`, or any node in its subgraphs or its function, may differ between runs."""

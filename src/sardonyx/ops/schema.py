@@ -60,6 +60,8 @@ class Schema:
             for name, formal in zip(names, formals, strict=False):
                 if not name and formal.is_required:
                     raise ModelError(f"its {what} {formal.name!r} is required")
+        if self.inputs and self.inputs[-1].is_list and not all(node.inputs[len(self.inputs) - 1 :]):
+            raise ModelError(f"none of its inputs {self.inputs[-1].name!r} can be absent")
         for name in self._required:
             if name not in node.attributes:
                 raise ModelError(f"attribute {name!r} is required")
@@ -102,6 +104,7 @@ class _Formal:
         self.variable = source.type_str
         self.allowed = frozenset(spelling.replace(" ", "") for spelling in source.types)
         self.is_homogeneous = source.is_homogeneous
+        self.is_list = source.option == OpSchema.FormalParameterOption.Variadic
         self.is_required = source.option == OpSchema.FormalParameterOption.Single
 
 

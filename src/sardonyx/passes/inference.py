@@ -14,6 +14,7 @@ from sardonyx.graph.builder import Builder
 from sardonyx.graph.dtypes import STRING
 from sardonyx.graph.ir import Graph, Node
 from sardonyx.graph.types import SMALL, UNKNOWN, TensorType, Unknown, ValueType, type_of
+from sardonyx.limits import check_time
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 
@@ -41,6 +42,7 @@ class Inference:
         types.update(zip(graph.inputs, inputs, strict=False))
         scope = ChainMap(types, outer) if outer else types  # type: ignore[arg-type]
         for node in graph.nodes:
+            check_time()
             types.update(self.node(node, scope))
         return types
 

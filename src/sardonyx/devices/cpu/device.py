@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from sardonyx.devices.cpu.compiled import CompiledGraph
-from sardonyx.devices.cpu.runtime.threads import WORKERS, available_cores
+from sardonyx.devices.cpu.runtime.threads import MOST_THREADS, WORKERS
 from sardonyx.devices.cpu.runtime.weights import PackedWeights
 from sardonyx.devices.cpu.schedule.scheduler import Scheduler
 from sardonyx.devices.cpu.target import chosen_target
@@ -13,6 +13,7 @@ from sardonyx.devices.reference.interpreter import ReferenceDevice
 from sardonyx.devices.reference.nodes import NodeRunner
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.ir import Graph
+from sardonyx.host import available_cores
 from sardonyx.ops.registry import Registry
 
 
@@ -22,7 +23,7 @@ class CpuDevice:
     def __init__(self, registry: Registry, threads: int | None = None, *, check_types: bool = True) -> None:
         self.target = chosen_target()
         # Threads beyond the cores would only take turns, and wait for each other.
-        self.threads = min(threads or available_cores(), available_cores())
+        self.threads = min(threads or MOST_THREADS, available_cores(), MOST_THREADS)
         self.runner = NodeRunner(registry, self._compile_subgraph, check_types=check_types)
         self.reference = ReferenceDevice(registry, check_types=check_types)
         self.idle_arenas: list[Array] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -14,12 +15,13 @@ from sardonyx.devices.cpu.codegen.runner import ARENA_ALIGNMENT
 from sardonyx.devices.cpu.plan.steps import Fallback
 from sardonyx.devices.cpu.plan.tensors import Tensor
 from sardonyx.devices.cpu.runtime import arena
-from sardonyx.devices.cpu.runtime.program import Binding, Program, native_runner
+from sardonyx.devices.cpu.runtime.program import Binding, Program, Stretch, native_runner
+from sardonyx.devices.cpu.runtime.stopping import stoppable_runner
 from sardonyx.devices.cpu.runtime.threads import WORKERS
 from sardonyx.devices.cpu.schedule.calls import Call
 from sardonyx.devices.cpu.signature import Signature
 from sardonyx.devices.reference.interpreter import owned, read_only
-from sardonyx.errors import RunError
+from sardonyx.errors import LimitError
 from sardonyx.graph.dtypes import Array
 
 if TYPE_CHECKING:
@@ -56,10 +58,14 @@ class Execution:
         self._binding = variant.program.bind(sizes)
         self._arena_size = self._binding.arena_bytes
         self._fresh = [(self._binding.shape_of(tensor), tensor.dtype) for tensor in variant.fresh]
-        self._native = native_runner()
         self._updates = [
             (self._outputs.index(output), self._names.index(name)) for output, name in compiled.updates.items()
         ]
+        compiled.device.runner.registry.limits.check_memory(
+            self._arena_size + sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._fresh), "the run"
+        )
+        stretches = [part for part in variant.program.parts if isinstance(part, Stretch)]
+        self._runners = {each.position: stoppable_runner(self._binding.work_of(each)) for each in stretches}
         self._late_updates = [
             (output, position)
             for output, position in self._updates
@@ -76,6 +82,7 @@ class Execution:
             and not (variant.rest or self._late_updates)
         ):
             self._direct = [1 + variant.delivered[name] for name in self._outputs]
+            (self._native,) = self._runners.values()
 
     def run(self, inputs: Sequence[Any], watcher: Watcher | None) -> list[Any]:
         idle = self._device.idle_arenas
@@ -91,7 +98,7 @@ class Execution:
         try:
             fresh = [np.empty(shape, dtype) for shape, dtype in self._fresh]
         except (MemoryError, ValueError) as error:
-            raise RunError(
+            raise LimitError(
                 f"there is not enough memory for results of shapes {[shape for shape, _ in self._fresh]}"
             ) from error
         try:
@@ -121,7 +128,9 @@ class Execution:
             with watcher(step, binding) if watcher else nullcontext():
                 if isinstance(part, Fallback):
                     self._fall_back(part, binding, arrays, values)
-                elif self._native(binding.start + part.position, arrays):
+                elif (native_runner() if watcher else self._runners[part.position])(
+                    binding.start + part.position, arrays
+                ):
                     raise Fault
         values.update((name, arrays[1 + position]) for name, position in variant.delivered.items())
         if rest := variant.rest:

@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from sardonyx.devices.protocol import Executable
-from sardonyx.errors import Error, RunError, UnsupportedError
+from sardonyx.devices.reference.memory import check_memory
+from sardonyx.errors import Error, LimitError, RunError, UnsupportedError
 from sardonyx.graph.ir import Graph, Node
 from sardonyx.graph.types import TensorType, ValueType, type_of
+from sardonyx.limits import check_time
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 from sardonyx.passes.inference import Inference, TypedBuilder
 
 _MOST_SUBGRAPHS = 1024
+_ARRAY_OVERHEAD = 128
 
 
 class NodeRunner:
@@ -42,6 +45,8 @@ class NodeRunner:
                 )
             with np.errstate(all="ignore"):
                 return self.run_unchecked(operator, values)
+        except RecursionError:
+            raise
         except Exception as error:
             given = ", ".join(f"{name!r}: {type_of(values[name])}" for name in node.inputs if name)
             reason = str(error) or type(error).__name__
@@ -49,13 +54,16 @@ class NodeRunner:
             if isinstance(error, Error):
                 error.args = (message,)
                 raise
-            raise RunError(message) from error
+            raise (LimitError if isinstance(error, MemoryError) else RunError)(message) from error
 
     def run_unchecked(self, operator: Operator, values: Mapping[str, Any]) -> dict[str, Any]:
         node = operator.node
+        check_time()
         if operator.has("reference"):
+            inputs = [values[name] if name else None for name in node.inputs]
+            check_memory(self.inference, operator, inputs, values)
             context = {"scope": _Scope(self, values)} if node.subgraphs else {}
-            results = operator.compute([values[name] if name else None for name in node.inputs], **context)
+            results = operator.compute(inputs, **context)
         elif operator.can_expand:
             b = _EagerBuilder(self, {name: values[name] for name in node.reads})
             built = operator.expand(b, [b.value(name) if name else None for name in node.inputs])
@@ -72,15 +80,21 @@ class NodeRunner:
         return executable
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Scope:
     runner: NodeRunner
     values: Mapping[str, Any]
+    kept_bytes: int = 0
 
     def run(self, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+        check_time()
         defaults = [graph.initializers[name] for name in graph.inputs[len(inputs) :]]
         captured = [self.values[name] for name in graph.captures]
         return self.runner.executable(graph).run([*inputs, *defaults, *captured])
+
+    def keep(self, values: Sequence[Any]) -> None:
+        self.kept_bytes += sum(getattr(value, "nbytes", 0) + _ARRAY_OVERHEAD for value in values)
+        self.runner.registry.limits.check_memory(2 * self.kept_bytes, "its scan outputs, once stacked,")
 
     def infer(self, graph: Graph, inputs: Sequence[ValueType]) -> list[ValueType]:
         outer = {name: type_of(self.values[name]) for name in graph.captures}

@@ -72,7 +72,9 @@ class Loop(Operator):
         for iteration in iterations if condition is None or is_true(condition) else ():
             goes_on, *results = scope.run(self.body, [np.full(counter_shape, iteration, INT64), true, *state])
             state = results[:count]
-            history.append(results[count:])
+            if scanned := results[count:]:
+                scope.keep(scanned)
+                history.append(scanned)
             if heeds_condition and not is_true(goes_on):
                 break
         if history or len(self.node.outputs) == count:

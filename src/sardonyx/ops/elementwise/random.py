@@ -29,6 +29,7 @@ def _generator(seed: float | None) -> np.random.Generator | np.random.RandomStat
 class Random(Operator):
     """Draws a tensor like its input or, if it has none, of the shape that an attribute gives."""
 
+    grows = True
     seed: float | None
     dtype: int | None
     shape: tuple[int, ...]

@@ -18,6 +18,8 @@ from sardonyx.ops.registry import register
 
 
 class TreeModel(Predictor):
+    grows = True
+
     def parallel(self, *names: str) -> list[Array]:
         """Tables that must have one length. Each may also be given as a tensor, to be of doubles."""
         tables = {name: self.table(name, f"{name}_as_tensor") for name in names}

@@ -17,6 +17,7 @@ from sardonyx.ops.signal.scalars import size_from
 class CosineWindow(Operator):
     """The sum over k of `terms[k] * cos(2 pi k n / period)`."""
 
+    grows = True
     output_datatype: int
     periodic: int
 
@@ -61,6 +62,7 @@ class HammingWindow(CosineWindow):
 
 @register
 class MelWeightMatrix(Operator):
+    grows = True
     output_datatype: int
 
     def reference(self, bands: Array, length: Array, rate: Array, lower: Array, upper: Array) -> Array:

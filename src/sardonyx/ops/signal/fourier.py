@@ -43,6 +43,7 @@ def _types(*inputs: Array | None) -> list[TensorType | None]:
 
 @register
 class DFT(Operator):
+    grows = True
     since = 20
     promoted: ClassVar = {"axis": 2}
     inverse: int
@@ -65,6 +66,8 @@ class DFT(Operator):
         along = self.signal_axis(-2 if axis is None else axis.item(), signal.ndim)
         count = static(self.default_length(signal.shape[along])) if length is None else length.item()
         transforms = (np.fft.rfft, np.fft.irfft) if self.onesided else (np.fft.fft, np.fft.ifft)
+        if not signal.shape[along]:  # NumPy's irfft would read a first element.
+            signal = np.zeros((*signal.shape[:along], 1, *signal.shape[along + 1 :]), signal.dtype)
         return _parts(transforms[bool(self.inverse)](_numbers(signal), count, along), signal.dtype)
 
     def infer(self, signal: TensorType, length: TensorType | None = None, axis: TensorType | None = None) -> TensorType:
@@ -111,6 +114,7 @@ class DFT(Operator):
 class STFT(Operator):
     """A real signal may also come without its last axis, as PyTorch exports it."""
 
+    grows = True
     onesided: int
 
     def frame_length(self, samples: Dim, window: TensorType | None, length: TensorType | None) -> Dim:

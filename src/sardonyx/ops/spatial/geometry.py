@@ -139,6 +139,7 @@ class Geometry:
 class Sliding(Operator):
     """An operator with the standard's window attributes. Those that its schema lacks keep their defaults."""
 
+    grows = True
     auto_pad: str = "NOTSET"
     ceil_mode: int = 0
     dilations: tuple[int, ...] = ()

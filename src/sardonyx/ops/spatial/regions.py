@@ -21,6 +21,7 @@ from sardonyx.ops.spatial.interpolation import Pixels, Tap, along, clamp, length
 class RoiAlign(Operator):
     """In mode "max", the standard takes the greatest of the weighted pixels, not of the interpolated samples."""
 
+    grows = True
     since = 16
     coordinate_transformation_mode: str = "output_half_pixel"
     mode: str
@@ -117,6 +118,7 @@ class RoiAlign(Operator):
 
 @register
 class MaxRoiPool(Operator):
+    grows = True
     pooled_shape: tuple[int, ...]
     spatial_scale: float
 

@@ -28,6 +28,7 @@ _EXACT_NUMERATOR = 256
 class Resize(Operator):
     """Sizes follow from scales in float32, the scales' own type: 10 elements at 0.7 give 7."""
 
+    grows = True
     since = 11
     antialias: int = 0
     axes: tuple[int, ...] = ()
@@ -187,6 +188,7 @@ class Resize(Operator):
 
 @register
 class Upsample(Operator):
+    grows = True
     since = NEWEST[""] + 1  # Resize has replaced it, so every node is outdated.
     mode: str
     height_scale: float

@@ -89,6 +89,7 @@ class GridSample(Operator):
 
 @register
 class AffineGrid(Operator):
+    grows = True
     align_corners: int
 
     def infer(self, theta: TensorType, size: TensorType) -> TensorType:

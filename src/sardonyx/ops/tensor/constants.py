@@ -53,6 +53,7 @@ class Constant(Operator):
 
 @register
 class ConstantOfShape(Operator):
+    grows = True
     value: Array = np.zeros(1, FLOAT32)
 
     def validate(self) -> None:
@@ -78,6 +79,7 @@ class ConstantOfShape(Operator):
 
 @register
 class Range(Operator):
+    grows = True
     stash_type: int = 1
 
     def reference(self, start: Array, limit: Array, delta: Array) -> Array:

@@ -53,6 +53,7 @@ def _padded_shape(shape: Shape, margins: list[_Margin]) -> Shape:
 class Pad(Operator):
     """Elements are removed first, so the modes that copy elements see only those that remain."""
 
+    grows = True
     since = 11
     promoted: ClassVar = {"paddings": 1, "pads": 1, "value": 2}
     mode: str
@@ -143,6 +144,7 @@ class Pad(Operator):
 
 @register
 class CenterCropPad(Operator):
+    grows = True
     axes: tuple[int, ...] | None
 
     def infer(self, data: TensorType, shape: TensorType) -> TensorType:

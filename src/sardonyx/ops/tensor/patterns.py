@@ -83,6 +83,7 @@ class EyeLike(Operator):
 
 @register
 class OneHot(Operator):
+    grows = True
     since = 11
     axis: int
 

@@ -16,6 +16,7 @@ from sardonyx.ops.tensor.parameters import entries, require_rank, require_sizes
 
 @register
 class Expand(Operator):
+    grows = True
     moves = slice(1)
     broadcasts = True
 
@@ -37,6 +38,7 @@ class Expand(Operator):
 
 @register
 class Tile(Operator):
+    grows = True
     since = 6
     moves = slice(1)
 

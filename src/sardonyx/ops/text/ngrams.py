@@ -39,6 +39,7 @@ class _Grams:
 
 @register
 class TfIdfVectorizer(Operator):
+    grows = True
     max_gram_length: int
     max_skip_count: int
     min_gram_length: int

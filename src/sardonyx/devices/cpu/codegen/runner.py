@@ -38,6 +38,8 @@ class Pool(IntEnum):
     ACQUIRE = 3 * SPACING
     RELEASE = ACQUIRE + 1
     YIELD = ACQUIRE + 2
+    #: The address of the arena of a run that is to stop, or 0.
+    STOP = ACQUIRE + 3
     SEATS = 4 * SPACING
 
 
@@ -201,9 +203,17 @@ def _write_work(module: Module, name: str) -> Value:
         seat = _seat(pool, (thread + turn) % threads)
         task, end = code.variable(_atomic("add", _at(seat, Seat.NEXT), 1)), code.load(_at(seat, Seat.END))
         with code.repeat_while(lambda: task.value < end):  # noqa: B023
-            code.call(step.function("function"), VOID, step.nested("arguments").start, frame, task.value, thread)
+            _do_task(code, pool, step, task.value, thread)
             task.value = _atomic("add", _at(seat, Seat.NEXT), 1)
     return code.address
+
+
+def _do_task(code: Code, pool: Value, step: Record, task: Value, thread: Value | int) -> None:
+    is_stopped = _observe(_at(pool, Pool.STOP)).equals(code.load(step.frame + ARENA_SLOT * WORD))
+    with code.when(is_stopped):
+        code.store(step.frame + FAULT_SLOT * WORD, code.constant(1))
+    with code.when(~is_stopped):
+        code.call(step.function("function"), VOID, step.nested("arguments").start, step.frame, task, thread)
 
 
 def _pause(code: Code, pool: Value, spins: Value) -> None:

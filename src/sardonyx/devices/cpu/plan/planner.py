@@ -28,6 +28,7 @@ from sardonyx.graph.dims import Dim
 from sardonyx.graph.ir import Graph, Node
 from sardonyx.graph.opsets import NEWEST
 from sardonyx.graph.types import UNKNOWN, TensorType, Unknown, ValueType, type_of
+from sardonyx.limits import check_time
 from sardonyx.ops.kinds import Recurrence
 from sardonyx.ops.operator import Operator
 from sardonyx.passes.enclosing import enclose_constants
@@ -100,6 +101,7 @@ class Planner:
         return Plan(self._steps, self._inputs, outputs, constants, rest)
 
     def _visit(self, node: Node, *, is_typed: bool) -> None:
+        check_time()
         reads = node.reads
         if not self._postponed.isdisjoint(reads):
             return self._postpone(node)

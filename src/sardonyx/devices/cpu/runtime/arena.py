@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sardonyx.devices.cpu.codegen.runner import ARENA_ALIGNMENT
-from sardonyx.errors import RunError
+from sardonyx.errors import LimitError
 from sardonyx.graph.dtypes import Array
 
 
@@ -43,7 +43,7 @@ def allocate(size: int) -> Array:
     try:
         return np.empty(size + ARENA_ALIGNMENT, np.uint8)
     except (MemoryError, ValueError, OverflowError) as error:
-        raise RunError(f"the run needs {size:,} bytes for its intermediate values, which is too much") from error
+        raise LimitError(f"the run needs {size:,} bytes for its intermediate values, which is too much") from error
 
 
 def aligned(memory: Array) -> Array:

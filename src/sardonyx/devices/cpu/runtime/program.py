@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -20,9 +21,12 @@ from sardonyx.devices.cpu.runtime.table import Table
 from sardonyx.devices.cpu.runtime.threads import WORKERS
 from sardonyx.devices.cpu.schedule.calls import Call, Chosen, Entry, OffsetOf, SlotOf, stretch_of
 from sardonyx.devices.cpu.target import Target, host_target
-from sardonyx.errors import RunError
+from sardonyx.errors import LimitError
 from sardonyx.graph import algebra
 from sardonyx.graph.dtypes import Array
+
+#: Writing an element to main memory takes about as long as this much arithmetic.
+_OPERATIONS_PER_STORE = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Stretch:
 
     calls: Sequence[Call]
     position: int
+    #: How many calls there are of each number of operations. Few differ, so they are quick to add up for new sizes.
+    work: Counter[Any]
 
 
 @cache
@@ -86,12 +92,15 @@ class Program:
         try:
             binding.words = self.table.fill(binding.value_of)
         except OverflowError as error:
-            raise RunError(f"with the sizes {dict(sizes)}, a tensor is too large to address") from error
+            raise LimitError(f"with the sizes {dict(sizes)}, a tensor is too large to address") from error
         binding.start = binding.words.ctypes.data
         return binding
 
     def _stretch(self, calls: Sequence[Call]) -> Stretch:
-        return Stretch(calls, self.table.add(stretch_of(calls, WORKERS.address, self.threads), self._resolve))
+        position = self.table.add(stretch_of(calls, WORKERS.address, self.threads), self._resolve)
+        work = Counter(call.operations for call in calls)
+        work.update(buffer.size * _OPERATIONS_PER_STORE for call in calls for buffer in call.outputs)
+        return Stretch(calls, position, work)
 
     def _resolve(self, word: Any) -> Hashable:
         match word:
@@ -131,6 +140,9 @@ class Binding:
         if word not in self._known:
             self._known[word] = algebra.evaluate(word, self.sizes)
         return self._known[word]
+
+    def work_of(self, stretch: Stretch) -> int:
+        return sum(count * self.value_of(operations) for operations, count in stretch.work.items())
 
     def shape_of(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(map(self.value_of, tensor.shape))

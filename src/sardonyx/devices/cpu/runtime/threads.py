@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 import os
 import sys
 import threading
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 from sardonyx.devices.cpu.codegen.records import WORD
@@ -17,21 +16,6 @@ from sardonyx.devices.cpu.runtime import jit
 from sardonyx.devices.cpu.target import host_target
 
 MOST_THREADS = 1024
-
-
-def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """How many threads can run at once, given the process's affinity and its control group's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    own = Path()
-    with contextlib.suppress(OSError, IndexError):
-        own = Path(Path("/proc/self/cgroup").read_text().partition("0::/")[2].splitlines()[0])
-    limits = [[cgroups / group / "cpu.max"] for group in (own, *own.parents)]
-    for files in (*limits, [cgroups / "cpu/cpu.cfs_quota_us", cgroups / "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(file.read_text() for file in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return min(cores, MOST_THREADS)
 
 
 class _Workers:
@@ -48,7 +32,7 @@ class _Workers:
 
     def _forget_threads(self) -> None:
         """A forked child has the pool's memory but none of its threads."""
-        self._lock = threading.Lock()
+        self._lock, self._stop_lock = threading.Lock(), threading.Lock()
         self.threads = 1
         self._words[:] = 0
         if sys.platform == "win32":
@@ -70,6 +54,16 @@ class _Workers:
                 # If the system refuses a thread, the others take its tasks.
                 _c_function("PyThread_start_new_thread", 2)(worker, self.address + seat * WORD)
                 self.threads += 1
+
+    @contextlib.contextmanager
+    def stopping(self, arena: int) -> Iterator[None]:
+        """Meanwhile, the run whose arena has this address skips its tasks and ends with a fault."""
+        with self._stop_lock:
+            try:
+                self._words[Pool.STOP] = arena
+                yield
+            finally:
+                self._words[Pool.STOP] = 0
 
 
 def _address(function: Any) -> int:

@@ -1,0 +1,43 @@
+"""What this process may use of the machine: the hardware, less what affinity and control groups withhold."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def available_cores(cgroups: Path = _CGROUPS) -> int:
+    """How many threads can run at once."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = _settings(cgroups, "cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min([cores, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+
+
+@cache
+def available_memory(cgroups: Path = _CGROUPS) -> int:
+    """In bytes. Where the system does not tell, only its refusal to allocate is a limit."""
+    physical = sys.maxsize
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(limit for (limit,) in _settings(cgroups, "memory.max", "memory/memory.limit_in_bytes"))])
+
+
+def _settings(cgroups: Path, name: str, *version1: str) -> Iterator[tuple[int, ...]]:
+    """The numbers in the file `name` of this process's group and of those above it, and in the older files."""
+    own = Path()
+    with contextlib.suppress(OSError, IndexError):
+        own = Path(Path("/proc/self/cgroup").read_text().partition("0::/")[2].splitlines()[0])
+    for files in (*([group / name] for group in (own, *own.parents)), version1):
+        try:
+            numbers = tuple(int(word) for file in files for word in (cgroups / file).read_text().split())
+        except (OSError, ValueError):  # No such file, or "max".
+            continue
+        if numbers:
+            yield numbers
