@@ -14,8 +14,9 @@ def sort_nodes(nodes: Sequence[Node]) -> list[Node]:
     producers: dict[str, int] = {}
     for index, node in enumerate(nodes):
         for name in filter(None, node.outputs):
-            if producers.setdefault(name, index) != index:
+            if name in producers:
                 raise ModelError(f"{name!r} is computed twice: by {nodes[producers[name]]} and by {node}")
+            producers[name] = index
     sources = [{producers[name] for name in node.reads if name in producers} for node in nodes]
     if all(source < index for index, each in enumerate(sources) for source in each):
         return list(nodes)

@@ -11,17 +11,16 @@ from sardonyx.errors import ModelError, UnsupportedError
 from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.ops.composite import Composite
+from sardonyx.ops.operator import Operator
 
 _KINDS = {"int": int, "float": float, "str": str, "tuple": tuple}
 
 
-class Contrib(Composite):
+class Schemaless(Operator):
     """Its attributes are the annotated fields of the class; one without a default is required."""
 
     domain = "com.microsoft"
     optional_inputs: ClassVar[Sequence[str]] = ()
-    #: The inputs that are, or may be, integers. All others are floats.
-    integer_inputs: ClassVar[Sequence[str]] = ()
     #: What ONNX Runtime's operator has and this one lacks: inputs, and attributes with their one accepted value.
     unsupported_inputs: ClassVar[Sequence[str]] = ()
     fixed_attributes: ClassVar[Mapping[str, object]] = {}
@@ -30,13 +29,6 @@ class Contrib(Composite):
         self._check_arity()
         self._check_attributes()
         super().validate()
-
-    def decompose(self, b: Builder, *inputs: Value | None) -> tuple[Value | None, ...]:
-        for name, value in zip(self.input_names, inputs, strict=False):
-            dtype = None if value is None else value.tensor.dtype
-            if dtype is not None and not dtypes.is_float(dtype) and name not in self.integer_inputs:
-                raise ModelError(f"input {name!r} must hold floats, but holds {dtypes.onnx_name(dtype)}")
-        return super().decompose(b, *inputs)
 
     def refusal(self, feature: str) -> UnsupportedError:
         return UnsupportedError(f"{self.node}: {feature} is not supported")
@@ -69,6 +61,20 @@ class Contrib(Composite):
                 raise self.refusal(f"the attribute {name!r}")
             elif value != self.fixed_attributes[name]:
                 raise self.refusal(f"{name}={value!r}")
+
+
+class Contrib(Schemaless, Composite):
+    """One that is built from standard operators."""
+
+    #: The inputs that are, or may be, integers. All others are floats.
+    integer_inputs: ClassVar[Sequence[str]] = ()
+
+    def decompose(self, b: Builder, *inputs: Value | None) -> tuple[Value | None, ...]:
+        for name, value in zip(self.input_names, inputs, strict=False):
+            dtype = None if value is None else value.tensor.dtype
+            if dtype is not None and not dtypes.is_float(dtype) and name not in self.integer_inputs:
+                raise ModelError(f"input {name!r} must hold floats, but holds {dtypes.onnx_name(dtype)}")
+        return super().decompose(b, *inputs)
 
 
 @cache

@@ -17,12 +17,16 @@ from sardonyx.ops.operator import Operator
 _DTYPES: dict[type, DType] = {float: FLOAT32, int: INT64, str: STRING}
 
 
+def _has_entries(attribute: Array | tuple[object, ...] | None) -> bool:
+    return bool(attribute.size if isinstance(attribute, np.ndarray) else attribute)
+
+
 class MLOperator(Operator):
     domain = "ai.onnx.ml"
 
     def table(self, *names: str) -> Array:
         """The vector in whichever of these attributes is given; an empty one if none is."""
-        given = [name for name in names if self.attributes.get(name) is not None and len(self.attributes[name])]
+        given = [name for name in names if _has_entries(self.attributes.get(name))]
         if len(given) > 1:
             raise ModelError(f"only one of {' and '.join(given)} may be given")
         entries = self.attributes[given[0]] if given else np.empty(0, INT64)

@@ -69,8 +69,9 @@ class Rearrangement(Operator):
 
     moves = slice(1)
 
-    def lower(self, data: TensorType, *parameters: TensorType | None) -> Reshaping:
-        return Reshaping()
+    def lower(self, data: TensorType, *parameters: TensorType | None) -> Reshaping | None:
+        # The shape may follow even from parameters that only the run knows, but then those still need checking.
+        return Reshaping() if all(each is None or each.value is not None for each in parameters) else None
 
     def gradient(self, b: Builder, back: Backward, data: Value, *parameters: Value | None) -> Value:
         return shaped_like(b, back.grad, data)

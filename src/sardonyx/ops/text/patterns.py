@@ -12,6 +12,7 @@ from sardonyx.errors import ModelError, ShapeError, UnsupportedError
 from sardonyx.graph import dims
 from sardonyx.graph.dtypes import BOOL, STRING, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.contrib.base import Schemaless
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.text.strings import padded
@@ -48,10 +49,9 @@ class RegexFullMatch(Operator):
 
 
 @register
-class Tokenizer(Operator):
+class Tokenizer(Schemaless):
     """Tokens are what matches `tokenexp`, or what lies between `separators`."""
 
-    domain = "com.microsoft"
     input_names = ("X",)
     output_names = ("Y",)
     mark: int = 0
@@ -61,6 +61,7 @@ class Tokenizer(Operator):
     tokenexp: str = ""
 
     def validate(self) -> None:
+        super().validate()
         if bool(self.separators) == bool(self.tokenexp):
             raise ModelError("it needs exactly one of 'separators' and 'tokenexp'")
         if self.mincharnum < 1:

@@ -23,6 +23,9 @@ from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.types import static
 from sardonyx.ops.kinds import Convolution, Pooling, Window
 
+#: Each phase of a transposed convolution is a step of its own.
+_MOST_PHASES = 4096
+
 
 def convolve(
     emitter: Emitter, kind: Convolution, data: Tensor, weights: Tensor, bias: Tensor | None, shape: Shape
@@ -44,6 +47,7 @@ def convolve_transposed(
     """Outputs that lie a stride apart meet the same taps, so each such *phase* is an ordinary convolution."""
     require(dims.equal(data.shape[1], weights.shape[0]), "the channels of a convolution")
     window, rank = kind.window, len(shape)
+    require(math.prod(window.strides) <= _MOST_PHASES, "the size of its strides")
     result = Tensor.fresh(data.dtype, shape, _channels_last(rank))
     weights = _split(weights, 0, kind.groups).permuted([0, 2, 1, *range(3, rank + 1)])
     # Enough zeros on both sides for every phase. Those that no phase reads are cut by the view.
