@@ -58,6 +58,7 @@ WORK = {
         {"x": integers(np.uint8, 0, 256, 13, 67), "w": integers(np.int8, -128, 128, 67, 59)},
     ),
     "convolution": ("y = Conv<pads = [1, 1, 1, 1]>(x, w)", {"x": floats(2, 5, 9, 11), "w": floats(27, 5, 3, 3)}),
+    "Winograd": ("y = Conv<pads = [1, 0, 1, 2]>(x, w)", {"x": floats(2, 67, 21, 18), "w": floats(75, 67, 3, 3) / 24}),
     "depthwise": ("y = Conv<group = 19>(x, w)", {"x": floats(1, 19, 9, 8), "w": floats(19, 1, 3, 3)}),
     "attention": (
         "y = Attention<is_causal = 1>(q, k, v)",

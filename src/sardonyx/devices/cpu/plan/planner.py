@@ -138,7 +138,10 @@ class Planner:
                 reason = f"no kernel, because of {error}"
         if not operator.can_expand or (obstacle and operator.has("reference")):
             raise Unknown(reason)
-        self._expand(operator)
+        try:
+            self._expand(operator)
+        except Unknown as error:
+            raise Unknown(reason if operator.has("lower") else f"no decomposition, because of {error}") from error
 
     def _lower(self, operator: Operator, outputs: Mapping[str, TensorType | None]) -> bool:
         node = operator.node
