@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from sardonyx.evaluator import Evaluator
     from sardonyx.limits import Limits
     from sardonyx.ops.operator import Operator
+    from sardonyx.shapes.annotation import infer_shapes
     from sardonyx.training.trainer import Trainer
 
-__all__ = ["Error", "Evaluator", "Limits", "Operator", "Trainer", "compare", "grad", "optim"]
+__all__ = ["Error", "Evaluator", "Limits", "Operator", "Trainer", "compare", "grad", "infer_shapes", "optim"]
 
 _HOMES = {
     "Evaluator": "sardonyx.evaluator",
@@ -28,6 +29,7 @@ _HOMES = {
     "Trainer": "sardonyx.training.trainer",
     "compare": "sardonyx.comparison.search",
     "grad": "sardonyx.autodiff.grad",
+    "infer_shapes": "sardonyx.shapes.annotation",
 }
 
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, NamedTuple, Self, TypeAlias
 
@@ -34,7 +35,8 @@ Shape: TypeAlias = tuple[Dim, ...]
 #: No tensor has an axis this long, so a bound beyond it (exporters write 2**63 - 1) is no bound.
 UNREACHABLE = 2**62
 
-_serial = itertools.count()
+_all_names = map("unk__{}".format, itertools.count())
+_names: ContextVar[Iterator[str]] = ContextVar("names", default=_all_names)
 _example: ContextVar[Example | None] = ContextVar("example", default=None)
 
 
@@ -45,7 +47,25 @@ def symbol(name: str) -> Expression:
 
 def unknown(origin: str, *, signed: bool = False) -> Expression:
     """A size that equals no other. `origin` says where it comes from; a `signed` one may be negative."""
-    return from_atom(Symbol(f"unk__{next(_serial)}", origin, signed))
+    return from_atom(Symbol(next(_names.get()), origin, signed))
+
+
+def fresh_names(taken: Collection[str]) -> Iterator[str]:
+    """The names that ONNX gives to unknown sizes, without those in `taken`."""
+    return (name for serial in itertools.count() if (name := f"unk__{serial}") not in taken)
+
+
+@contextmanager
+def numbering(taken: Collection[str]) -> Iterator[None]:
+    """Inside the block, unknown sizes are numbered afresh, so that results do not depend on earlier work.
+
+    They avoid the names in `taken`, and must never meet an unknown size that was made outside the block.
+    """
+    token = _names.set(fresh_names(taken))
+    try:
+        yield
+    finally:
+        _names.reset(token)
 
 
 def is_determined(dim: Dim) -> bool:

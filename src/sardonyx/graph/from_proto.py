@@ -73,7 +73,7 @@ class ProtoReader:
         )
 
     def function(self, proto: onnx.FunctionProto) -> Function:
-        reader = ProtoReader({**self.opsets, **read_opsets(proto.opset_import)}, self.tensors)
+        reader = type(self)({**self.opsets, **read_opsets(proto.opset_import)}, self.tensors)
         _check_text(proto.name, proto.overload, *proto.input, *proto.output)
         nodes = sort_nodes([reader.node(node) for node in proto.node])
         body = Graph(nodes, tuple(proto.input), tuple(proto.output), name=proto.name)

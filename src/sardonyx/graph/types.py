@@ -24,6 +24,10 @@ class Unknown(Exception):
     """A rule needs a fact that is not known before the run. Whoever called the rule falls back."""
 
 
+class Placeholder(np.ndarray[Any, Any]):
+    """Stands for a stored tensor whose elements were not read: only its element type and shape are true."""
+
+
 @dataclass(frozen=True, slots=True)
 class TensorType:
     """A tensor's element type, shape and, if it is small, its elements. None means not known.
@@ -171,7 +175,8 @@ def type_of(value: Any) -> ValueType:
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         dtype = STRING if array.dtype.kind in "UST" else array.dtype
-        return TensorType(dtype, array.shape, array if array.size <= SMALL else None)
+        is_known = array.size <= SMALL and not isinstance(value, Placeholder)
+        return TensorType(dtype, array.shape, array if is_known else None)
     if isinstance(value, list):
         items = tuple(map(type_of, value))
         return SequenceType(either(items, "a sequence's items"), items)

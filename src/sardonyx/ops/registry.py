@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import graphlib
 import importlib
 import pkgutil
 from collections.abc import Iterable, Mapping
@@ -121,6 +122,17 @@ class Registry:
             raise LimitError(
                 f"subgraphs and functions nest more than {self.limits.nesting} deep; see Limits(nesting=...)"
             )
+
+    def check_functions(self) -> None:
+        """Refuse functions that call themselves, even through others. Unknown operators are let through."""
+        calls = {
+            key: [(node.domain, node.op_type, node.overload) for graph in each.body.walk() for node in graph.nodes]
+            for key, each in self.functions.items()
+        }
+        try:
+            graphlib.TopologicalSorter(calls).prepare()
+        except graphlib.CycleError as error:
+            raise ModelError(f"function {error.args[1][0][1]} calls itself, which ONNX forbids") from None
 
     def is_random(self, node: Node) -> bool:
         """Whether `node`, or any node in its subgraphs or its function, may differ between runs."""

@@ -36,15 +36,24 @@ class Inference:
         self, graph: Graph, inputs: Sequence[ValueType] | None = None, outer: Types | None = None
     ) -> dict[str, ValueType]:
         """The type of every value that `graph` defines. `inputs` replace the declared input types."""
-        types = {name: type_of(array) for name, array in graph.initializers.items()}
         if inputs is None:
             inputs = [graph.types.get(name, UNKNOWN) for name in graph.inputs]
-        types.update(zip(graph.inputs, inputs, strict=False))
+        types = self.given(graph, inputs)
         scope = ChainMap(types, outer) if outer else types  # type: ignore[arg-type]
         for node in graph.nodes:
             check_time()
-            types.update(self.node(node, scope))
+            types.update(self.step(graph, node, scope))
         return types
+
+    def given(self, graph: Graph, inputs: Sequence[ValueType]) -> dict[str, ValueType]:
+        """The types with which the walk over `graph` starts."""
+        types = {name: type_of(array) for name, array in graph.initializers.items()}
+        types.update(zip(graph.inputs, inputs, strict=False))
+        return types
+
+    def step(self, graph: Graph, node: Node, scope: Types) -> dict[str, ValueType]:
+        """One step of the walk over `graph`. Unlike `node`, it is never asked about the parts of a decomposition."""
+        return self.node(node, scope)
 
     def node(self, node: Node, scope: Types) -> dict[str, ValueType]:
         """The types of the outputs of `node`, by name. Those of an unknown operator are unknown."""
@@ -56,14 +65,17 @@ class Inference:
         node = operator.node
         inputs = [scope.get(name, UNKNOWN) if name else None for name in node.inputs]
         try:
-            if operator.schema:
-                operator.schema.check_types(inputs)
+            self.check_types(operator, inputs)
             outputs = self._apply_rule(operator, inputs, scope)
         except (ModelError, ShapeError) as error:
             given = ", ".join(f"{name!r}: {each}" for name, each in zip(node.inputs, inputs, strict=True) if name)
             error.args = (f"{node}: {error} (its inputs are {given})",)
             raise
         return {name: each or UNKNOWN for name, each in zip(node.outputs, outputs, strict=True) if name}
+
+    def check_types(self, operator: Operator, inputs: Sequence[ValueType | None]) -> None:
+        if operator.schema:
+            operator.schema.check_types(inputs)
 
     def _apply_rule(
         self, operator: Operator, inputs: Sequence[ValueType | None], scope: Types

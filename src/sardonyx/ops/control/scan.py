@@ -85,7 +85,9 @@ class Scan(Operator):
                 raise
             return (*states, *[UNKNOWN] * len(self.output_axes))
         if not dims.equal(length, 0):  # The standard requires the body to keep the states' shapes.
-            states = list(map(_kept_state, states, results))
+            kept = list(map(_kept_state, states, results))
+            # What the body says about a state is true only if the body runs.
+            states = kept if dims.is_nonnegative(length - 1) else states
             declared = with_declarations(self.body, [*states, *results[self.state_count :]], scope)
             states = [each for each in declared[: self.state_count] if isinstance(each, TensorType)]
         items = zip(results[self.state_count :], self.output_axes, strict=True)

@@ -37,7 +37,7 @@ class Constant(Operator):
     def array(self) -> Array:
         """The value. A tensor attribute is shared, never copied."""
         (name,) = self.given
-        return np.asarray(self.attributes[name], _LITERAL_TYPES.get(name.removesuffix("s")))
+        return np.asanyarray(self.attributes[name], _LITERAL_TYPES.get(name.removesuffix("s")))
 
     def reference(self) -> Array:
         shared = self.array.view()

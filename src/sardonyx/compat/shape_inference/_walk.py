@@ -1,0 +1,147 @@
+"""Our rules, applied by ONNX's conventions."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+
+from sardonyx.compat.shape_inference._errors import InferenceError
+from sardonyx.compat.shape_inference._merging import bare_name, merged
+from sardonyx.errors import Error
+from sardonyx.graph import dims
+from sardonyx.graph.dims import Dim
+from sardonyx.graph.ir import Graph, Node
+from sardonyx.graph.types import (
+    UNKNOWN,
+    MapType,
+    OptionalType,
+    SequenceType,
+    SparseTensorType,
+    TensorType,
+    ValueType,
+)
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.registry import Registry
+from sardonyx.passes.inference import Types
+from sardonyx.shapes.survey import Survey
+
+
+class ConventionalWalk(Survey):
+    """Believes declarations, keeps no expression in a shape, and goes on after a node that fails."""
+
+    def __init__(
+        self,
+        registry: Registry,
+        *,
+        checks_types: bool = False,
+        follows_values: bool = False,
+        protos: Mapping[Graph, onnx.GraphProto] | None = None,
+    ) -> None:
+        super().__init__(registry, trusts_bodies=True)
+        self._checks_types = checks_types
+        self._follows_values = follows_values
+        self._protos = protos or {}
+        self._failures: dict[str, None] = {}
+        #: After an unknown operator, onnx no longer holds a failure against the model.
+        self._met_unknown = False
+        #: The unknown sizes that a node has given out. Later nodes may pass these on.
+        self._issued: set[Dim] = set()
+
+    def raise_failures(self) -> None:
+        if self._failures:
+            raise InferenceError("\n".join(self._failures))
+
+    def given(self, graph: Graph, inputs: Sequence[ValueType]) -> dict[str, ValueType]:
+        """An initializer counts as a constant even if it is also an input."""
+        types = super().given(graph, ())
+        for sparse in self._protos[graph].sparse_initializer if graph in self._protos else ():
+            dense = types[sparse.values.name]
+            assert isinstance(dense, TensorType)
+            types[sparse.values.name] = SparseTensorType(dense.dtype, dense.shape)
+        for name, stored in types.items():
+            declared = graph.types.get(name, UNKNOWN)
+            both = merged(declared, stored)
+            if isinstance(declared, TensorType) and isinstance(both, TensorType) and name in graph.inputs:
+                types[name] = replace(both, shape=declared.shape)
+        for name, each in zip(graph.inputs, inputs, strict=False):
+            types.setdefault(name, merged(graph.types.get(name, UNKNOWN), each))
+        return types
+
+    def step(self, graph: Graph, node: Node, scope: Types) -> dict[str, ValueType]:
+        declared = {name: graph.types.get(name, UNKNOWN) for name in node.outputs if name}
+        if self.registry.find(node) is None:
+            self._met_unknown = True
+            return declared
+        keeps_values = self._follows_values or node.op_type == "Constant"
+        try:
+            found = super().step(graph, node, scope)
+        except InferenceError:
+            raise
+        except Error as error:
+            return self._fail(str(error), declared)
+        try:
+            return {
+                name: merged(declared[name], self._conventional(each, node, keeps_values))
+                for name, each in found.items()
+            }
+        except Error as error:
+            return self._fail(f"{node}: {error}", declared)
+
+    def operator(self, operator: Operator, scope: Types) -> dict[str, ValueType]:
+        """Control flow is inferred whatever its condition says, and what a loop carries has no shape."""
+        node = operator.node
+        if node.domain or node.op_type not in ("If", "Loop"):
+            return super().operator(operator, scope)
+        controls = {name: each.plain() for name in node.inputs[:2] if isinstance(each := scope.get(name), TensorType)}
+        carried = {name: _shapeless(scope.get(name, UNKNOWN)) for name in node.inputs[2:]}
+        # Under names of their own, since the body may also read these values from outside.
+        inputs = tuple(name and f"{name} of {node}" for name in node.inputs)
+        blurred = {f"{name} of {node}": each for name, each in (controls | carried).items()}
+        try:
+            found = super().operator(self.registry.bind(replace(node, inputs=inputs)), ChainMap(blurred, scope))  # type: ignore[arg-type]
+        except Error as error:
+            error.args = (str(error).replace(f" of {node}", ""),)
+            raise
+        return found | {name: _shapeless(found[name]) for name in node.outputs[: len(node.inputs[2:])] if name}
+
+    def check_types(self, operator: Operator, inputs: Sequence[ValueType | None]) -> None:
+        """With `check_type` a wrong element type is an error at once. Without it, only a wrong kind of value is."""
+        try:
+            super().check_types(operator, inputs)
+        except Error as error:
+            if self._checks_types:
+                raise InferenceError(f"{operator.node}: {error}") from error
+            if not all(each is None or isinstance(each, TensorType) for each in inputs):
+                raise
+
+    def _fail(self, message: str, declared: dict[str, ValueType]) -> dict[str, ValueType]:
+        if not self._met_unknown:
+            self._failures[message] = None
+        return declared
+
+    def _conventional(self, found: ValueType, node: Node, keeps_values: bool) -> ValueType:
+        match found:
+            case SequenceType(inner) | OptionalType(inner):
+                return type(found)(self._conventional(inner, node, False))  # type: ignore[arg-type]
+            case MapType():
+                return found
+        shape = None if found.shape is None else tuple(self._conventional_dim(dim, node) for dim in found.shape)
+        return replace(found, shape=shape, value=found.value if keeps_values else None)
+
+    def _conventional_dim(self, dim: Dim, node: Node) -> Dim:
+        if isinstance(dim, int) or dim in self._issued or bare_name(dim):
+            return dim
+        self._issued.add(fresh := dims.unknown(str(node)))
+        return fresh
+
+
+def _shapeless(found: ValueType) -> ValueType:
+    match found:
+        case SequenceType(inner) | OptionalType(inner):
+            return type(found)(_shapeless(inner))  # type: ignore[arg-type]
+        case TensorType():
+            return found.with_shape(None)
+    return found

@@ -1,0 +1,79 @@
+"""A walk that keeps the types of every graph that it enters, and traces a contradiction back to its sources."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from sardonyx.errors import ShapeError
+from sardonyx.graph import dims
+from sardonyx.graph.dims import Dim
+from sardonyx.graph.ir import Graph, Node
+from sardonyx.graph.types import TensorType, ValueType
+from sardonyx.ops.registry import Registry
+from sardonyx.passes.inference import Inference, Types
+
+
+class Survey(Inference):
+    def __init__(self, registry: Registry, *, trusts_bodies: bool = False) -> None:
+        super().__init__(registry, trusts_bodies=trusts_bodies)
+        #: A loop's body is walked until its types cover every iteration, so the last walk is the one to keep.
+        self.found: dict[Graph, dict[str, ValueType]] = {}
+        self._open: list[Graph] = []
+        self._explained: ShapeError | None = None
+
+    def graph(
+        self, graph: Graph, inputs: Sequence[ValueType] | None = None, outer: Types | None = None
+    ) -> dict[str, ValueType]:
+        self.found.pop(graph, None)
+        self._open.append(graph)
+        try:
+            self.found[graph] = super().graph(graph, inputs, outer)
+        finally:
+            self._open.pop()
+        return self.found[graph]
+
+    def walked(self, graph: Graph) -> Iterator[Graph]:
+        """`graph` and those inside it, apart from any that no run can get through."""
+        if graph in self.found:
+            yield graph
+            for node in graph.nodes:
+                for subgraph in node.subgraphs:
+                    yield from self.walked(subgraph)
+
+    def step(self, graph: Graph, node: Node, scope: Types) -> dict[str, ValueType]:
+        try:
+            return self.node(node, scope)
+        except ShapeError as error:
+            if error is not self._explained:  # The nodes around a subgraph see the same error pass by.
+                self._explained = error
+                error.args = ("; ".join([str(error), *self._sources(error, node, scope)]),)
+            raise
+
+    def _sources(self, error: ShapeError, node: Node, scope: Types) -> Iterator[str]:
+        producers = {name: each for graph in self._open for each in graph.nodes for name in each.outputs}
+        weights = {name for graph in self._open for name in graph.initializers}
+
+        def describe(name: str) -> str:
+            if name in producers:
+                return f"{producers[name]}, which gives {scope.get(name)}"
+            return f"{'initializer' if name in weights else 'input'} {name!r}: {scope.get(name)}"
+
+        operands = list(dict.fromkeys(filter(None, node.inputs)))
+        untraced = list(operands)
+        for dim in error.dims if isinstance(error, dims.DimensionClash) else ():
+            if name := _holder(dim, [*untraced, *operands], scope):
+                untraced = [each for each in untraced if each != name]
+                while name in producers and (earlier := _holder(dim, producers[name].inputs, scope)):
+                    name = earlier
+                yield f"{dim} comes from {describe(name)}"
+        yield from (f"{name!r} comes from {describe(name)}" for name in untraced if name in producers)
+
+
+def _holder(dim: Dim, names: Sequence[str], scope: Types) -> str | None:
+    """The first of these values to have `dim` in its shape or, as a computed shape does, among its elements."""
+    for name in names:
+        if isinstance(tensor := scope.get(name), TensorType):
+            holds_sizes = tensor.value is not None and tensor.value.dtype.kind in "iO"
+            if dim in (tensor.shape or ()) or (holds_sizes and tensor.value is not None and dim in tensor.value.flat):
+                return name
+    return None
