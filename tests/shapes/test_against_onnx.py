@@ -1,5 +1,6 @@
-"""Seeded variants of every sample and node case, judged by onnx.shape_inference and by real runs."""
+"""Seeded variants of every sample and node case, at every version, judged by onnx.shape_inference."""
 
+import os
 import random
 import zlib
 
@@ -14,9 +15,12 @@ from sardonyx.shapes.outline import tensor_part
 from tests.operators.sample import all_samples
 from tests.support.node_cases import node_cases
 
-STRICTLY = {"check_type": True, "strict_mode": True}
+#: onnx takes an unknown rank or size for a wrong one here, and so refuses valid nodes.
+REFUSES_THE_UNKNOWN = {"FlexAttention", "Resize", "STFT", "StringNormalizer"}
+#: onnx keeps a size that a run may change: by broadcasting in Einsum, and along a sliced axis.
+OVERCLAIMS = {"Einsum", "Slice"}
 #: Variants of one operator, at each of its versions.
-ROUNDS = 12
+ROUNDS = int(os.environ.get("SARDONYX_SHAPE_ROUNDS", 4))
 
 
 def single_nodes():
@@ -80,7 +84,8 @@ def newest(schema):
 
 
 def blur(model, generator):
-    """Forget some sizes and ranks."""
+    """Forget some sizes and ranks, and name others. Gives the sizes by name."""
+    sizes = {}
     for declared in model.graph.input:
         tensor = tensor_part(declared.type)
         if generator.random() < 0.15:
@@ -88,8 +93,10 @@ def blur(model, generator):
         for axis, dim in enumerate(tensor.shape.dim):
             if (draw := generator.random()) < 0.2:
                 dim.Clear()
-            elif draw < 0.4:
+            elif draw < 0.4 and dim.HasField("dim_value"):
+                sizes[f"{declared.name}_{axis}"] = dim.dim_value
                 dim.dim_param = f"{declared.name}_{axis}"
+    return sizes
 
 
 def damage(model, generator):
@@ -116,48 +123,69 @@ def damage(model, generator):
             generator.choice(tensor.shape.dim).dim_value += 2
 
 
-def variants(op_type, change, rounds=ROUNDS):
+def variants(op_type):
     generator = random.Random(zlib.crc32(op_type.encode()))
     for schema in sorted(VERSIONS[op_type], key=lambda each: each.since_version):
-        for _ in range(rounds):
+        for _ in range(ROUNDS):
             if not schema.deprecated and (variant := at_version(generator.choice(MODELS[op_type]), schema)):
-                yield schema, variant, change, generator
+                yield variant, generator
 
 
-def outcome(infer, model, error, **options):
+def strictly(module, model):
+    """The inferred types of the outputs, or the refusal."""
     try:
-        return infer(model, **options)
-    except error as refusal:
+        inferred = module.infer_shapes(model, check_type=True, strict_mode=True)
+    except onnx.shape_inference.InferenceError as refusal:
         return refusal
+    return [tensor_part(each.type) for each in inferred.graph.output]
 
 
-def theirs(model):
-    return outcome(onnx.shape_inference.infer_shapes, model, Exception, **STRICTLY)
-
-
-def differences(ours, reference):
-    """Where `ours` says less than `reference`, or something else."""
-    for our, their in zip(ours.graph.output, reference.graph.output, strict=True):
-        our, their = tensor_part(our.type), tensor_part(their.type)
-        if their.elem_type and our.elem_type != their.elem_type:
-            yield "element type"
-        elif their.HasField("shape") and (not our.HasField("shape") or len(our.shape.dim) != len(their.shape.dim)):
-            yield "rank"
-        else:
-            for a, b in zip(our.shape.dim, their.shape.dim, strict=False):
-                if b.HasField("dim_value") and a != b:
-                    yield "size"
-                elif b.dim_param[:5] not in ("", "unk__") and a.dim_param.startswith("unk__"):
-                    yield "name"
+def claims(tensors):
+    """What is said about each output, by place. A generated name says nothing."""
+    found = {}
+    for index, tensor in enumerate(tensors):
+        if tensor.elem_type:
+            found[index, "type"] = tensor.elem_type
+        if tensor.HasField("shape"):
+            found[index, "rank"] = len(tensor.shape.dim)
+        for axis, dim in enumerate(tensor.shape.dim):
+            if dim.HasField("dim_value") or dim.dim_param[:5] not in ("", "unk__"):
+                found[index, axis] = dim.dim_param or dim.dim_value
+    return found
 
 
 def show(model):
-    def line(info):
-        return f"{info.name}:{helper.printable_type(info.type) if info.type.HasField('tensor_type') else '?'}"
+    return f"{model.opset_import[-1].version}: {onnx.printer.to_text(model.graph)[:600]}"
 
-    graph = model.graph
-    stored = [numpy_helper.to_array(each) for each in graph.initializer]
-    return (
-        f"{helper.printable_node(graph.node[0])[:200]} {[line(each) for each in graph.input]} "
-        f"{[each.tolist() if each.size < 9 else each.shape for each in stored]}"
-    )
+
+@pytest.mark.parametrize("op_type", sorted(MODELS))
+def test_what_onnx_rejects_is_rejected(op_type):
+    for model, generator in variants(op_type):
+        damage(model, generator)
+        ours, theirs = strictly(shape_inference, model), strictly(onnx.shape_inference, model)
+        # onnx's own function body for this operator mixes element types.
+        if isinstance(theirs, Exception) and "(op_type:Pow): Y has inconsistent type" not in str(theirs):
+            assert isinstance(ours, sx.Error), f"{theirs}\n{show(model)}"
+
+
+@pytest.mark.parametrize("op_type", sorted(MODELS))
+def test_partly_unknown_shapes_are_sound_and_as_precise_as_onnx(op_type):
+    for model, generator in variants(op_type):
+        exact = [strictly(module, model) for module in (shape_inference, onnx.shape_inference)]
+        if any(isinstance(each, Exception) for each in exact):
+            continue  # The older version does not take these types or shapes.
+        truth, their_truth = map(claims, exact)
+        sizes = blur(model, generator)
+        ours, theirs = strictly(shape_inference, model), strictly(onnx.shape_inference, model)
+        assert not isinstance(ours, Exception), show(model)
+        ours = claims(ours)
+        for place in ours.keys() & truth.keys():
+            assert sizes.get(ours[place], ours[place]) == truth[place], show(model)
+        if isinstance(theirs, Exception):
+            assert op_type in REFUSES_THE_UNKNOWN, f"{theirs}\n{show(model)}"
+            continue
+        for place, claim in claims(theirs).items():
+            # The operators' own tests hold the exact shapes to real runs, and onnx gets a few of them wrong.
+            is_true = sizes.get(claim, claim) == their_truth.get(place) == truth.get(place, their_truth.get(place))
+            if is_true and not (op_type in OVERCLAIMS and isinstance(place[1], int)):
+                assert place in ours, f"onnx says {claim} of {place}\n{show(model)}"

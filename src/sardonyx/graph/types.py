@@ -41,6 +41,12 @@ class TensorType:
     shape: Shape | None = None
     value: Array | None = field(default=None, compare=False)
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, TensorType) or type(other) is not type(self):
+            return NotImplemented
+        # To NumPy, None is a way to spell float64.
+        return (self.dtype is None, self.dtype, self.shape) == (other.dtype is None, other.dtype, other.shape)
+
     @staticmethod
     def holding(elements: Any, dtype: DType | None = INT64) -> TensorType:
         """The type of an integer tensor with these elements, a `Dim` or an array-like of them."""
@@ -108,7 +114,7 @@ class TensorType:
         return f"{element}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class SparseTensorType(TensorType):
     """A tensor that the model declares as sparse. At run time it is dense."""
 

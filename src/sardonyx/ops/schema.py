@@ -85,6 +85,13 @@ class Schema:
             if formal.is_homogeneous and bound.setdefault(formal.variable, spelling) != spelling:
                 raise ModelError(f"inputs must have one type, but are {bound[formal.variable]} and {spelling}")
 
+    def check_results(self, outputs: Sequence[ValueType | None]) -> None:
+        """Refuse a type, such as the target of a Cast, that this version of the operator cannot give."""
+        for index, value_type in enumerate(outputs):
+            formal = self.outputs[min(index, len(self.outputs) - 1)]
+            if isinstance(value_type, TensorType) and (spelling := spell(value_type)) not in (None, *formal.allowed):
+                raise ModelError(f"output {formal.name!r} cannot be {spelling}")
+
     def output_dtype(self, index: int, inputs: Sequence[ValueType | None]) -> DType | None:
         """The element type that the constraints alone imply for a tensor output."""
         formal = self.outputs[min(index, len(self.outputs) - 1)]

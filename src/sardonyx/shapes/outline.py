@@ -21,11 +21,11 @@ from sardonyx.graph.types import SMALL, Placeholder
 class WeightlessReader(TensorReader):
     """Reads only the small tensors, and of those in external files only the ones that it can reach."""
 
-    def dense(self, tensor: onnx.TensorProto) -> Array:
+    def dense(self, tensor: onnx.TensorProto, raw_data: Array | None = None) -> Array:
         if math.prod(tensor.dims) > SMALL:
             return _placeholder(tensor, tensor.dims)
         try:
-            return super().dense(tensor)
+            return super().dense(tensor, raw_data)
         except ModelError:
             if tensor.data_location != onnx.TensorProto.EXTERNAL:
                 raise
@@ -60,8 +60,8 @@ class OutlineReader(ProtoReader):
     def model(self, proto: onnx.ModelProto) -> Model:
         return Model(self.graph(proto.graph), self.opsets, [self.function(each) for each in proto.functions])
 
-    def graph(self, proto: onnx.GraphProto) -> Graph:
-        graph = super().graph(proto)
+    def graph(self, proto: onnx.GraphProto, weights: Mapping[int, Array] | None = None) -> Graph:
+        graph = super().graph(proto, weights)
         self.protos[graph] = proto
         return graph
 
@@ -93,4 +93,5 @@ def tensor_part(declared: onnx.TypeProto) -> onnx.TypeProto.Tensor | onnx.TypePr
 
 
 def size_names(types: Iterable[onnx.TypeProto]) -> set[str]:
-    return {dim.dim_param for each in types for dim in tensor_part(each).shape.dim if dim.dim_param}
+    names = {dim.dim_param for each in types for dim in tensor_part(each).shape.dim}
+    return {name for name in names if name and isinstance(name, str)}  # Damaged text is for the reader to report.

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import onnx
 
 from sardonyx.compat.shape_inference._errors import InferenceError
+from sardonyx.compat.shape_inference._letter import check_by_the_letter, shape_sources
 from sardonyx.compat.shape_inference._merging import bare_name, merged
-from sardonyx.errors import Error
+from sardonyx.errors import Error, ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.ir import Graph, Node
@@ -91,10 +93,26 @@ class ConventionalWalk(Survey):
             return self._fail(f"{node}: {error}", declared)
 
     def operator(self, operator: Operator, scope: Types) -> dict[str, ValueType]:
-        """Control flow is inferred whatever its condition says, and what a loop carries has no shape."""
         node = operator.node
-        if node.domain or node.op_type not in ("If", "Loop"):
+        if operator.schema is None:
             return super().operator(operator, scope)
+        inputs = [scope.get(name, UNKNOWN) if name else None for name in node.inputs]
+        is_control = node.op_type in ("If", "Loop")
+        found = self._control_flow(node, scope) if is_control else super().operator(operator, scope)
+        check_by_the_letter(operator, inputs)
+        if any(map(_is_untyped, inputs)) and any(map(_is_untyped, found.values())):
+            raise ShapeError(f"{node}: an input has no element type")
+        if self._checks_types:
+            with _refusing(node):
+                operator.schema.check_results([found.get(name) for name in node.outputs])
+        for name, source in zip(node.outputs, shape_sources(operator, inputs), strict=False):
+            match found.get(name), source:
+                case TensorType() as output, TensorType(shape=tuple(shape)) if output.shape != shape:
+                    found[name] = output.with_shape(shape)
+        return found
+
+    def _control_flow(self, node: Node, scope: Types) -> dict[str, ValueType]:
+        """Control flow is inferred whatever its condition says, and what a loop carries has no shape."""
         controls = {name: each.plain() for name in node.inputs[:2] if isinstance(each := scope.get(name), TensorType)}
         carried = {name: _shapeless(scope.get(name, UNKNOWN)) for name in node.inputs[2:]}
         # Under names of their own, since the body may also read these values from outside.
@@ -109,13 +127,11 @@ class ConventionalWalk(Survey):
 
     def check_types(self, operator: Operator, inputs: Sequence[ValueType | None]) -> None:
         """With `check_type` a wrong element type is an error at once. Without it, only a wrong kind of value is."""
-        try:
+        if self._checks_types:
+            with _refusing(operator.node):
+                super().check_types(operator, inputs)
+        elif not all(each is None or isinstance(each, TensorType) for each in inputs):
             super().check_types(operator, inputs)
-        except Error as error:
-            if self._checks_types:
-                raise InferenceError(f"{operator.node}: {error}") from error
-            if not all(each is None or isinstance(each, TensorType) for each in inputs):
-                raise
 
     def _fail(self, message: str, declared: dict[str, ValueType]) -> dict[str, ValueType]:
         if not self._met_unknown:
@@ -145,3 +161,16 @@ def _shapeless(found: ValueType) -> ValueType:
         case TensorType():
             return found.with_shape(None)
     return found
+
+
+def _is_untyped(found: ValueType | None) -> bool:
+    return isinstance(found, TensorType) and found.dtype is None
+
+
+@contextmanager
+def _refusing(node: Node) -> Iterator[None]:
+    """Make an error one that ends the walk, strict or not."""
+    try:
+        yield
+    except Error as error:
+        raise InferenceError(f"{node}: {error}") from error

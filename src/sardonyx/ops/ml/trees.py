@@ -67,6 +67,7 @@ class TreeEnsemble(TreeModel):
         return self.transform(self.forest.scores(self.rows(x), self.aggregate)).astype(x.dtype)
 
     def infer(self, x: TensorType) -> TensorType:
+        _ = self.forest  # Building it checks that the tables fit together.
         for name in ("nodes_splits", "leaf_weights"):
             if x.dtype is not None and (table := self.attributes[name]).dtype != x.dtype:
                 raise ShapeError(f"{name} must have the input's type, but is {table.dtype}")

@@ -97,8 +97,8 @@ class BatchNormalization(Operator):
     def upgrade(self, b: Builder, x: Value, *parameters: Value) -> tuple[Value, ...]:
         """`is_test`, and later the number of outputs, told the mode. Without `spatial`, each place is a channel."""
         is_training = not self.attributes.get("is_test", not any(self.node.outputs[1:]))
-        is_flattened = not self.attributes.get("spatial", 1) and parameters[0].tensor.shape is not None
-        is_flattened = is_flattened and parameters[0].rank > 1
+        rank = max(len(each.tensor.shape or ()) for each in parameters)
+        is_flattened = not self.attributes.get("spatial", 1) and rank > 1
         data, vectors = x, parameters
         if is_flattened:
             data, vectors = b.Flatten(x, axis=1), tuple(b.Reshape(each, [-1]) for each in parameters)

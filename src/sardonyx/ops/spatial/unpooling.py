@@ -25,6 +25,7 @@ class MaxUnpool(Sliding):
         if shape is None:
             return x.with_shape((batch, channels, *self.under(counts, self.kernel_shape).sizes))
         expect_shape(shape, [len(counts) + 2], "output_shape")
+        dims.agree(len(self.kernel_shape), len(counts), "the numbers of kernel sizes and of spatial axes")
         return x.with_shape(self.unknown_shape(len(counts) + 2) if shape.value is None else _sizes(shape))
 
     def decompose(self, b: Builder, x: Value, indices: Value, shape: Value | None = None) -> Value:

@@ -87,6 +87,8 @@ class Reshape(Rearrangement):
         return data.reshape([static(size) for size in self.resolve(data.shape, tuple(shape.reshape(-1).tolist()))])
 
     def infer(self, data: TensorType, shape: TensorType) -> TensorType:
+        if shape.shape is not None and shape.rank > 1:
+            raise ShapeError(f"shape must be a vector, but is {shape}")
         return data.with_shape(self.resolve(data.shape, entries(self, shape, signed=True)))
 
     def resolve(self, source: dims.Shape | None, target: dims.Shape) -> dims.Shape:
