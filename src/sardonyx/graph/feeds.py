@@ -55,14 +55,30 @@ def _fits(shape: tuple[int, ...], declared: TensorType) -> bool:
 
 
 def _as_array(name: str, value: Any) -> Array:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InputError(f"input {name!r} has masked elements, which ONNX cannot express: fill them in")
     try:
         is_foreign = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
         array = np.from_dlpack(value) if is_foreign else np.asarray(value)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise InputError(f"input {name!r} cannot be read as an array: {error}") from error
-    if array.dtype.kind in "UST":
-        return array.astype(str if array.dtype.kind == "S" else array.dtype).astype(STRING)
+    if array.dtype.kind in "USTO":
+        return _as_strings(name, array.astype(STRING, copy=False))
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _as_strings(name: str, array: Array) -> Array:
+    """NumPy also makes an array of objects from whatever it cannot read as numbers."""
+    if all(isinstance(each, str) for each in array.flat):
+        return array
+    for each in array.flat:
+        if not isinstance(each, str | bytes):
+            raise InputError(f"input {name!r} holds {each!r:.80}, which fits no element type of its tensor")
+    try:
+        texts = [each.decode() if isinstance(each, bytes) else each for each in array.flat]
+    except UnicodeDecodeError as error:
+        raise InputError(f"input {name!r} holds {error.object!r:.80}, which is not UTF-8") from error
+    return np.array(texts, STRING).reshape(array.shape)
 
 
 def _convert(name: str, array: Array, dtype: DType) -> Array:

@@ -167,7 +167,7 @@ def _walk(code: Code, stretch: Record, work: Value) -> None:
                 _publish(_at(pool, Pool.BUSY), 0)
         with code.when(alone.value):
             for task in code.loop(0, step["tasks"]):
-                code.call(step.function("function"), VOID, step.nested("arguments").start, stretch.frame, task, 0)
+                _do_task(code, pool, step, task, 0)
         with code.when(code.load(stretch.frame + FAULT_SLOT * WORD).differs(0)):
             code.leave(code.constant(1))
 
