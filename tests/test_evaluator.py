@@ -119,3 +119,15 @@ def test_results_are_the_callers_own(device):
     assert_same([second, evaluator.run(None, feeds)], [expected, expected])
     assert feeds["x"].flags.writeable
     assert model.SerializeToString() == before
+
+
+def test_attributes_that_print_alike_are_told_apart(device):
+    constant = onnx.helper.make_node("Constant", [], ["y"])
+    constant.attribute.add(name="value", ref_attr_name="table", type=onnx.AttributeProto.TENSOR)
+    function = onnx.helper.make_function(
+        "local", "f", [], ["y"], [constant], [onnx.helper.make_opsetid("", 21)], ["table"]
+    )
+    evaluator = sx.Evaluator(function, device)
+    for middle in (1, 2):
+        table = np.pad([middle], 1000)
+        assert_same(evaluator.run(None, {}, {"table": table}), [table])

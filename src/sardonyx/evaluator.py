@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
+import pickle
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from sardonyx.devices.protocol import Executable, StepReport
 from sardonyx.devices.tracing import Tracer
 from sardonyx.errors import InputError
 from sardonyx.graph.feeds import conform
-from sardonyx.graph.load import Source, check_closed, load
+from sardonyx.graph.load import Source, check_closed, check_names, load
 from sardonyx.graph.rename import resolve_links
 from sardonyx.graph.types import UNKNOWN, OptionalType, ValueType
 from sardonyx.graph.weights import Weights
@@ -25,6 +25,8 @@ from sardonyx.limits import Limits, exhausted, time_limit
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 from sardonyx.passes.pruning import prune
+
+_MOST_REQUESTS = 256
 
 
 class Evaluator:
@@ -126,23 +128,30 @@ class Evaluator:
         attributes: Mapping[str, Any] | None,
         intermediate: bool,
     ) -> _Request:
-        key = (
-            output_names and tuple(output_names),
-            tuple(feeds),
-            attributes and repr(attributes),
-            intermediate,
-        )
-        if (request := self._requests.get(key)) is None:
+        try:
+            if type(output_names) is str:
+                raise TypeError
+            key = (
+                None if output_names is None else tuple(output_names),
+                tuple(feeds.keys()),
+                pickle.dumps(attributes) if attributes else None,  # Unlike repr, it tells all arrays apart.
+                intermediate,
+            )
+            request = self._requests.get(key)
+        except (TypeError, AttributeError) as error:
+            raise InputError(
+                "the outputs must be a list of names or None, and the feeds a dict by name, "
+                f"not {output_names!r:.80} and {type(feeds).__name__}"
+            ) from error
+        if request is None:
+            if len(self._requests) >= _MOST_REQUESTS:
+                self._requests.clear()
             graph = resolve_links(self._graph, attributes or {})
             outputs = graph.outputs if output_names is None else tuple(output_names)
             if intermediate:
                 computed = (name for node in graph.nodes for name in node.outputs if name)
                 outputs = tuple(dict.fromkeys((*graph.initializers, *feeds, *computed)))
-            for name in (*feeds, *outputs):
-                if name not in graph.defined:
-                    nearest = difflib.get_close_matches(str(name), graph.defined, 1)
-                    hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
-                    raise InputError(f"the model has no value named {name!r}{hint}")
+            check_names(graph, (*feeds, *outputs))
             part = prune(graph, tuple(feeds), outputs)
             for name in part.captures:
                 if not isinstance(graph.types.get(name), OptionalType):

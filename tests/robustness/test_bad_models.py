@@ -102,3 +102,8 @@ def test_a_fed_shape_is_checked_though_only_one_could_be_right(device):
     evaluator = sx.Evaluator(helper.make_node("Reshape", ["x", "shape"], ["y"]), device)
     with pytest.raises(sx.Error, match="cannot hold the 6 elements"):
         evaluator.run(None, {"x": np.ones((2, 3), np.float32), "shape": np.array([5])})
+
+
+def test_a_sequence_is_no_tensor(device):
+    with pytest.raises(sx.Error, match="cannot be a sequence"):
+        sx.Evaluator(helper.make_node("Neg", ["x"], ["y"]), device).run(None, {"x": [np.ones(2, np.float32)]})

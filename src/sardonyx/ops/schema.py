@@ -77,9 +77,13 @@ class Schema:
         """Refuse types that the operator does not take, and differing ones where it wants the same."""
         bound: dict[str, str] = {}
         for index, value_type in enumerate(inputs):
-            if value_type is None or (spelling := spell(value_type)) is None:
+            if value_type is None:
                 continue
             formal = self.inputs[min(index, len(self.inputs) - 1)]
+            if (spelling := spell(value_type)) is None:
+                if isinstance(value_type, SequenceType) and not formal.takes_sequences:
+                    raise ModelError(f"input {formal.name!r} cannot be a sequence")
+                continue
             if spelling not in formal.allowed and f"optional({spelling})" not in formal.allowed:
                 raise ModelError(f"input {formal.name!r} cannot be {spelling}")
             if formal.is_homogeneous and bound.setdefault(formal.variable, spelling) != spelling:
@@ -110,6 +114,7 @@ class _Formal:
         self.name = source.name
         self.variable = source.type_str
         self.allowed = frozenset(spelling.replace(" ", "") for spelling in source.types)
+        self.takes_sequences = any("seq(" in spelling for spelling in self.allowed)
         self.is_homogeneous = source.is_homogeneous
         self.is_list = source.option == OpSchema.FormalParameterOption.Variadic
         self.is_required = source.option == OpSchema.FormalParameterOption.Single

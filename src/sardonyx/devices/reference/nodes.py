@@ -13,7 +13,7 @@ from sardonyx.devices.protocol import Executable
 from sardonyx.devices.reference.memory import check_memory
 from sardonyx.errors import Error, LimitError, RunError, UnsupportedError
 from sardonyx.graph.ir import Graph, Node
-from sardonyx.graph.types import TensorType, ValueType, type_of
+from sardonyx.graph.types import UNKNOWN, SequenceType, TensorType, ValueType, type_of
 from sardonyx.limits import check_time
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
@@ -40,9 +40,7 @@ class NodeRunner:
         inputs = [values[name] if name else None for name in node.inputs]
         try:
             if self._check_types and operator.schema:
-                operator.schema.check_types(
-                    [TensorType(each.dtype) if isinstance(each, np.ndarray) else None for each in inputs]
-                )
+                operator.schema.check_types([_rough_type(each) for each in inputs])
             with np.errstate(all="ignore"):
                 return self.run_unchecked(operator, values)
         except RecursionError:
@@ -78,6 +76,12 @@ class NodeRunner:
                 self._subgraphs.clear()
             executable = self._subgraphs[graph] = self._compile(graph)
         return executable
+
+
+def _rough_type(value: Any) -> ValueType | None:
+    if isinstance(value, np.ndarray):
+        return TensorType(value.dtype)
+    return SequenceType(UNKNOWN) if isinstance(value, list) else None
 
 
 @dataclass

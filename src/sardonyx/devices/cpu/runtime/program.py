@@ -92,7 +92,7 @@ class Program:
         try:
             binding.words = self.table.fill(binding.value_of)
         except OverflowError as error:
-            raise LimitError(f"with the sizes {dict(sizes)}, a tensor is too large to address") from error
+            raise LimitError("a tensor would need more bytes of memory than 64 bits can count") from error
         binding.start = binding.words.ctypes.data
         return binding
 
