@@ -54,7 +54,7 @@ class _MpiGroup(Group):
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             raise UnsupportedError(
-                f"distributed training needs an MPI library and mpi4py, which is in the extra 'mpi' ({error})"
+                f"distributed training needs an MPI library and an extra: pip install 'sardonyx[mpi]' ({error})"
             ) from error
         self._mpi: Any = MPI
         self._world: Any = MPI.COMM_WORLD
