@@ -12,18 +12,24 @@ from sardonyx.devices.cpu.plan.tensors import Tensor, merged_axes, nominal, size
 from sardonyx.devices.cpu.target import Target
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import FLOAT32
+from sardonyx.graph.dtypes import FLOAT32, FLOAT64, DType
 from sardonyx.graph.types import Unknown
 from sardonyx.scalar.expression import Scalar, substitute
 
 #: With fewer columns than this, a tile would be mostly padding, and a plain loop is faster.
 _FEWEST_COLUMNS = 4
+#: Sums longer than this are kept in float64, since the error of float32 grows with the length.
+LONG_SUM = 1 << 17
 
 
 def require(fact: bool | None, what: str) -> None:
     """Kernels trust their strides, so what keeps them within their buffers is proved or guarded here."""
     if not fact:
         raise Unknown(what)
+
+
+def summing_type(dtype: DType, terms: Dim) -> DType:
+    return FLOAT64 if dtype == FLOAT32 and not dims.at_most(terms, LONG_SUM) else dtype
 
 
 def broadcast(tensor: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -122,7 +128,8 @@ class Emitter:
         left = left.with_axes([*left.axes[:outer], (into.shape[-1], 0), *left.axes[outer:]])
         rows = [(size, 0) for size in into.shape[batch_rank:outer]]
         right = right.with_axes([*right.axes[:batch_rank], *rows, columns, *depth])
-        value = reduce("add", term(load(left), load(right)))
+        working = summing_type(into.dtype, dims.product(size for size, _ in depth))
+        value = reduce("add", term(load(left).astype(working), load(right).astype(working))).astype(into.dtype)
         if bias is not None:
             value += load(bias.with_axes([*bias.axes, *((size, 0) for size, _ in depth)]))
         self.write_reduced(into, space, value)

@@ -8,21 +8,26 @@ from functools import singledispatch
 from sardonyx import scalar
 from sardonyx.devices.cpu.codegen.elements import STORED
 from sardonyx.devices.cpu.plan import contractions, windows
-from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, layout_like, require, stretched
+from sardonyx.devices.cpu.plan.emitter import (
+    LONG_SUM,
+    Emitter,
+    broadcast,
+    layout_like,
+    require,
+    stretched,
+    summing_type,
+)
 from sardonyx.devices.cpu.plan.steps import Loop, Store, load, reduce, size
 from sardonyx.devices.cpu.plan.tensors import Tensor, count_of, size_of
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT64
+from sardonyx.graph.dtypes import INT64
 from sardonyx.graph.types import TensorType
 from sardonyx.ops import kinds
 from sardonyx.scalar.expression import Scalar, substitute
 
 #: The tensor for an input of the node, or None if it is absent. Inputs that are never asked for may be of any type.
 Inputs = Callable[[int], Tensor | None]
-
-#: Sums longer than this are kept in float64, since the error of float32 grows with the length.
-_LONG_SUM = 1 << 17
 
 
 class Operands:
@@ -114,7 +119,7 @@ def _reduction(kind: kinds.Reduction, emitter: Emitter, operands: Operands) -> S
     if not axes:
         return [emitter.reshaped(source, operands.output.dims)]
     total = size_of(source)
-    if isinstance(total, int) and total > _LONG_SUM // 2 and total == dims.product(source.shape[axis] for axis in axes):
+    if isinstance(total, int) and total > LONG_SUM // 2 and total == dims.product(source.shape[axis] for axis in axes):
         # One result would keep one thread busy, so first reduce rows of a convenient length.
         length = next((length for length in range(8192, 255, -1) if total % length == 0), None)
         if length and (rows := source.permuted(source.memory_order()).reshaped((total // length, length))):
@@ -126,8 +131,8 @@ def _reduced(emitter: Emitter, source: Tensor, axes: frozenset[int], combine: st
     shape = [1 if axis in axes else length for axis, length in enumerate(source.shape)]
     result = Tensor.fresh(source.dtype, shape, source.memory_order())
     terms = dims.product(source.shape[axis] for axis in axes)
-    is_long = combine == "add" and source.dtype == FLOAT32 and not dims.at_most(terms, _LONG_SUM)
-    value = reduce(combine, load(source).astype(FLOAT64 if is_long else source.dtype)).astype(source.dtype)
+    working = summing_type(source.dtype, terms) if combine == "add" else source.dtype
+    value = reduce(combine, load(source).astype(working)).astype(source.dtype)
     emitter.loops.append(Loop(source.shape, [Store(broadcast(result, source.shape), value)], axes))
     return result
 
