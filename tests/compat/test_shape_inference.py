@@ -60,7 +60,9 @@ def test_absent_inputs_and_input_data(module):
 
 
 def test_scan_infers_through_a_body_that_reads_outer_values(module):
-    body = onnx.parser.parse_graph("body (state, row) => (next, item) { next = Identity(state) item = Add(row, outer) }")
+    body = onnx.parser.parse_graph(
+        "body (state, row) => (next, item) { next = Identity(state) item = Add(row, outer) }"
+    )
     node = helper.make_node("Scan", ["first", "rows"], ["last", "items"], body=body, num_scan_inputs=1)
     types = {"first": tensor(3), "rows": tensor("steps", 1), "outer": tensor(2)}
     found = module.infer_node_outputs(

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import zlib
 
 import numpy as np
@@ -17,8 +18,8 @@ from tests.support.node_cases import node_cases
 
 #: onnx takes an unknown rank or size for a wrong one here, and so refuses valid nodes.
 REFUSES_THE_UNKNOWN = {"FlexAttention", "Resize", "STFT", "StringNormalizer"}
-#: onnx keeps a size that a run may change: by broadcasting in Einsum, and along a sliced axis.
-OVERCLAIMS = {"Einsum", "Slice"}
+#: onnx keeps a size that a run may change: by broadcasting in Einsum, along a sliced axis, in a carried sequence.
+OVERCLAIMS = {"Einsum", "Loop", "Slice"}
 #: Variants of one operator, at each of its versions.
 ROUNDS = int(os.environ.get("SARDONYX_SHAPE_ROUNDS", 4))
 
@@ -135,7 +136,7 @@ def strictly(module, model):
     """The inferred types of the outputs, or the refusal."""
     try:
         inferred = module.infer_shapes(model, check_type=True, strict_mode=True)
-    except onnx.shape_inference.InferenceError as refusal:
+    except (onnx.shape_inference.InferenceError, ValueError) as refusal:  # onnx has both.
         return refusal
     return [tensor_part(each.type) for each in inferred.graph.output]
 
@@ -163,8 +164,10 @@ def test_what_onnx_rejects_is_rejected(op_type):
     for model, generator in variants(op_type):
         damage(model, generator)
         ours, theirs = strictly(shape_inference, model), strictly(onnx.shape_inference, model)
-        # onnx's own function body for this operator mixes element types.
-        if isinstance(theirs, Exception) and "(op_type:Pow): Y has inconsistent type" not in str(theirs):
+        # onnx infers this operator through a function body, and trips over faults of that body.
+        if isinstance(theirs, Exception) and not re.search(
+            r"VarianceNormalization.*op_type:(Add|Pow|Constant)", str(theirs)
+        ):
             assert isinstance(ours, sx.Error), f"{theirs}\n{show(model)}"
 
 
@@ -172,6 +175,7 @@ def test_what_onnx_rejects_is_rejected(op_type):
 def test_partly_unknown_shapes_are_sound_and_as_precise_as_onnx(op_type):
     for model, generator in variants(op_type):
         exact = [strictly(module, model) for module in (shape_inference, onnx.shape_inference)]
+        assert isinstance(exact[0], list | sx.Error), show(model)
         if any(isinstance(each, Exception) for each in exact):
             continue  # The older version does not take these types or shapes.
         truth, their_truth = map(claims, exact)
@@ -184,8 +188,9 @@ def test_partly_unknown_shapes_are_sound_and_as_precise_as_onnx(op_type):
         if isinstance(theirs, Exception):
             assert op_type in REFUSES_THE_UNKNOWN, f"{theirs}\n{show(model)}"
             continue
+        if any(truth[place] != their_truth[place] for place in truth.keys() & their_truth.keys()):
+            continue  # The operators' own tests hold exact shapes to real runs, and onnx gets a few of them wrong.
         for place, claim in claims(theirs).items():
-            # The operators' own tests hold the exact shapes to real runs, and onnx gets a few of them wrong.
-            is_true = sizes.get(claim, claim) == their_truth.get(place) == truth.get(place, their_truth.get(place))
-            if is_true and not (op_type in OVERCLAIMS and isinstance(place[1], int)):
+            is_true = sizes.get(claim, claim) == their_truth.get(place)
+            if is_true and (op_type not in OVERCLAIMS or place[1] == "type"):
                 assert place in ours, f"onnx says {claim} of {place}\n{show(model)}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import graphlib
 import importlib
 import pkgutil
 from collections.abc import Iterable, Mapping
@@ -84,14 +83,25 @@ class Registry:
     def check(self, graph: Graph) -> None:
         """Refuse a graph in which any node, at any depth or in any function it calls, is unknown or malformed.
 
-        Also one that nests or expands beyond the limits, which is found without expanding anything.
+        Also one that fails `check_extent`.
         """
-        expanded = self._check(graph, 0, (), {}).nodes - sum(len(each.nodes) for each in graph.walk())
+        bodies = [function.body for function in self.check_extent(graph)]
+        for node in (node for top in (graph, *bodies) for each in top.walk() for node in each.nodes):
+            # A linked attribute has no value to check until the function is called.
+            is_linked = any(isinstance(value, Link) for value in node.attributes.values())
+            if not is_linked or self.find(node) is None:
+                self.bind(node)
+
+    def check_extent(self, graph: Graph) -> list[Function]:
+        """The functions that `graph` calls, once it is found, without expanding it, to stay within the limits."""
+        called: dict[Function, _Extent] = {}
+        expanded = self._check(graph, 0, (), called).nodes - sum(len(each.nodes) for each in graph.walk())
         if expanded > self.limits.expansion:
             raise LimitError(
                 f"the model's functions expand to {expanded:,} nodes, "
                 f"but the limit is {self.limits.expansion:,}; see Limits(expansion=...)"
             )
+        return list(called)
 
     def _check(
         self, graph: Graph, level: int, callers: tuple[Function, ...], known: dict[Function, _Extent]
@@ -99,10 +109,6 @@ class Registry:
         self._check_nesting(level)
         nodes, depth = len(graph.nodes), 0
         for node in graph.nodes:
-            # A linked attribute has no value to check until the function is called.
-            is_linked = any(isinstance(value, Link) for value in node.attributes.values())
-            if not is_linked or self.find(node) is None:
-                self.bind(node)
             inner = [self._check(each, level + 1, callers, known) for each in node.subgraphs]
             if function := self.functions.get((node.domain, node.op_type, node.overload)):
                 if function in callers:
@@ -122,17 +128,6 @@ class Registry:
             raise LimitError(
                 f"subgraphs and functions nest more than {self.limits.nesting} deep; see Limits(nesting=...)"
             )
-
-    def check_functions(self) -> None:
-        """Refuse functions that call themselves, even through others. Unknown operators are let through."""
-        calls = {
-            key: [(node.domain, node.op_type, node.overload) for graph in each.body.walk() for node in graph.nodes]
-            for key, each in self.functions.items()
-        }
-        try:
-            graphlib.TopologicalSorter(calls).prepare()
-        except graphlib.CycleError as error:
-            raise ModelError(f"function {error.args[1][0][1]} calls itself, which ONNX forbids") from None
 
     def is_random(self, node: Node) -> bool:
         """Whether `node`, or any node in its subgraphs or its function, may differ between runs."""

@@ -71,7 +71,7 @@ def analysis(source: ModelSource, input_shapes: InputShapes | None = None) -> It
         graph = model.graph
         check_closed(graph)
         registry = Registry(model.functions)
-        registry.check_functions()
+        registry.check_extent(graph)
         given = input_types(proto.graph)
         if proto.ir_version < 4:  # Every initializer had to be an input then, and none was meant to be fed.
             given |= {name: type_of(array) for name, array in graph.initializers.items()}

@@ -77,7 +77,7 @@ class _Report:
     def public(self, found: ValueType) -> ValueType:
         match found:
             case SequenceType(inner) | OptionalType(inner):
-                return type(found)(self.public(inner))  # type: ignore[arg-type, call-arg]
+                return type(found)(self.public(inner))
             case MapType(key, item):
                 return MapType(key, self.public(item))
         return found if found.shape is None else found.with_shape(map(self.analysis.speller.public, found.shape))

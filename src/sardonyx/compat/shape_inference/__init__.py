@@ -137,7 +137,7 @@ def _annotate(proto: onnx.ModelProto, folder: Path | None, check_type: bool, str
                 raise InferenceError(f"{node}: the model imports no opset for domain {node.domain!r}")
         registry = Registry(model.functions)
         with raising(ValidationError):
-            registry.check_functions()
+            registry.check_extent(model.graph)
         walk = ConventionalWalk(registry, checks_types=check_type, follows_values=data_prop, protos=reader.protos)
         walk.graph(model.graph)
     if strict:

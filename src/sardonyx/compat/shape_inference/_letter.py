@@ -57,6 +57,6 @@ def shape_sources(operator: Operator, inputs: Sequence[ValueType | None]) -> Seq
         count = len(inputs) - 2 - len(node.outputs)  # After two scalars come the tensors, their gradients and states.
         return [*inputs[2 : 2 + count], *inputs[2 + 2 * count :]]
     if node.op_type == "Gemm" and node.version == 6 and not operator.attributes["broadcast"]:
-        return inputs[2:]
+        return inputs[2:] if any(isinstance(each, TensorType) and each.shape is None for each in inputs[:2]) else ()
     is_one_sided = isinstance(operator, Elementwise) and node.version < (7 if operator.since == 7 else 8)
     return inputs[:1] if is_one_sided or node.op_type == "BatchNormalization" else ()

@@ -24,8 +24,10 @@ def merged(declared: ValueType, inferred: ValueType) -> ValueType:
     if declared == UNKNOWN or inferred == UNKNOWN:
         return inferred if declared == UNKNOWN else declared
     match declared, inferred:
-        case (SequenceType(theirs), SequenceType(ours)) | (OptionalType(theirs), OptionalType(ours)):
-            return type(inferred)(merged(theirs, ours))  # type: ignore[arg-type]
+        case SequenceType(theirs), SequenceType(ours):
+            return SequenceType(merged(theirs, ours))
+        case OptionalType(theirs), OptionalType(ours):
+            return OptionalType(merged(theirs, ours))
         case MapType(key, theirs), MapType(our_key, ours) if key == our_key:
             return MapType(key, merged(theirs, ours))
         case TensorType(dtype, shape), TensorType() if _fit(declared, inferred):

@@ -141,7 +141,7 @@ class ConventionalWalk(Survey):
     def _conventional(self, found: ValueType, node: Node, keeps_values: bool) -> ValueType:
         match found:
             case SequenceType(inner) | OptionalType(inner):
-                return type(found)(self._conventional(inner, node, False))  # type: ignore[arg-type]
+                return type(found)(self._conventional(inner, node, False))
             case MapType():
                 return found
         shape = None if found.shape is None else tuple(self._conventional_dim(dim, node) for dim in found.shape)
@@ -157,7 +157,7 @@ class ConventionalWalk(Survey):
 def _shapeless(found: ValueType) -> ValueType:
     match found:
         case SequenceType(inner) | OptionalType(inner):
-            return type(found)(_shapeless(inner))  # type: ignore[arg-type]
+            return type(found)(_shapeless(inner))
         case TensorType():
             return found.with_shape(None)
     return found
