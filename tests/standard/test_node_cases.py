@@ -18,7 +18,7 @@ from tests.support.node_cases import node_cases
 
 EXCEPTIONS = {
     r"bernoulli.*": "the expected values are one draw of NumPy's generator; the distribution is tested instead",
-    r"logsoftmax_small_log_probability.*_expanded.*": "the standard's own expansion loses the precision",
+    r"logsoftmax_small_log_probability.*_expanded(_ver18)?": "the standard's own expansion loses the precision",
 }
 NAMES = sorted(node_cases())
 

@@ -175,6 +175,10 @@ class Dropout(Operator):
         if training.constant is not None and ratio is not None and ratio.constant is not None:
             _checked(float(ratio.constant.item()))
         rate = b.Where(training, b.constant(0.5, FLOAT32) if ratio is None else b.cast(ratio, FLOAT32), 0.0)
+        if ratio is not None and (ratio.constant is None or not 0 <= ratio.constant.item() < 1):
+            # A graph has no assertions, but an index out of range stops a run as well.
+            is_refused = b.Not(b.And(rate >= 0, rate < 1))
+            rate = b.Gather(b.Unsqueeze(rate, [0]), b.cast(is_refused, dtypes.INT64))
         seed = None if self.seed is None else float(self.seed % 2**32)
         mask = b.RandomUniformLike(x, dtype=dtypes.to_code(FLOAT32), seed=seed) >= rate
         wide = b.cast(x, dtypes.working(x.dtype))

@@ -29,7 +29,8 @@ class Expand(Operator):
         return data.with_shape(dims.broadcast_shapes(data.dims, require_sizes(entries(self, shape), "the shape")))
 
     def lower(self, data: TensorType, shape: TensorType) -> View:
-        added = max(static(shape.size) - data.rank, 0)
+        # Sizes that only the run can tell may still settle the output's shape, but then nothing would check them.
+        added = max(len(shape.elements()) - data.rank, 0)
         return View(((*[None] * added, *map(Walk, range(data.rank))),))
 
     def gradient(self, b: Builder, back: Backward, data: Value, shape: Value) -> Value:
