@@ -22,7 +22,7 @@ class Limits:
     #: How deep subgraphs and calls of functions may lie within each other.
     nesting: int = 48
     #: How many nodes the calls of functions may expand to.
-    expansion: int = 2_000_000
+    expansion: int = 1_000_000
 
     def __post_init__(self) -> None:
         for each in fields(self):

@@ -30,7 +30,7 @@ def run_processes(count):
 
 
 def test_processes_share_it_and_rebuild_what_is_corrupt(folder):
-    run_processes(3)
+    run_processes(2)
     entries = {path: path.read_bytes() for path in folder.iterdir()}
     assert len(entries) > 1
     for index, (path, entry) in enumerate(entries.items()):

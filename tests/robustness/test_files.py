@@ -8,6 +8,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import sardonyx as sx
+from sardonyx.comparison.preparation import open_case
 from sardonyx.graph.load import load
 from tests.support.matching import assert_same
 from tests.support.text_models import parse
@@ -75,6 +76,7 @@ def test_external_data_in_a_hub_cache(tmp_path, device):
     (folder / "model.onnx").symlink_to("../../../blobs/1")
     (folder / "data").symlink_to("../../../blobs/2")
     assert_same(sx.Evaluator(folder / "model.onnx", device).run(None, {"x": X}), [X * X])
+    assert open_case(folder / "model.onnx", {"x": X}, ()).model.graph.initializer[0].raw_data == X.tobytes()
 
     (blobs / "2").rename(tmp_path / "private")
     (blobs / "2").symlink_to("../private")

@@ -11,6 +11,7 @@ from onnx import helper
 import sardonyx as sx
 from sardonyx.errors import LimitError, TimeLimitError
 from sardonyx.host import available_cores, available_memory
+from tests.support.command import run_command
 from tests.support.matching import assert_same
 from tests.support.text_models import parse
 
@@ -46,6 +47,15 @@ def test_nesting(device):
     assert_same(sx.Evaluator(calls(60, 1), device, limits=sx.Limits(nesting=60)).run(None, {"x": X}), [-X])
     with pytest.raises(LimitError, match="setrecursionlimit"):
         sx.Evaluator(calls(2000, 1), device, limits=sx.Limits(nesting=2000))
+
+
+def test_nested_loops_take_no_exponential_time(device):
+    body, depth = "y0 = Concat<axis = 0>(s0, x)", 24
+    for level in range(depth):
+        graph = f"b (int64 i{level}, bool c{level}, float[] s{level}) => (bool c{level}, float[] y{level}) {{ {body} }}"
+        body = f'y{level + 1} = Loop(n, "", s{level + 1}) <body = {graph}>'
+    model = parse(f"g (float[2] x, float[2] s{depth}, int64 n) => (float[] y{depth}) {{ {body} }}")
+    assert_same(sx.Evaluator(model, device).run(None, {"x": X, f"s{depth}": X, "n": 1}), [np.tile(X, 2)])
 
 
 def test_expansion(device):
@@ -102,6 +112,12 @@ def test_timeout(long_run):
     evaluator, feeds = long_run
     with pytest.raises(TimeLimitError, match=r"time limit of 0\.2 s"):
         evaluator.run(None, feeds, timeout=0.2)
+
+
+def test_timeout_on_the_command_line(tmp_path, capsys):
+    (path := tmp_path / "endless.onnx").write_bytes(parse(ENDLESS.format("", "")).SerializeToString())
+    status, _, message = run_command(capsys, "run", path, "--random", "--timeout", 0.1)
+    assert (status, "time limit" in message) == (2, True)
 
 
 def test_interrupt(long_run):

@@ -28,6 +28,7 @@ def run(
         Option(metavar="FILE", help="Write the outputs to .npz, .npy, .pb, .safetensors, .json or a folder."),
     ] = None,
     explain: Annotated[bool, Option("--explain", help="Print the device's plan first.")] = False,
+    timeout: Annotated[float | None, Option(metavar="SECONDS", help="Stop a run that takes longer.")] = None,
 ) -> None:
     """Run a model and summarise its outputs."""
     from sardonyx.data.summary import Summary, summarise
@@ -39,7 +40,7 @@ def run(
     if explain:
         show(evaluator.explain(feeds) + "\n")
     names = outputs or evaluator.output_names
-    results = dict(zip(names, evaluator.run(names, feeds), strict=True))
+    results = dict(zip(names, evaluator.run(names, feeds, timeout=timeout), strict=True))
     rows = [(name, *summarise(value)) for name, value in results.items()]
     show_table(("output", *Summary._fields), rows, numeric=("min", "mean", "max"))
     if save:

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import onnx
-
 from sardonyx.comparison.case import Case
 from sardonyx.comparison.engines import open_engine
 from sardonyx.data.generation import random_feeds
 from sardonyx.data.reading import required_inputs
-from sardonyx.errors import Error, InputError, ModelError
+from sardonyx.errors import Error, InputError
 from sardonyx.graph.feeds import conform
 from sardonyx.graph.ir import Node
 from sardonyx.graph.load import ModelSource, check_closed, folder_of, load, read_proto
+from sardonyx.graph.tensors import TensorReader
 from sardonyx.graph.types import OptionalType
 from sardonyx.ops.operator import Operator
 
@@ -24,10 +23,7 @@ def open_case(source: ModelSource, feeds: Mapping[str, Any] | None, new_ops: Seq
     loaded, model = load(source), read_proto(source)
     check_closed(graph := loaded.graph)
     if folder := folder_of(source):
-        try:
-            onnx.load_external_data_for_model(model, str(folder))
-        except (OSError, ValueError, onnx.checker.ValidationError) as error:
-            raise ModelError(f"cannot read the model's external data: {error}") from error
+        TensorReader(folder).bring_inline(model)
     feeds = random_feeds(loaded, new_ops=new_ops) if feeds is None else feeds
     for name in feeds.keys() - set(graph.inputs):
         raise InputError(

@@ -11,10 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 
 from sardonyx.errors import LimitError, ModelError
 from sardonyx.graph import dtypes
 from sardonyx.graph.dtypes import Array
+from sardonyx.host import available_memory
 
 
 class TensorReader:
@@ -55,7 +57,8 @@ class TensorReader:
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)
         shape = tuple(tensor.dims)
         try:
-            # Zeros take no memory until they are written, so a false shape cannot exhaust it here.
+            if math.prod(shape) * values.dtype.itemsize > available_memory():
+                raise MemoryError
             array = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
             flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
             array.reshape(-1)[flat] = values
@@ -65,6 +68,18 @@ class TensorReader:
             raise ModelError(f"sparse tensor {tensor.values.name!r} is malformed: {error}") from error
         array.flags.writeable = False
         return array
+
+    def bring_inline(self, message: Message) -> None:
+        """Copy the external data of every tensor in a proto, at any depth, into that tensor."""
+        if not isinstance(message, onnx.TensorProto):
+            for field, value in message.ListFields():
+                if field.message_type:
+                    for each in [value] if isinstance(value, Message) else value:
+                        self.bring_inline(each)
+        elif message.data_location == onnx.TensorProto.EXTERNAL:
+            message.raw_data = bytes(self._external_bytes(message))
+            message.ClearField("data_location")
+            message.ClearField("external_data")
 
     def _external_bytes(self, tensor: onnx.TensorProto) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}

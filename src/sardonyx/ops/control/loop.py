@@ -14,7 +14,17 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import BOOL, INT64, Array
 from sardonyx.graph.ir import Graph
-from sardonyx.graph.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType, either, type_of
+from sardonyx.graph.types import (
+    UNKNOWN,
+    MapType,
+    OptionalType,
+    SequenceType,
+    TensorType,
+    Unknown,
+    ValueType,
+    either,
+    type_of,
+)
 from sardonyx.ops.control.backward import WantedCaptures, split, walk_back, write_body
 from sardonyx.ops.control.bodies import (
     check_arity,
@@ -28,6 +38,9 @@ from sardonyx.ops.control.bodies import (
 from sardonyx.ops.gradients import add, is_continuous, or_zeros, zeros_like
 from sardonyx.ops.operator import Backward, Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
+
+#: Each level of loops infers its body several times, so the work grows exponentially with their depth.
+_MOST_INNER_LOOPS = 5
 
 
 @register
@@ -142,6 +155,8 @@ class Loop(Operator):
 
     def _fixed_point(self, initial: Sequence[ValueType], scope: TypeScope) -> list[ValueType]:
         """The body's output types, on carried types that have been widened until they cover every iteration."""
+        if _loop_depth(self.body) > _MOST_INNER_LOOPS:
+            raise Unknown("the types of loops that nest this deep")
         state = initial
         lasting = {dim for each in initial for dim in _facts(each) if isinstance(dim, dims.Expression)}
         while True:
@@ -162,6 +177,11 @@ class Loop(Operator):
                 if isinstance(old, SequenceType) and old.items == ():  # Its first items bring their sizes along.
                     lasting.update(dim for dim in _facts(new) if isinstance(dim, dims.Expression))
             state = widened
+
+
+def _loop_depth(graph: Graph) -> int:
+    depths = (_loop_depth(each) + (node.op_type == "Loop") for node in graph.nodes for each in node.subgraphs)
+    return max(depths, default=0)
 
 
 class _Record:
