@@ -34,9 +34,10 @@ def _settings(cgroups: Path, name: str, *version1: str) -> Iterator[tuple[int, .
     own = Path()
     with contextlib.suppress(OSError, IndexError):
         own = Path(Path("/proc/self/cgroup").read_text().partition("0::/")[2].splitlines()[0])
-    for files in (*([group / name] for group in (own, *own.parents)), version1):
+    places = [[cgroups / group / name] for group in (own, *own.parents)]
+    for files in (*places, [cgroups / each for each in version1]):
         try:
-            numbers = tuple(int(word) for file in files for word in (cgroups / file).read_text().split())
+            numbers = tuple(int(word) for file in files for word in file.read_text().split())
         except (OSError, ValueError):  # No such file, or "max".
             continue
         if numbers:
