@@ -97,8 +97,10 @@ def _on_floats(code: Code, operation: str, *operands: Value) -> Value:
             return left <= right
         case "maximum" | "minimum":
             extreme = code.maximum if operation == "maximum" else code.minimum
-            # Against a constant the second test folds away, and one instruction is left.
-            return code.select(code.binary("fcmp uno", right, right), right, extreme(left, right))
+            # All ones is a NaN. Against a constant that part folds away, and one instruction is left.
+            bits = Type(f"i{left.type.bits}")
+            is_nan = code.binary("fcmp uno", right, right).convert("sext", bits)
+            return (extreme(left, right).convert("bitcast", bits) | is_nan).convert("bitcast", left.type)
     if operation in _INTRINSICS:
         return code.intrinsic(_INTRINSICS[operation], left)
     if operation in transcendental.INLINE and left.type.element == "float":

@@ -96,7 +96,12 @@ def _saturating_odd(x: Value, numerator: Sequence[float], denominator: Sequence[
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.code.constant(coefficients[-1], x.type)
-    for coefficient in reversed(coefficients[:-1]):
-        total = x.code.intrinsic("fmuladd", total, x, coefficient)
+    """Horner's rule on pairs of terms, which halves the chain of dependent instructions."""
+    code, square = x.code, x * x
+    *lower, total = (
+        code.intrinsic("fmuladd", x, pair[1], pair[0]) if len(pair) == 2 else code.constant(pair[0], x.type)
+        for pair in (coefficients[start : start + 2] for start in range(0, len(coefficients), 2))
+    )
+    for pair in reversed(lower):
+        total = code.intrinsic("fmuladd", total, square, pair)
     return total
