@@ -19,7 +19,7 @@ from sardonyx.scalar.expression import Scalar, substitute
 #: With fewer columns than this, a tile would be mostly padding, and a plain loop is faster.
 _FEWEST_COLUMNS = 4
 #: Sums longer than this are kept in float64, since the error of float32 grows with the length.
-LONG_SUM = 1 << 17
+_LONG_SUM = 1 << 17
 
 
 def require(fact: bool | None, what: str) -> None:
@@ -29,7 +29,7 @@ def require(fact: bool | None, what: str) -> None:
 
 
 def summing_type(dtype: DType, terms: Dim) -> DType:
-    return FLOAT64 if dtype == FLOAT32 and not dims.at_most(terms, LONG_SUM) else dtype
+    return FLOAT64 if dtype == FLOAT32 and not dims.at_most(terms, _LONG_SUM) else dtype
 
 
 def broadcast(tensor: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -119,7 +119,9 @@ class Emitter:
         """`into` and `bias` have the product's batch axes, row axes and columns."""
         left, right, batch_rank = product.left, product.right, product.batch_rank
         outer = batch_rank + product.row_rank
-        if left.dtype == FLOAT32 and nominal(into.shape[-1]) >= _FEWEST_COLUMNS:
+        # Attention for one new token reads its keys and values once, so packing them would not pay.
+        is_read_once = right.buffer.constant is None and batch_rank > 0 and dims.product(into.shape[batch_rank:-1]) == 1
+        if left.dtype == FLOAT32 and nominal(into.shape[-1]) >= _FEWEST_COLUMNS and not is_read_once:
             value = product.result() if bias is None else product.result() + load(bias)
             self.loops.append(Loop(into.shape, [Store(into, value)], product=product))
             return

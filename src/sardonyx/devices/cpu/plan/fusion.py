@@ -11,12 +11,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 from sardonyx.devices.cpu.plan.reciprocals import multiply_by_reciprocals
-from sardonyx.devices.cpu.plan.steps import Loop, Repeat, Step
-from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes
+from sardonyx.devices.cpu.plan.steps import Loop, Product, Repeat, Step
+from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes, nominal, size_of
 from sardonyx.graph import dims
 
 #: Bounds the time to compile one kernel, and the registers that it wants.
 _MOST_OPERATIONS = 96
+_SMALL_WEIGHTS = 1 << 17
 
 
 class _Misfit(Exception):
@@ -29,8 +30,10 @@ def fuse(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
         if isinstance(step, Repeat):
             step.body = fuse(step.body, {buffer for each in step.ending for buffer in each.reads()})
     steps = _without_dead_work(steps, kept)
-    for fusion in (_join_producers, _sink_maps):
-        steps = _without_dead_work(fusion(steps, kept), kept)
+    # A square that is only summed belongs with the sum. Joined to its producer instead, it would be stored.
+    steps = _sink_maps(steps, kept, lambda loop, reader: bool(reader.reduced) and len(set(loop.reads())) == 1)
+    steps = _without_dead_work(_join_producers(steps), kept)
+    steps = _without_dead_work(_sink_maps(steps, kept, lambda loop, reader: True), kept)
     for step in steps:
         if isinstance(step, Loop):
             multiply_by_reciprocals(step)
@@ -48,7 +51,7 @@ def _without_dead_work(steps: Sequence[Step], kept: Collection[Buffer]) -> list[
     return result[::-1]
 
 
-def _join_producers(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
+def _join_producers(steps: Sequence[Step]) -> list[Step]:
     """Each loop moves up into a producer: its last one, or any other that can still move down to meet it."""
     position: dict[Step, int] = {}
     writers: dict[Buffer, list[Step]] = defaultdict(list)
@@ -109,11 +112,17 @@ def _can_reduce(producer: Loop, axes: frozenset[int]) -> bool:
         return producer.reduced == axes
     if producer.product is None:
         return True
-    # Whole rows in one task suit a batch of small products. With weights, threads should split the columns.
-    return axes == {len(producer.space) - 1} and producer.product.right.buffer.constant is None
+    return axes == {len(producer.space) - 1} and _suits_whole_rows(producer.product)
 
 
-def _sink_maps(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
+def _suits_whole_rows(product: Product) -> bool:
+    """A task that takes whole rows reads all of the right side. With large weights, threads should split those."""
+    return product.right.buffer.constant is None and (
+        product.batch_rank > 0 or nominal(size_of(product.right)) <= _SMALL_WEIGHTS
+    )
+
+
+def _sink_maps(steps: Sequence[Step], kept: Collection[Buffer], wanted: Callable[[Loop, Loop], bool]) -> list[Step]:
     """An element-wise loop with one reader moves down into it."""
     readers: dict[Buffer, set[Step]] = defaultdict(set)
     writers = Counter(buffer for step in steps for buffer in step.writes())
@@ -129,6 +138,7 @@ def _sink_maps(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
             is_private
             and isinstance(step, Loop)
             and isinstance(consumer := consumers.pop(), Loop)
+            and wanted(step, consumer)
             and _sink(step, consumer)
         ):
             for buffer in step.reads():
@@ -173,7 +183,7 @@ def _chain_products(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Ste
         if (feeder := candidates.get(step.product.left.buffer)) and not step.reduced and _feeds(feeder, step):
             step.feeder, step.nodes[:0] = feeder, feeder.nodes
             chained.add(feeder)
-        elif len(step.stores) == 1 and step.product.right.buffer.constant is None:
+        elif len(step.stores) == 1 and _suits_whole_rows(step.product):
             buffer = step.stores[0].tensor.buffer
             if uses[buffer] == 2 and buffer not in kept:
                 candidates[buffer] = step

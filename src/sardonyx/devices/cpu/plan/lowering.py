@@ -8,17 +8,10 @@ from functools import singledispatch
 from sardonyx import scalar
 from sardonyx.devices.cpu.codegen.elements import STORED
 from sardonyx.devices.cpu.plan import contractions, windows
-from sardonyx.devices.cpu.plan.emitter import (
-    LONG_SUM,
-    Emitter,
-    broadcast,
-    layout_like,
-    require,
-    stretched,
-    summing_type,
-)
-from sardonyx.devices.cpu.plan.steps import Loop, Store, load, reduce, size
-from sardonyx.devices.cpu.plan.tensors import Tensor, count_of, size_of
+from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, layout_like, require, stretched
+from sardonyx.devices.cpu.plan.reductions import reduce_axes
+from sardonyx.devices.cpu.plan.steps import Loop, Store, load, size
+from sardonyx.devices.cpu.plan.tensors import Tensor, count_of
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import INT64
@@ -115,26 +108,7 @@ def _walked(source: Tensor, walks: Sequence[kinds.Walk | None], shape: Shape) ->
 def _reduction(kind: kinds.Reduction, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
     source = operands[0]
     require(source.dtype == operands.output.dtype, "a reduction that changes type")
-    axes = frozenset(axis for axis in kind.axes if source.shape[axis] != 1)
-    if not axes:
-        return [emitter.reshaped(source, operands.output.dims)]
-    total = size_of(source)
-    if isinstance(total, int) and total > LONG_SUM // 2 and total == dims.product(source.shape[axis] for axis in axes):
-        # One result would keep one thread busy, so first reduce rows of a convenient length.
-        length = next((length for length in range(8192, 255, -1) if total % length == 0), None)
-        if length and (rows := source.permuted(source.memory_order()).reshaped((total // length, length))):
-            source, axes = _reduced(emitter, rows, frozenset([1]), kind.combine), frozenset([0])
-    return [emitter.reshaped(_reduced(emitter, source, axes, kind.combine), operands.output.dims)]
-
-
-def _reduced(emitter: Emitter, source: Tensor, axes: frozenset[int], combine: str) -> Tensor:
-    shape = [1 if axis in axes else length for axis, length in enumerate(source.shape)]
-    result = Tensor.fresh(source.dtype, shape, source.memory_order())
-    terms = dims.product(source.shape[axis] for axis in axes)
-    working = summing_type(source.dtype, terms) if combine == "add" else source.dtype
-    value = reduce(combine, load(source).astype(working)).astype(source.dtype)
-    emitter.loops.append(Loop(source.shape, [Store(broadcast(result, source.shape), value)], axes))
-    return result
+    return [emitter.reshaped(reduce_axes(emitter, source, kind.axes, kind.combine), operands.output.dims)]
 
 
 @lower.register

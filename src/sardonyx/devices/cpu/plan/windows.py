@@ -48,6 +48,9 @@ def convolve_transposed(
     require(dims.equal(data.shape[1], weights.shape[0]), "the channels of a convolution")
     window, rank = kind.window, len(shape)
     require(math.prod(window.strides) <= _MOST_PHASES, "the size of its strides")
+    if kind.groups == 1 and all(stride == 1 for stride in window.strides):
+        plain_kind, flipped = _as_convolution(window, weights)
+        return convolve(emitter, plain_kind, data, flipped, bias, shape)
     result = Tensor.fresh(data.dtype, shape, _channels_last(rank))
     weights = _split(weights, 0, kind.groups).permuted([0, 2, 1, *range(3, rank + 1)])
     # Enough zeros on both sides for every phase. Those that no phase reads are cut by the view.
@@ -81,6 +84,17 @@ def convolve_transposed(
             plain = Window(taken.shape[3:], (1,) * len(phases), tuple(dilations), (), ())
             _multiply(emitter, _windows(source, plain, into.shape), taken, bias, into)
     return result
+
+
+def _as_convolution(window: Window, weights: Tensor) -> tuple[Convolution, Tensor]:
+    """Without strides, a transposed convolution is a plain one with its kernel flipped."""
+    weights = weights.permuted([1, 0, *range(2, len(weights.shape))])
+    for axis, taps in enumerate(weights.shape[2:], 2):
+        weights = weights.sliced(axis, taps - 1, taps, -1)
+    geometry = zip(weights.shape[2:], window.dilations, window.before, strict=True)
+    return Convolution(
+        replace(window, before=tuple((taps - 1) * step - crop for taps, step, crop in geometry))
+    ), weights
 
 
 def pool(emitter: Emitter, kind: Pooling, data: Tensor, shape: Shape) -> Tensor:

@@ -26,9 +26,10 @@ from sardonyx.scalar import Scalar
 #: For each size of output tile, the points besides infinity. Ones near 1 in size keep the error small.
 _POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 _CHANNELS_LAST = (0, 2, 3, 1)
+_GAP = 48
 
-#: What other work costs, in multiply-adds: fetching a weight from memory, and transforming an element.
-_FETCH, _TRANSFORM = 20, 16
+#: What other work costs, in multiply-adds: fetching a weight, transforming an element, preparing a trained weight.
+_FETCH, _TRANSFORM, _PREPARE = 20, 22, 56
 
 
 class _Matrices(NamedTuple):
@@ -43,7 +44,7 @@ def best_tile(emitter: Emitter, kind: Convolution, weights: Tensor, shape: Shape
     if not is_plain or weights.shape[2:] != (3, 3) or weights.dtype != FLOAT32:
         return None
     batch, outputs, height, width, inputs = map(emitter.estimate, (*shape, weights.shape[1]))
-    preparing = 0 if weights.array is not None else 2 * _TRANSFORM
+    preparing = 0 if weights.array is not None else _PREPARE
 
     def cost(tile: int | None) -> float:
         if tile is None:
@@ -69,7 +70,11 @@ def convolve(
         return image.with_axes([(size, row), (size, column), *tiles, channels])
 
     def at_points(channels: dims.Dim) -> Tensor:
-        return Tensor.fresh(FLOAT32, (points, points, batch, down, across, channels), (2, 3, 4, 0, 1, 5))
+        """A matrix for each point. A gap between them keeps a tile's entries out of each other's cache sets."""
+        matrix = Tensor.fresh(FLOAT32, (down, across, channels))
+        plane = matrix.buffer.size + _GAP
+        whole = Tensor.fresh(FLOAT32, (batch, points, points, plane))
+        return whole.with_axes([*whole.axes[1:3], whole.axes[0], *matrix.axes])
 
     extent = (data.shape[0], inputs, down * tile + 2, across * tile + 2)
     padded = emitter.arranged(emitter.padded(data, (0, 0, *window.before), extent, 0, _CHANNELS_LAST), _CHANNELS_LAST)

@@ -11,6 +11,8 @@ from sardonyx.devices.cpu.codegen.tasks import MOST_ROWS, MOST_RUNS, TABLE_BYTES
 _LEAST_TASK = 12_000
 #: More tasks than threads even out what a slow or late thread would cost.
 _TASKS_PER_THREAD = 4
+#: A product with fewer rows takes no less time, since it waits for the right side.
+_FEWEST_ROWS = 3
 
 
 class Machine(NamedTuple):
@@ -68,7 +70,9 @@ def product_blocks(
     if min(batches, rows, columns) <= 0:
         return ProductBlocks(0, 1, 1, 0, 0, 0, 0)
     tiles, panels = _ceil(rows, height), _ceil(columns, width)
-    wanted = _ceil(_task_count(machine, batches * rows * panels * depth * width // machine.lanes // 2), batches)
+    wanted = _ceil(
+        _task_count(machine, batches * max(rows, _FEWEST_ROWS) * panels * depth * width // machine.lanes // 2), batches
+    )
     # A block of the left side stays in the second-level cache while panels pass by; so does the result.
     left_rows = machine.cache_bytes // 2 // (min(depth, _deepest(machine)) * 4)
     if row_length:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 
 from sardonyx.devices.cpu.codegen.ir import Kernel
 from sardonyx.devices.cpu.codegen.records import Address
 from sardonyx.devices.cpu.codegen.runner import Step, Stretch
-from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor
+from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes
 from sardonyx.graph.dims import Dim, Expression, Shape
 from sardonyx.graph.ir import Node
 
@@ -69,6 +69,11 @@ class Call:
 
 def address(tensor: Tensor) -> Address:
     return Address(SlotOf(tensor.buffer), OffsetOf(tensor.buffer, tensor.offset * tensor.dtype.itemsize))
+
+
+def in_bytes(tensor: Tensor, axes: Iterable[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
+    """Some axes of `tensor`, merged, with their strides in bytes."""
+    return [(size, stride * tensor.dtype.itemsize) for size, stride in merged_axes(axes)]
 
 
 def stretch_of(calls: Sequence[Call], pool: int, threads: int) -> Stretch:

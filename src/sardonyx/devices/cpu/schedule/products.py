@@ -1,143 +1,144 @@
-"""Calls for a matrix product: packing its right side, then multiplying with the loop as the epilogue."""
+"""Calls for a matrix product: packing what needs it, then multiplying with the loop as the epilogue."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from sardonyx.devices.cpu.codegen.packing import PackArguments, PackKernel
 from sardonyx.devices.cpu.codegen.products import Factors, MultiplyKernel, tile_height, widest_panel
 from sardonyx.devices.cpu.codegen.records import axes_record
 from sardonyx.devices.cpu.codegen.tasks import ProductTask, ProductTaskArguments
 from sardonyx.devices.cpu.plan.steps import Loop, Product
-from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes
-from sardonyx.devices.cpu.schedule.blocking import Machine, depth_blocks, pack_blocks, product_blocks
-from sardonyx.devices.cpu.schedule.calls import Call, Entry, address, choose
+from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes, nominal
+from sardonyx.devices.cpu.schedule.blocking import Machine, depth_blocks, product_blocks
+from sardonyx.devices.cpu.schedule.calls import Call, Entry, address, choose, in_bytes
 from sardonyx.devices.cpu.schedule.loops import fit
+from sardonyx.devices.cpu.schedule.packing import pack_call
 from sardonyx.devices.cpu.target import Target
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import FLOAT32
 
 #: Given a constant right side and the call that packs it, makes that call now, and fills in its output buffer.
 PackNow = Callable[[Tensor, Call], None]
 
 _BYTE = np.dtype(np.uint8)
+#: A transposed left side is worth packing if it has this many rows, and meets this many columns.
+_WORTH_PACKING = 128
 
 
 class ProductScheduler:
+    """Makes the calls of one step."""
+
     def __init__(self, target: Target, machine: Machine, pack_now: PackNow) -> None:
         self._target, self._machine, self._pack_now = target, machine, pack_now
+        self._packing: list[Call] = []
+        self._reads: list[Buffer] = []
 
     def calls(self, loop: Loop) -> list[Call]:
-        first = loop.feeder or loop
-        assert first.product is not None
-        packing: list[Call] = []
-        packed: list[Buffer] = []
-        factors = [self._factors(each, loop, packing, packed) for each in ((first, loop) if loop.feeder else (loop,))]
-        batch_rank = first.product.batch_rank
-        batches, rows = dims.product(first.space[:batch_rank]), dims.product(first.space[batch_rank:-1])
-        depths = [each.runs * each.run_length for each in factors]
+        stages = [loop.feeder, loop] if loop.feeder else [loop]
+        factors = [self._factors(stage, writes_tile=stage is not loop) for stage in stages]
+        product, space, first = stages[0].product, stages[0].space, factors[0]
+        assert product is not None
+        batches, rows = dims.product(space[: product.batch_rank]), dims.product(space[product.batch_rank : -1])
+        depth = first.runs * first.run_length
         padded = [dims.ceil_divide(each.columns, each.panel_width) * each.panel_width for each in factors]
         row_length = dims.maximum(padded[0], padded[-1]) if loop.feeder or loop.reduced else 0
-        width = factors[0].panel_width
+        height = tile_height(self._target, first.panel_width // self._target.lanes, product.group)
         blocks = choose(
-            product_blocks,
-            *(self._machine, batches, rows, factors[0].columns, depths[0]),
-            *(tile_height(self._target, width // self._target.lanes, first.product.group), width, row_length),
+            product_blocks, self._machine, batches, rows, first.columns, depth, height, first.panel_width, row_length
         )
         scratch = Tensor(Buffer(_BYTE, 0), (), ())
         arguments = ProductTaskArguments(
-            factors[0],
-            factors[1] if loop.feeder else 0,
-            *(rows, blocks.rows, blocks.columns, blocks.rows_first),
-            *(address(scratch), blocks.scratch_per_thread, blocks.tile_stride),
+            first=first,
+            second=factors[1] if loop.feeder else 0,
+            rows=rows,
+            row_block=blocks.rows,
+            column_block=blocks.columns,
+            rows_first=blocks.rows_first,
+            scratch=address(scratch),
+            scratch_bytes=blocks.scratch_per_thread,
+            tile_stride=blocks.tile_stride,
         )
-        loads = [tensor.buffer for each in {first: 0, loop: 0} for _, tensor in each.loads()]
-        products = sum(depth * each.columns for depth, each in zip(depths, factors, strict=True))
+        products_per_row = sum(each.runs * each.run_length * each.columns for each in factors) * product.group
         call = Call(
-            *(ProductTask(), blocks.tasks, arguments, [first.product.left.buffer, *packed, *loads], loop.writes()),
-            title="attention" if loop.feeder else "integer product" if first.product.group > 1 else "product",
-            sizes=(*([] if batches == 1 else [batches]), rows, depths[0], *(each.columns for each in factors)),
+            ProductTask(),
+            blocks.tasks,
+            arguments,
+            inputs=[*self._reads, *(tensor.buffer for stage in stages for _, tensor in stage.loads())],
+            outputs=loop.writes(),
+            title="attention" if loop.feeder else "integer product" if product.group > 1 else "product",
+            sizes=(
+                *([] if batches == 1 else [batches]),
+                rows,
+                depth * product.group,
+                *(each.columns for each in factors),
+            ),
             nodes=loop.nodes,
-            operations=batches * rows * products * 2 * first.product.group,
+            operations=2 * batches * rows * products_per_row,
             scratch={scratch.buffer: blocks.scratch},
         )
-        return [*packing, call]
+        return [*self._packing, call]
 
-    def _factors(self, loop: Loop, whole: Loop, packing: list[Call], packed: list[Buffer]) -> Factors:
-        """`loop` is `whole` or its feeder. Adds to `packing` what must run first, and to `packed` what that makes."""
+    def _factors(self, loop: Loop, *, writes_tile: bool) -> Factors:
         product, columns = loop.product, loop.space[-1]
         assert product is not None
         vectors = self._panel_vectors(columns)
         width = vectors * self._target.lanes
-        right, pack = self._pack(product, vectors)
-        packed.append(right.buffer)
-        if product.right.array is None:
-            packing.append(pack)
-        else:
-            self._pack_now(product.right, pack)
-
-        left, outer = product.left, product.batch_rank + product.row_rank
-        depth = _in_bytes(left, left.axes[outer:]) or [(1, 4)]
-        if loop.feeder:
-            depth = [(loop.feeder.space[-1], 4)]
-        *run_axes, (length, step) = depth
+        right = self._packed(product.right, product.batch_rank, vectors)
+        if not loop.feeder:
+            product = self._with_packed_left(product)
+            self._reads.append(product.left.buffer)
+        left, batch_rank, outer = product.left, product.batch_rank, product.batch_rank + product.row_rank
+        depth = [(loop.feeder.space[-1], 4)] if loop.feeder else in_bytes(left, left.axes[outer:])
+        *run_axes, (length, step) = depth or [(1, 4)]
         runs = dims.product(size for size, _ in run_axes)
-        epilogue = fit(loop, self._target.lanes, width, writes_tile=loop is not whole)
+        blocks = choose(depth_blocks, self._machine, runs, length)
+        epilogue = fit(loop, self._target.lanes, width, writes_tile=writes_tile)
         return Factors(
-            Entry(MultiplyKernel(vectors, step == 4, product.group)),
-            0 if loop.feeder else address(left),
-            axes_record(_in_bytes(left, left.axes[: product.batch_rank])),
-            axes_record(_in_bytes(left, left.axes[product.batch_rank : outer])),
-            *(axes_record(run_axes), runs, length, step),
-            *(address(right), axes_record(_in_bytes(right, right.axes)), columns, width),
-            *choose(depth_blocks, self._machine, runs, length),
-            *(Entry(epilogue.kernel), epilogue.arguments),
+            multiply=Entry(MultiplyKernel(vectors, step == 4, product.group)),
+            left=0 if loop.feeder else address(left),
+            left_batches=axes_record(in_bytes(left, left.axes[:batch_rank])),
+            left_rows=axes_record(in_bytes(left, left.axes[batch_rank:outer])),
+            left_runs=axes_record(run_axes),
+            runs=runs,
+            run_length=length,
+            step=step,
+            right=address(right),
+            right_batches=axes_record(in_bytes(right, right.axes[:batch_rank])),
+            columns=columns,
+            panel_width=width,
+            runs_per_block=blocks.runs,
+            piece_length=blocks.length,
+            epilogue=Entry(epilogue.kernel),
+            epilogue_arguments=epilogue.arguments,
         )
 
-    def _pack(self, product: Product, vectors: int) -> tuple[Tensor, Call]:
-        """Where each batch's panels start, and the call that fills them. Repeated batches are packed once."""
-        source, width = product.right, vectors * self._target.lanes
-        batch_axes = source.axes[: product.batch_rank]
-        distinct = [(1 if stride == 0 else size, stride) for size, stride in batch_axes]
-        *depth_axes, (columns, column_stride) = source.axes[product.batch_rank :]
-        *run_axes, (length, step) = _in_bytes(source, depth_axes) or [(1, 0)]
-        runs, batches = (dims.product(size for size, _ in axes) for axes in (run_axes, distinct))
-        panels, column_step = dims.ceil_divide(columns, width), column_stride * source.dtype.itemsize
-        packed = Tensor.fresh(FLOAT32, (*(size for size, _ in distinct), panels * runs * length * width))
+    def _with_packed_left(self, product: Product) -> Product:
+        """Read where it lies, a transposed left side, as in a weight's gradient, costs a cache line at each step."""
+        left, batch_rank, outer = product.left, product.batch_rank, product.batch_rank + product.row_rank
+        rows = merged_axes(left.axes[batch_rank:outer])
+        is_transposed = len(rows) == 1 and rows[0][1] == 1 and len(left.shape) > outer
+        if not is_transposed or min(nominal(rows[0][0]), nominal(product.right.shape[-1])) < _WORTH_PACKING:
+            return product
+        packed = self._packed(left.with_axes([*left.axes[:batch_rank], *left.axes[outer:], *rows]), batch_rank, 1)
+        *batches, panels, depth, lanes = packed.axes
+        return replace(product, left=packed.with_axes([*batches, panels, lanes, depth]), row_rank=2)
 
-        contiguous: Literal["columns", "depth"] | None = (
-            "columns" if column_step == 4 else "depth" if step == 4 else None
-        )
-        blocks = choose(pack_blocks, self._machine, batches, panels, runs * length, width, contiguous == "columns")
-        arguments = PackArguments(
-            *(address(source), address(packed), axes_record(_in_bytes(source, distinct))),
-            *(axes_record(run_axes), runs, length, step, columns, column_step, panels, blocks.panels, blocks.depth),
-        )
-        sizes = (*([] if batches == 1 else [batches]), runs * length, columns)
-        call = Call(
-            PackKernel(vectors, contiguous),
-            blocks.tasks,
-            arguments,
-            [source.buffer],
-            [packed.buffer],
-            "pack",
-            sizes,
-            [],
-        )
-        return packed.with_axes(zip((size for size, _ in batch_axes), packed.strides, strict=False)), call
+    def _packed(self, source: Tensor, batch_rank: int, vectors: int) -> Tensor:
+        packed, call = pack_call(source, batch_rank, vectors, self._machine)
+        if source.array is None:
+            self._packing.append(call)
+        else:
+            self._pack_now(source, call)
+        self._reads.append(packed.buffer)
+        return packed
 
     def _panel_vectors(self, columns: Dim) -> int:
         """The widest panel, unless a narrower one wastes much less on padding."""
-        lanes, widest = self._target.lanes, widest_panel(self._target)
+        widest = widest_panel(self._target)
         if not isinstance(columns, int):
             return widest
-        needed = -(-columns // lanes)
+        needed = -(-columns // self._target.lanes)
         return min(range(widest, 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
-
-
-def _in_bytes(tensor: Tensor, axes: Iterable[tuple[Dim, Dim]]) -> list[tuple[Dim, Any]]:
-    return [(size, stride * tensor.dtype.itemsize) for size, stride in merged_axes(axes)]

@@ -18,7 +18,7 @@ class Scheduler:
     def __init__(self, target: Target, threads: int, pool: int, pack_now: PackNow) -> None:
         """`pool` is the address of the thread pool."""
         self._machine, self._pool = Machine(threads, target.lanes, target.cache_bytes), pool
-        self._products = ProductScheduler(target, self._machine, pack_now)
+        self._target, self._pack_now = target, pack_now
 
     def schedule(self, steps: Sequence[Step]) -> list[Call | Fallback]:
         scheduled: list[Call | Fallback] = []
@@ -29,7 +29,9 @@ class Scheduler:
     def _calls(self, step: Loop | Repeat) -> list[Call]:
         if isinstance(step, Repeat):
             return self._repeat(step)
-        return self._products.calls(step) if step.product else [loop_call(step, self._machine)]
+        if step.product:
+            return ProductScheduler(self._target, self._machine, self._pack_now).calls(step)
+        return [loop_call(step, self._machine)]
 
     def _repeat(self, step: Repeat) -> list[Call]:
         """Weights that are trained are no constants, but they still need packing only once for all turns."""
