@@ -138,7 +138,7 @@ def test_a_loop_body_is_compiled_once_though_its_state_grows(plans):
     assert_as_reference(evaluator, model, {"trips": np.array(1), "x": floats(3)})
     assert len(plans) == 2
     kernels = jit.loaded_kernels()
-    assert_as_reference(evaluator, model, {"trips": np.array(40), "x": floats(3)})
+    assert_as_reference(evaluator, model, {"trips": np.array(40), "x": floats(5)})
     assert (len(plans), jit.loaded_kernels()) == (2, kernels)
 
 

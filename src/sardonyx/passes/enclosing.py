@@ -1,4 +1,4 @@
-"""Moving the outer constants that subgraphs read into those subgraphs."""
+"""Telling subgraphs what is known of the outer values that they read."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from sardonyx.graph.ir import Graph, Node
+from sardonyx.graph.types import ValueType
 
 
-def enclose_constants(node: Node, constants: Mapping[str, Any]) -> Node:
-    """`node`, with those of `constants` that its subgraphs capture as their own initializers."""
+def enclose(node: Node, constants: Mapping[str, Any], types: Mapping[str, ValueType]) -> Node:
+    """`node`, with subgraphs that hold the `constants` which they capture, and declare the `types` of the rest."""
 
     def enclosed(graph: Graph) -> Graph:
         known = {name: constants[name] for name in graph.captures if isinstance(constants.get(name), np.ndarray)}
-        return replace(graph, initializers={**graph.initializers, **known})
+        declared = {name: types[name] for name in graph.captures if name in types}
+        return replace(graph, initializers={**graph.initializers, **known}, types={**graph.types, **declared})
 
     attributes = {key: enclosed(value) if isinstance(value, Graph) else value for key, value in node.attributes.items()}
     return replace(node, attributes=attributes)

@@ -31,7 +31,7 @@ from sardonyx.graph.types import UNKNOWN, TensorType, Unknown, ValueType, type_o
 from sardonyx.limits import check_time
 from sardonyx.ops.kinds import Recurrence
 from sardonyx.ops.operator import Operator
-from sardonyx.passes.enclosing import enclose_constants
+from sardonyx.passes.enclosing import enclose
 from sardonyx.passes.inference import TypedBuilder
 
 
@@ -228,8 +228,8 @@ class Planner:
 
     def _fall_back(self, operator: Operator, reason: str) -> None:
         node = operator.node
-        if node.subgraphs:  # As their own constants, outer weights are packed once and not at every run.
-            operator = self._runner.registry.bind(node := enclose_constants(node, self._constants))
+        if node.subgraphs:  # So that outer weights are packed once, and outer sizes are symbolic from the first run.
+            operator = self._runner.registry.bind(node := enclose(node, self._constants, self._types))
         inputs = {
             name: self._tensors[name] for name in node.reads if name in self._tensors and name not in self._constants
         }
