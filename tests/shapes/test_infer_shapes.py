@@ -50,6 +50,16 @@ def test_a_broadcast_is_neither_side_and_is_right_for_all_sizes():
         assert (evaluate(text, dict(zip("abc", sizes, strict=True))),) == np.broadcast_shapes(*zip(sizes))
 
 
+def test_expressions_that_double_at_every_node_become_symbols():
+    block = "p{0} = Slice(x{0}, two, minus) q{0} = Concat <axis = 0> (p{0}, x{0}) x{1} = Add(q{0}, y)"
+    nodes = " ".join(block.format(index, index + 1) for index in range(9))
+    model = parse(f"(float[n] x0, float[m] y) => (x9) <int64[1] two = {{2}}, int64[1] minus = {{-3}}> {{ {nodes} }}")
+    inferred = sx.infer_shapes(model)
+    assert max(len(str(shape)) for shape in shapes(inferred.graph).values()) < 5000
+    feeds = {"x0": np.ones(7, np.float32), "y": np.ones(1, np.float32)}
+    assert_holds(inferred, feeds | sx.Evaluator(model, "reference").run(None, feeds, intermediate=True))
+
+
 def test_input_shapes_and_named_sizes_can_be_overridden():
     assert infer(FLATTEN, {"batch": 2, "x": ["batch", 3, 8]})["rows"] == [6, 8]
     assert infer(FLATTEN, {"x": ["batch", None, 8]})["all"] == ["batch", "past + x_dim1", 8]
@@ -183,3 +193,16 @@ def test_items_of_a_sequence_that_differ_share_no_name():
     inferred = sx.infer_shapes(parse("(float[a, 2] x, float[b, 2] y) => (s) { s = SequenceConstruct(x, y) }"))
     rows, columns = inferred.graph.output[0].type.sequence_type.elem_type.tensor_type.shape.dim
     assert (rows.WhichOneof("value"), columns.dim_value) == (None, 2)
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "(float[6] x, int64[1, 2] to) => (y) { y = Reshape(x, to) }",
+        "(float[1, 1, 2] x, int64[1, 1, 2] i, int64[3] s) => (y) { y = MaxUnpool <kernel_shape = [2, 2]> (x, i, s) }",
+    ],
+    ids=["Reshape", "MaxUnpool"],
+)
+def test_nodes_that_onnx_refuses_are_refused(graph):
+    with pytest.raises(ShapeError):
+        infer(graph)

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims
+from sardonyx.graph import algebra, dims
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.ir import Graph, Node
 from sardonyx.graph.types import TensorType, ValueType
 from sardonyx.ops.registry import Registry
 from sardonyx.passes.inference import Inference, Types
+
+#: An expression that mentions its predecessor twice doubles at every node, so beyond these it becomes a symbol.
+_LONGEST = 600
+_MOST_BROADCASTS = 6
 
 
 class Survey(Inference):
@@ -20,6 +24,7 @@ class Survey(Inference):
         self.found: dict[Graph, dict[str, ValueType]] = {}
         self._open: list[Graph] = []
         self._explained: ShapeError | None = None
+        self._kept: dict[Dim, Dim] = {}
 
     def graph(
         self, graph: Graph, inputs: Sequence[ValueType] | None = None, outer: Types | None = None
@@ -49,6 +54,20 @@ class Survey(Inference):
                 error.args = ("; ".join([str(error), *self._sources(error, node, scope)]),)
             raise
 
+    def node(self, node: Node, scope: Types) -> dict[str, ValueType]:
+        return {name: self._shortened(each, node) for name, each in super().node(node, scope).items()}
+
+    def _shortened(self, found: ValueType, node: Node) -> ValueType:
+        if not isinstance(found, TensorType) or found.shape is None:
+            return found
+        if found.is_symbolic and any(map(_is_unwieldy, found.elements())):
+            return found.plain()
+        for dim in found.shape:
+            if dim not in self._kept:
+                self._kept[dim] = dims.unknown(str(node)) if _is_unwieldy(dim) else dim
+        shape = tuple(self._kept[dim] for dim in found.shape)
+        return found if shape == found.shape else found.with_shape(shape)
+
     def _sources(self, error: ShapeError, node: Node, scope: Types) -> Iterator[str]:
         producers = {name: each for graph in self._open for each in graph.nodes for name in each.outputs}
         weights = {name for graph in self._open for name in graph.initializers}
@@ -67,6 +86,11 @@ class Survey(Inference):
                     name = earlier
                 yield f"{dim} comes from {describe(name)}"
         yield from (f"{name!r} comes from {describe(name)}" for name in untraced if name in producers)
+
+
+def _is_unwieldy(dim: Dim) -> bool:
+    text = "*".join(atom.text for monomial in algebra.terms_of(dim) for atom in monomial)
+    return len(text) > _LONGEST or text.count("broadcast(") > _MOST_BROADCASTS
 
 
 def _holder(dim: Dim, names: Sequence[str], scope: Types) -> str | None:
