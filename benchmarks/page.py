@@ -13,7 +13,8 @@ _LINE, _LABELS, _AXIS, _DOUBLING, _MOST_DOUBLINGS = 18, 230, 500, 52, 4
 
 def markdown(table):
     cells = [row.cells() for row in table.rows]
-    columns = list(dict.fromkeys(column for row in sorted(cells, key=len, reverse=True) for column in row))
+    engines = [engine for row in table.rows for engine in row.figures]
+    columns = list(dict.fromkeys(("workload", *engines, *(column for row in cells for column in row))))
     grid = [columns, *([row.get(column, "") for column in columns] for row in cells)]
     widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
     grid.insert(1, ["-" * width for width in widths])
