@@ -283,9 +283,9 @@ class Code:
         mask = mask or self.constant(1, BIT.times(value.type.lanes))
         self.call(f"llvm.masked.{kind}.{value.type.suffix}.{address.type.suffix}", VOID, value, address, mask)
 
-    def prefetch(self, address: Value) -> None:
-        """Ask for a line to be brought into the second-level cache."""
-        self.call("llvm.prefetch.p0", VOID, address, *(self.constant(flag, I32) for flag in (0, 2, 1)))
+    def prefetch(self, address: Value, level: int) -> None:
+        """Ask for a line to be brought into the cache of that level."""
+        self.call("llvm.prefetch.p0", VOID, address, *(self.constant(flag, I32) for flag in (0, 4 - level, 1)))
 
     # Control flow
 

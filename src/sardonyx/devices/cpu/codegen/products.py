@@ -21,6 +21,7 @@ MULTIPLY = (POINTER, POINTER, POINTER, I64, POINTER, I64, POINTER, I64, POINTER)
 
 CACHE_LINE = 64
 _UNROLL = 4
+_ROWS_AHEAD = 8
 _MULTIPLY_ADD = {
     32: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
     64: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
@@ -94,18 +95,26 @@ class MultiplyKernel:
 
     def write(self, module: Module, name: str) -> None:
         height = tile_height(module.target, self.vectors, self.group)
-        strips = {rows: self._write_strip(module, f"{name}.{rows}", rows) for rows in range(1, height + 1)}
+        row_bytes = self.vectors * module.target.vector_bytes
+        most = -(-_UNROLL * row_bytes // CACHE_LINE)
+        full = {
+            fetches: self._write_strip(module, f"{name}.full.{fetches}", height, fetches)
+            for fetches in sorted({1, min(4, most), most})
+        }
+        short = {rows: self._write_strip(module, f"{name}.{rows}", rows, most) for rows in range(1, height)}
         code, (record, left, row_offsets, rows, right, panels, result, stride, run_offsets) = module.function(
             name, MULTIPLY
         )
         factors = Record(record, record, Factors._fields)
         runs, length, step = factors["runs"], factors["run_length"], factors["step"]
-        row_bytes = self.vectors * module.target.vector_bytes
         panel_bytes = runs * length * row_bytes
         tiles, leftover = rows // height, rows % height
         # The tiles share the work of fetching the next block of the right side, which may come from far away.
         all_tiles = (rows + height - 1) // height
-        upcoming_step = (all_tiles + row_bytes - 1) // all_tiles
+        upcoming_step = (all_tiles + (_UNROLL * row_bytes - 1)) // all_tiles
+        full_strip = full[most]
+        for fetches, function in reversed(full.items()):
+            full_strip = code.select(upcoming_step <= fetches * CACHE_LINE, function, full_strip)
 
         for first_run in code.loop(0, runs, factors["runs_per_block"]):
             run_count = code.minimum(runs - first_run, factors["runs_per_block"])
@@ -122,18 +131,19 @@ class MultiplyKernel:
                         *(left + start * step, row_offsets, tiles, run_offsets, run_count, piece, step),
                         *(right + block, result + panel * row_bytes, stride, done, upcoming, upcoming_step),
                     )
-                    code.call(strips[height], VOID, *strip)
+                    code.call(full_strip, VOID, *strip)
                     strip = strip._replace(
                         row_offsets=row_offsets + tiles * (height * WORD),
                         tiles=code.constant(1),
                         result=strip.result + tiles * height * stride,
-                        upcoming=upcoming + tiles * depth * upcoming_step,
+                        upcoming=upcoming + tiles * (depth // _UNROLL) * upcoming_step,
                     )
-                    for short in range(1, height):
-                        with code.when(leftover.equals(short)):
-                            code.call(strips[short], VOID, *strip)
+                    for short_rows, short_strip in short.items():
+                        with code.when(leftover.equals(short_rows)):
+                            code.call(short_strip, VOID, *strip)
 
-    def _write_strip(self, module: Module, name: str, rows: int) -> Value:
+    def _write_strip(self, module: Module, name: str, rows: int, fetches: int) -> Value:
+        """`fetches` is how many lines of the upcoming block each turn of the unrolled loop asks for."""
         code, parameters = module.function(name, _STRIP, internal=True)
         strip, target = _Strip(*parameters), module.target
         vector = (I32 if self.group > 1 else FLOAT).times(target.lanes)
@@ -157,8 +167,9 @@ class MultiplyKernel:
                         for turn in range(count):
                             places = [left + (depth + turn) * step for left in lefts]
                             self._add_products(code, vector, sums[turn % ways], places, right)
-                            for line in range(0, self.vectors * target.vector_bytes, CACHE_LINE):
-                                code.prefetch(upcoming.value + line)
+                        if count == _UNROLL:
+                            for line in range(fetches):
+                                code.prefetch(upcoming.value + line * CACHE_LINE, level=2)
                             upcoming.value += strip.upcoming_step
 
             first_row = strip.result + tile * rows * strip.result_stride
@@ -183,6 +194,9 @@ class MultiplyKernel:
         """One step of depth: the outer product of a column of the left side and a row of the panel."""
         size = code.target.vector_bytes
         panel_row = [code.load(right.value + column * size, vector) for column in range(self.vectors)]
+        if self.vectors * size > CACHE_LINE:  # The processor's own prefetcher does not keep up with wider rows.
+            for line in range(0, self.vectors * size, CACHE_LINE):
+                code.prefetch(right.value + (_ROWS_AHEAD * self.vectors * size + line), level=1)
         right.value += self.vectors * size
         totals = iter(sums)
         for left in lefts:

@@ -18,6 +18,8 @@ from sardonyx.scalar.expression import Scalar, substitute
 
 #: With fewer columns than this, a tile would be mostly padding, and a plain loop is faster.
 _FEWEST_COLUMNS = 4
+#: Multiply-adds from which a float64 product, which has no tiled kernel, is left to the reference.
+_BLAS_IS_FASTER = 1 << 22
 #: Sums longer than this are kept in float64, since the error of float32 grows with the length.
 _LONG_SUM = 1 << 17
 
@@ -126,6 +128,8 @@ class Emitter:
             self.loops.append(Loop(into.shape, [Store(into, value)], product=product))
             return
         space = (*into.shape, *left.shape[outer:])
+        if left.dtype == FLOAT64 and min(map(nominal, (into.shape[-1], dims.product(into.shape[batch_rank:-1])))) >= 32:
+            require(self.estimate(dims.product(space)) < _BLAS_IS_FASTER, "its size in float64, where NumPy is faster")
         *depth, columns = right.axes[batch_rank:]
         left = left.with_axes([*left.axes[:outer], (into.shape[-1], 0), *left.axes[outer:]])
         rows = [(size, 0) for size in into.shape[batch_rank:outer]]
