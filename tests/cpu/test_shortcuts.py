@@ -1,0 +1,141 @@
+"""Faster ways that must not change an answer: Winograd, byte products, reciprocals, native loops, packed weights."""
+
+import gc
+import weakref
+
+import numpy as np
+import onnx
+import pytest
+
+import sardonyx as sx
+from tests.cpu.plans import assert_as_reference, fallbacks, floats, steps
+from tests.support.matching import assert_same, relative_error
+from tests.support.oracle import onnxruntime_results
+
+
+def model_of(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model
+
+
+@pytest.mark.usefixtures("no_faults")
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize(("shape", "points"), [((2, 72, 37, 31), 36), ((1, 200, 7, 9), 16)])
+def test_winograd(op_type, is_trained, shape, points):
+    channels = shape[1]
+    weights = {"w": floats(channels, channels, 3, 3), "b": floats(channels)}
+    inputs = f", float[{channels}, {channels}, 3, 3] w, float[{channels}] b" * is_trained
+    model = model_of(
+        f"g (float[N, {channels}, H, W] x{inputs}) => (float[N, M, P, Q] y) {{ y = {op_type}<pads = [1, 0, 2, 1]>(x, w, b) }}",
+        **({} if is_trained else weights),
+    )
+    evaluator = sx.Evaluator(model)
+    for size in (shape, (3, channels, 4, 5)):
+        feeds = {"x": floats(*size), **(weights if is_trained else {})}
+        assert relative_error(evaluator.run(None, feeds)[0], onnxruntime_results(model, feeds)[0]) < 5e-6
+    if points == 36 or not is_trained:
+        assert any(step.startswith(f"cpu product {points}x") for step in steps(evaluator, feeds))
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+@pytest.mark.parametrize("place", [(0, 0), (10, 13), (27, 27)])
+def test_what_is_not_finite_stays_within_its_windows(value, place):
+    text = "g (float[1, 64, 28, 28] x) => (float[1, 64, 28, 28] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }"
+    model, x = model_of(text, w=floats(64, 64, 3, 3)), floats(1, 64, 28, 28)
+    x[(0, 5, *place)] = value
+    assert_same(sx.Evaluator(model).run(None, {"x": x}), onnxruntime_results(model, {"x": x}), 1e-3, 1e-3)
+
+
+@pytest.mark.usefixtures("no_faults")
+@pytest.mark.parametrize(("low", "high"), [(-64, 64), (-64, 65), (-128, 127)])
+@pytest.mark.parametrize("zero", [np.uint8(7), np.arange(13, dtype=np.uint8)], ids=["one zero", "a zero per row"])
+def test_byte_products_never_saturate(low, high, zero):
+    generator = np.random.default_rng(0)
+    w = generator.choice([low, high], (71, 19)).astype(np.int8)
+    x = generator.choice([255, 254, 3], (13, 71)).astype(np.uint8)
+    model = model_of(
+        "g (uint8[M, 71] x) => (int32[M, 19] y) { y = MatMulInteger(x, w, zero) }", w=w, zero=np.array(zero)
+    )
+    assert_same(sx.Evaluator(model).run(None, {"x": x}), [(x.astype(np.int32) - zero.reshape(-1, 1)) @ w])
+
+
+def test_a_quotient_that_can_be_seen_is_exact():
+    text = """g (float[N] x) => (float[N] y, float[N] z) <float seven = {7}, float odd = {41}> {
+      y = Div(x, seven)
+      a = Exp(y)
+      quotient = Div(x, odd)
+      whole = Floor(quotient)
+      b = Tanh(whole)
+      z = Mul(a, b)
+    }"""
+    x = np.arange(1, 100, dtype=np.float32)
+    y, z = sx.Evaluator(model_of(text)).run(None, {"x": x})
+    np.testing.assert_array_equal(y, x / 7)
+    np.testing.assert_allclose(z, np.exp(x / 7) * np.tanh(x // 41), rtol=1e-5)
+
+
+@pytest.mark.usefixtures("no_faults")
+def test_a_scan_is_one_native_step(plans):
+    """The states swap, one is also stacked, and the weights are an input."""
+    text = """g (float[B, 9] a, float[B, 9] b, float[B, T, 9] xs, float[9, 9] w)
+        => (float[B, 9] c, float[B, 9] d, float[B, 9, T] olds, float[T, B, 9] news) {
+      c, d, olds, news = Scan(a, b, xs) <
+        num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+        scan_output_axes = [-1, 0], scan_output_directions = [0, 1],
+        body = step (float[B, 9] p, float[B, 9] q, float[B, 9] x) => (float[B, 9] p2, float[B, 9] q2, float[B, 9] old, float[B, 9] new) {
+          product = MatMul(p, w)
+          sum = Add(product, x)
+          q2 = Tanh(sum)
+          p2 = Identity(q)
+          old = Identity(p)
+          new = Neg(q2)
+        }>
+    }"""
+    model = model_of(text)
+    evaluator = sx.Evaluator(model)
+    for batch, length in ((1, 1), (3, 5), (8, 2)):
+        feeds = {
+            "a": floats(batch, 9),
+            "b": floats(batch, 9, seed=1),
+            "xs": floats(batch, length, 9),
+            "w": floats(9, 9),
+        }
+        assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-5)
+    assert not fallbacks(evaluator, feeds)
+    assert len(plans) == 1
+
+
+def test_outer_weights_are_constants_of_a_branch(plans):
+    text = """g (bool go, float[3, 40] x) => (float[3, 40] y) {
+      y = If(go) <then_branch = t () => (float[3, 40] a) { a = MatMul(x, w) },
+                  else_branch = e () => (float[3, 40] b) { b = Identity(x) }>
+    }"""
+    model = model_of(text, w=floats(40, 40))
+    evaluator = sx.Evaluator(model)
+    for go in (True, False, True):
+        assert_as_reference(evaluator, model, {"go": np.array(go), "x": floats(3, 40)})
+    _, then_branch, _ = plans
+    assert then_branch.steps[0].product.right.array is not None
+
+
+@pytest.mark.parametrize(
+    ("node", "x", "w"),
+    [
+        ("MatMul(x, w)", (3, 200), (200, 203)),
+        ("Gemm<transB = 1>(x, w)", (3, 200), (203, 200)),
+        ("Conv<group = 2, strides = [2, 2]>(x, w)", (1, 80, 9, 8), (102, 40, 3, 3)),
+    ],
+)
+def test_packed_weights_replace_the_originals(node, x, w):
+    weights, feeds = floats(*w), {"x": floats(*x)}
+    model = model_of(f"g (float{list(x)} x) => (y) {{ p = {node} y = Relu(p) }}", w=weights)
+    evaluator = sx.Evaluator(model)
+    original = weakref.ref(evaluator._graph.initializers["w"])
+    (y,) = evaluator.run(None, feeds)
+    gc.collect()
+    assert original() is None
+    restored, p = evaluator.run(["w", "p"], feeds)
+    np.testing.assert_array_equal(restored, weights)
+    np.testing.assert_array_equal(np.maximum(p, 0), y)
