@@ -10,6 +10,7 @@ import onnx
 from onnx import AttributeProto, numpy_helper
 
 from tests.operators.sample import all_samples
+from tests.random_graphs.generator import generate
 from tests.support.node_cases import node_cases
 
 INTEGERS = (
@@ -31,6 +32,7 @@ INTEGERS = (
     -(2**63),
 )
 FLOATS = (0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 3.7, -100.0, 1e-30, 1e30, np.inf, -np.inf, np.nan)
+RANDOM_GRAPH = "a random graph"
 _LARGEST_ORIGINAL = 30_000
 
 
@@ -42,10 +44,22 @@ class Mutant(NamedTuple):
 
 @cache
 def originals():
-    found = [(name, case.serialized, case.feeds) for name, case in node_cases().items()]
-    for name, sample in all_samples().items():
-        found += [(name, sample.model(symbolic).SerializeToString(), sample.feeds) for symbolic in (False, True)]
-    return [Mutant(*each) for each in found if len(each[1]) + sum(map(_bytes, each[2].values())) < _LARGEST_ORIGINAL]
+    """The standard's cases, and the samples of operators."""
+    standard = [Mutant(name, case.serialized, case.feeds) for name, case in node_cases().items()]
+    samples = [
+        Mutant(name, sample.model(symbolic).SerializeToString(), sample.feeds)
+        for name, sample in all_samples().items()
+        for symbolic in (False, True)
+    ]
+    return [[each for each in pool if _is_small(each)] for pool in (standard, samples)]
+
+
+def _original(draw, seed):
+    """Multiples of 3 are for the standard's cases, so that they keep their meaning when samples are added."""
+    if seed % 3 < 2:
+        return draw.choice(originals()[seed % 3])
+    model, runs = generate(seed)
+    return Mutant(RANDOM_GRAPH, model.SerializeToString(), draw.choice(runs))
 
 
 @cache
@@ -55,7 +69,7 @@ def _operator_names():
 
 def mutant(seed):
     draw = random.Random(seed)
-    name, serialized, feeds = draw.choice(originals())
+    name, serialized, feeds = _original(draw, seed)
     if draw.random() < 0.15:
         return Mutant(f"{name}, bytes", _damage_bytes(draw, serialized), feeds)
     model, feeds = onnx.ModelProto.FromString(serialized), dict(feeds)
@@ -202,8 +216,8 @@ def _other_array(draw, array):
     return array
 
 
-def _bytes(value):
-    return getattr(value, "nbytes", 0)
+def _is_small(case):
+    return len(case.serialized) + sum(getattr(value, "nbytes", 0) for value in case.feeds.values()) < _LARGEST_ORIGINAL
 
 
 _CHANGES = (*[_attribute, _feed] * 5, *[_weight, _one_size] * 2, _wiring, _operator, _opset, _interface)

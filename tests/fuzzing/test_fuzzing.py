@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the fuzzer's me
 def test_mutants():
     from tests.fuzzing.trial import findings
 
-    assert list(findings(range(400))) == []
+    assert list(findings(range(0, 1200, 3))) == []
 
 
 def read_byte(at_start, offset):

@@ -14,7 +14,7 @@ import sardonyx as sx
 from sardonyx.graph import dtypes
 from sardonyx.graph.tensors import TensorReader
 from tests.fuzzing.guards import guard_arrays, handler
-from tests.fuzzing.mutations import mutant, originals
+from tests.fuzzing.mutations import RANDOM_GRAPH, mutant, originals
 
 SECONDS = 10
 MEMORY = 2 << 30
@@ -83,6 +83,8 @@ def judge(case):
         return f"only {device} refuses: {error!s:.300}"
     if isinstance(expected, sx.Error) or any(word in case.serialized for word in _RANDOM):
         return None
+    if case.description.startswith(RANDOM_GRAPH):  # Their values take tests/random_graphs, which allows for rounding.
+        actual, expected = ([(each.dtype, each.shape) for each in results] for results in (actual, expected))
     return _difference(actual, expected)
 
 
