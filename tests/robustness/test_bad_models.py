@@ -107,3 +107,22 @@ def test_a_fed_shape_is_checked_though_only_one_could_be_right(device):
 def test_a_sequence_is_no_tensor(device):
     with pytest.raises(sx.Error, match="cannot be a sequence"):
         sx.Evaluator(helper.make_node("Neg", ["x"], ["y"]), device).run(None, {"x": [np.ones(2, np.float32)]})
+
+
+@pytest.mark.parametrize("scale", [0, -2, np.nan, np.inf])
+def test_fed_scales_are_checked(scale, device):
+    evaluator = sx.Evaluator(helper.make_node("Resize", ["x", "", "scales"], ["y"]), device)
+    with pytest.raises(sx.Error, match="positive and finite"):
+        evaluator.run(None, {"x": np.ones((2, 3), np.float32), "scales": np.float32([1, scale])})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p = Constant<value_ints = [0, 0, 1, 0, 0, 1]>() v = Constant<value_floats = [1.0, 2.0]>() y = Pad(x, p, v)",
+        's = Constant<value_floats = [1.0, 1e30, 1.0]>() y = Resize(x, "", s)',
+    ],
+)
+def test_constants_that_a_rule_chokes_on(body, device):
+    with pytest.raises(sx.Error):
+        sx.Evaluator(text(body), device).run(None, {"x": np.ones((1, 1, 4), np.float32)})

@@ -148,6 +148,9 @@ class Resize(Operator):
         before = b.Gather(b.shape(x), axes)
         by_size = False
         if scales is not None and _goes_by_scales(scales.tensor, size_type, len(axes)):
+            if scales.constant is None:  # Every device checks a look-up, so this fails the run on a bad scale.
+                is_valid = (scales > 0) & (scales < np.inf)
+                scales = b.Gather(scales, b.Where(is_valid, np.arange(len(axes)), np.int64(len(axes))))
             after = b.cast(b.cast(before, FLOAT32) * scales, INT64)
         elif self.keep_aspect_ratio_policy == "stretch":
             assert sizes is not None

@@ -34,6 +34,9 @@ from sardonyx.ops.operator import Operator
 from sardonyx.passes.enclosing import enclose
 from sardonyx.passes.inference import TypedBuilder
 
+#: What a rule raises on absurd sizes or constants: its own refusal, or NumPy's.
+_REFUSALS = (Error, OverflowError, ValueError)
+
 
 @dataclass
 class Plan:
@@ -112,7 +115,7 @@ class Planner:
         try:
             if not is_typed:
                 self._types.update(self._runner.inference.operator(operator, self._types))
-        except Error as error:  # The reference has the last word, on the real values.
+        except _REFUSALS as error:  # The reference has the last word, on the real values.
             self._types.update(dict.fromkeys(names, UNKNOWN))
             return self._fall_back(operator, str(error))
         outputs = {name: self._settle(self._types[name]) for name in names}
@@ -133,7 +136,7 @@ class Planner:
             try:
                 if self._lower(operator, outputs):
                     return
-            except (Unknown, dims.DimensionClash) as error:
+            except (Unknown, *_REFUSALS) as error:
                 self._emitter.loops.clear()
                 reason = f"no kernel, because of {error}"
         if not operator.can_expand or (obstacle and operator.has("reference")):
@@ -181,7 +184,7 @@ class Planner:
         self._builder.nodes = nodes
         try:
             results = build()
-        except Error as error:
+        except _REFUSALS as error:
             raise Unknown(str(error)) from error
         for node in nodes:
             node.name = name
