@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-MODULES = ("", ".optim", ".scalar", ".testing", ".compat.reference")
+MODULES = ("", ".optim", ".scalar", ".testing", ".compat.reference", ".compat.shape_inference")
 #: These classes also serve the engine itself. Only the members that the manual offers are promised.
 PROMISED = {
     "Builder": {"cast", "constant", "like", "multi", "op", "shape"},

@@ -52,7 +52,7 @@ def repeat(
         carry.write(state, load(body.write(Tensor.fresh(state.dtype, state.shape), load(_matched(result, state)))))
     stacks: list[Tensor | None] = []
     for result, series, output in zip(results[count:], kind.outputs, outputs[count:], strict=True):
-        stacks.append(stack := output and Tensor.fresh(output.element, output.dims))
+        stacks.append(stack := Tensor.fresh(output.element, output.dims) if output else None)
         if stack:
             first, offset = current_slice(stack, series)
             carry.loops.append(Loop(first.shape, [Store(first, load(_matched(result, first)), offset)]))
