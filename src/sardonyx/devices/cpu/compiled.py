@@ -12,7 +12,7 @@ import numpy as np
 from sardonyx.devices.cpu.execution import Execution, Fault, Variant, Watcher
 from sardonyx.devices.cpu.plan.fusion import fuse
 from sardonyx.devices.cpu.plan.planner import Plan, Planner
-from sardonyx.devices.cpu.plan.updates import update_in_place
+from sardonyx.devices.cpu.plan.updates import split_off_updates, update_in_place
 from sardonyx.devices.cpu.report import explanation, watch_steps
 from sardonyx.devices.cpu.runtime.program import Program
 from sardonyx.devices.cpu.signature import Signature, generalize, key_of, with_equalities
@@ -108,7 +108,6 @@ class CompiledGraph:
 
     def _build(self, plan: Plan, signature: Signature) -> Variant:
         device = self.device
-        steps = fuse(plan.steps, {tensor.buffer for tensor in plan.outputs.values()})
         arrays = {tensor.buffer: position for position, tensor in plan.inputs.items()}
         replaces = {
             plan.outputs[output].buffer: old.buffer
@@ -118,6 +117,9 @@ class CompiledGraph:
             and (old := plan.inputs.get(self.names.index(name)))
             and (old.dtype, old.shape) == (plan.outputs[output].dtype, plan.outputs[output].shape)
         }
+        kept = {tensor.buffer for tensor in plan.outputs.values()}
+        others, updates = split_off_updates(plan.steps, replaces) if replaces else (plan.steps, [])
+        steps = fuse(others, kept.union(*(step.reads() for step in updates))) + fuse(updates, kept)
         steps, in_place = update_in_place(steps, replaces) if replaces else (steps, set())
         fresh = [tensor for tensor in plan.outputs.values() if tensor.buffer not in in_place]
         arrays |= {buffer: arrays[replaces[buffer]] for buffer in in_place}

@@ -11,6 +11,7 @@ import numpy as np
 from sardonyx.devices.protocol import StepReport
 from sardonyx.devices.reference.nodes import NodeRunner
 from sardonyx.graph.ir import Graph, Node
+from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 
 #: Called after each node with the values in reach, its own outputs among them.
@@ -40,6 +41,8 @@ class Interpreter:
         self._graph = graph
         self._updates = updates
         self._operators = [device.runner.registry.bind(node) for node in graph.nodes]
+        #: The results of Constant nodes, of which exported models have hundreds.
+        self._constants: dict[Operator, dict[str, Any]] = {}
         last_use = {name: index for index, node in enumerate(graph.nodes) for name in (*node.outputs, *node.reads)}
         self._expired: list[list[str]] = [[] for _ in graph.nodes]
         for name in last_use.keys() - {"", *graph.outputs}:
@@ -50,7 +53,11 @@ class Interpreter:
         given = dict(zip((*graph.inputs, *graph.captures), inputs, strict=True))
         values = {**graph.initializers, **{name: read_only(value) for name, value in given.items()}}
         for operator, expired in zip(self._operators, self._expired, strict=True):
-            values.update(runner.run(operator, values))
+            if (results := self._constants.get(operator)) is None:
+                results = runner.run(operator, values)
+                if (operator.domain, operator.op_type) == ("", "Constant"):
+                    results = self._constants[operator] = {name: read_only(each) for name, each in results.items()}
+            values.update(results)
             if observer:
                 observer(operator.node, values)
             for name in expired:

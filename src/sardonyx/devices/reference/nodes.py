@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from sardonyx.graph.types import UNKNOWN, SequenceType, TensorType, ValueType, t
 from sardonyx.limits import check_time
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
+from sardonyx.ops.schema import Schema
 from sardonyx.passes.inference import Inference, TypedBuilder
 
 _MOST_SUBGRAPHS = 1024
@@ -40,7 +42,7 @@ class NodeRunner:
         inputs = [values[name] if name else None for name in node.inputs]
         try:
             if self._check_types and operator.schema:
-                operator.schema.check_types([_rough_type(each) for each in inputs])
+                _check_types(operator.schema, *map(_kind_of, inputs))
             with np.errstate(all="ignore"):
                 return self.run_unchecked(operator, values)
         except RecursionError:
@@ -78,10 +80,14 @@ class NodeRunner:
         return executable
 
 
-def _rough_type(value: Any) -> ValueType | None:
-    if isinstance(value, np.ndarray):
-        return TensorType(value.dtype)
-    return SequenceType(UNKNOWN) if isinstance(value, list) else None
+def _kind_of(value: Any) -> Any:
+    return value.dtype if isinstance(value, np.ndarray) else type(value)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _check_types(schema: Schema, *kinds: Any) -> None:
+    others = {list: SequenceType(UNKNOWN)}
+    schema.check_types([TensorType(kind) if isinstance(kind, np.dtype) else others.get(kind) for kind in kinds])
 
 
 @dataclass

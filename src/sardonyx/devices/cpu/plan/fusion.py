@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 from sardonyx.devices.cpu.plan.reciprocals import multiply_by_reciprocals
+from sardonyx.devices.cpu.plan.recomputation import recompute
 from sardonyx.devices.cpu.plan.steps import Loop, Product, Repeat, Step
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes, nominal, size_of
 from sardonyx.graph import dims
@@ -29,6 +30,7 @@ def fuse(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
     for step in steps:
         if isinstance(step, Repeat):
             step.body = fuse(step.body, {buffer for each in step.ending for buffer in each.reads()})
+    recompute(steps := _without_dead_work(steps, kept))
     steps = _without_dead_work(steps, kept)
     # A square that is only summed belongs with the sum. Joined to its producer instead, it would be stored.
     steps = _sink_maps(steps, kept, lambda loop, reader: bool(reader.reduced) and len(set(loop.reads())) == 1)

@@ -79,6 +79,7 @@ class Loop:
     #: A loop whose one result is the left side of `product`, and which runs a few rows ahead of it.
     feeder: Loop | None = None
     nodes: list[Node] = field(default_factory=list)
+    _ordered: tuple[list[Scalar], list[Scalar]] = field(default=([], []), init=False, repr=False)
 
     @property
     def is_map(self) -> bool:
@@ -89,7 +90,11 @@ class Loop:
         return any(store.offset is not None for store in self.stores)
 
     def expressions(self) -> list[Scalar]:
-        return ordered(root for store in self.stores for root in (store.value, store.offset) if root is not None)
+        """Each after its operands. Fusion asks again and again, so the answer is kept while the stores last."""
+        roots = [root for store in self.stores for root in (store.value, store.offset) if root is not None]
+        if roots != self._ordered[0]:
+            self._ordered = roots, ordered(roots)
+        return self._ordered[1]
 
     def can_fault(self) -> bool:
         return any(

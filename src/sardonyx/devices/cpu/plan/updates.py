@@ -3,10 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from sardonyx.devices.cpu.plan.steps import Loop, Step
 from sardonyx.devices.cpu.plan.tensors import Buffer
+
+
+def split_off_updates(steps: Sequence[Step], outputs: Collection[Buffer]) -> tuple[list[Step], list[Step]]:
+    """The other steps, and the maps that serve only to write `outputs`. Fused apart, those can all run last."""
+    others: list[Step] = []
+    updates: list[Step] = []
+    copied: set[Buffer] = set()
+    read_by_others: set[Buffer] = set()
+    for step in reversed(steps):
+        written = set(step.writes())
+        is_copy = not written.isdisjoint(outputs)
+        if isinstance(step, Loop) and step.is_map and (is_copy or written & copied) and not written & read_by_others:
+            updates.append(step)
+            copied.update(step.reads() if is_copy else ())
+        else:
+            others.append(step)
+            read_by_others.update(step.reads())
+    return others[::-1], updates[::-1]
 
 
 def update_in_place(steps: Sequence[Step], replaces: Mapping[Buffer, Buffer]) -> tuple[list[Step], set[Buffer]]:

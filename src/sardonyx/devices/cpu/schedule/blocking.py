@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 from sardonyx.devices.cpu.codegen.tasks import MOST_ROWS, MOST_RUNS, TABLE_BYTES
 
-#: Vector operations that are worth handing to another thread: a few microseconds.
-_LEAST_TASK = 12_000
+#: Cycles of work that are worth handing to another thread, which must first fetch the data from this one's cache.
+_LEAST_TASK = 20_000
+_OPERATIONS_PER_CYCLE = 2
 #: More tasks than threads even out what a slow or late thread would cost.
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD = 8
+#: The depth of a block. Shallower ones load and store the result more often; deeper ones gain nothing.
+_DEEPEST = 512
 #: A product with fewer rows takes no less time, since it waits for the right side.
 _FEWEST_ROWS = 3
 
@@ -53,7 +56,7 @@ def loop_blocks(machine: Machine, rows: int, columns: int, cost: int, granule: i
     """`cost` is in operations for each element. Columns are cut at multiples of `granule`, or not at all if 0."""
     if rows <= 0 or columns <= 0:
         return LoopBlocks(0, 1, 1)
-    tasks = _task_count(machine, rows * _ceil(columns, machine.lanes) * cost)
+    tasks = _task_count(machine, rows * _ceil(columns, machine.lanes) * cost // _OPERATIONS_PER_CYCLE)
     column_block = columns
     if granule:
         column_block = _round_up(_ceil(columns, _ceil(tasks, rows)), granule)
@@ -74,7 +77,7 @@ def product_blocks(
         _task_count(machine, batches * max(rows, _FEWEST_ROWS) * panels * depth * width // machine.lanes // 2), batches
     )
     # A block of the left side stays in the second-level cache while panels pass by; so does the result.
-    left_rows = machine.cache_bytes // 2 // (min(depth, _deepest(machine)) * 4)
+    left_rows = machine.cache_bytes // 2 // (min(depth, _DEEPEST) * 4)
     if row_length:
         left_rows = min(left_rows, max(machine.cache_bytes // 32 // row_length, 4 * height))
     row_blocks = _ceil(tiles, max(min(left_rows, MOST_ROWS // 2) // height, 1))
@@ -107,11 +110,10 @@ def product_blocks(
 
 
 @lru_cache(maxsize=1024)
-def depth_blocks(machine: Machine, runs: int, length: int) -> DepthBlocks:
-    deepest = _deepest(machine)
-    if length > deepest:
-        return DepthBlocks(1, _round_up(_ceil(length, _ceil(length, deepest)), 16))
-    most_runs = min(deepest // length, MOST_RUNS)
+def depth_blocks(runs: int, length: int) -> DepthBlocks:
+    if length > _DEEPEST:
+        return DepthBlocks(1, _round_up(_ceil(length, _ceil(length, _DEEPEST)), 16))
+    most_runs = min(_DEEPEST // length, MOST_RUNS)
     return DepthBlocks(_ceil(runs, _ceil(runs, most_runs)), length)
 
 
@@ -126,12 +128,8 @@ def pack_blocks(machine: Machine, batches: int, panels: int, depth: int, width: 
     return PackBlocks(batches * _ceil(panels, panel_block) * _ceil(depth, depth_block), panel_block, depth_block)
 
 
-def _deepest(machine: Machine) -> int:
-    return 512
-
-
-def _task_count(machine: Machine, operations: int) -> int:
-    tasks = min(operations // _LEAST_TASK, machine.threads * _TASKS_PER_THREAD)
+def _task_count(machine: Machine, cycles: int) -> int:
+    tasks = min(cycles // _LEAST_TASK, machine.threads * _TASKS_PER_THREAD)
     if machine.threads == 1 or tasks < 2:
         return 1
     return tasks if tasks < machine.threads else tasks - tasks % machine.threads

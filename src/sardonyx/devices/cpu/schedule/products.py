@@ -94,7 +94,7 @@ class ProductScheduler:
         depth = [(loop.feeder.space[-1], 4)] if loop.feeder else in_bytes(left, left.axes[outer:])
         *run_axes, (length, step) = depth or [(1, 4)]
         runs = dims.product(size for size, _ in run_axes)
-        blocks = choose(depth_blocks, self._machine, runs, length)
+        blocks = choose(depth_blocks, runs, length)
         epilogue = fit(loop, self._target.lanes, width, writes_tile=writes_tile)
         return Factors(
             multiply=Entry(MultiplyKernel(vectors, step == 4, product.group)),
