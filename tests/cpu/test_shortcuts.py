@@ -27,10 +27,8 @@ def test_winograd(op_type, is_trained, shape, points):
     channels = shape[1]
     weights = {"w": floats(channels, channels, 3, 3), "b": floats(channels)}
     inputs = f", float[{channels}, {channels}, 3, 3] w, float[{channels}] b" * is_trained
-    model = model_of(
-        f"g (float[N, {channels}, H, W] x{inputs}) => (float[N, M, P, Q] y) {{ y = {op_type}<pads = [1, 0, 2, 1]>(x, w, b) }}",
-        **({} if is_trained else weights),
-    )
+    text = f"g (float[N, {channels}, H, W] x{inputs}) => (y) {{ y = {op_type}<pads = [1, 0, 2, 1]>(x, w, b) }}"
+    model = model_of(text, **({} if is_trained else weights))
     evaluator = sx.Evaluator(model)
     for size in (shape, (3, channels, 4, 5)):
         feeds = {"x": floats(*size), **(weights if is_trained else {})}
@@ -61,6 +59,29 @@ def test_byte_products_never_saturate(low, high, zero):
     assert_same(sx.Evaluator(model).run(None, {"x": x}), [(x.astype(np.int32) - zero.reshape(-1, 1)) @ w])
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_normalizing_what_is_constant_gives_zero(axis):
+    text = f"""g (float[64, 4096] x) => (y) <int64[1] axes = {{{axis}}}, float epsilon = {{1e-12}}> {{
+      mean = ReduceMean(x, axes)  centred = Sub(x, mean)  squares = Mul(centred, centred)
+      variance = ReduceMean(squares, axes)  safe = Add(variance, epsilon)  spread = Sqrt(safe)
+      y = Div(centred, spread)
+    }}"""
+    (y,) = sx.Evaluator(model_of(text)).run(None, {"x": np.full((64, 4096), 77.7, np.float32)})
+    np.testing.assert_array_equal(y, 0)
+
+
+def test_an_activation_keeps_only_its_input_for_the_gradient(plans):
+    text = """g (float[16, 40] x, float[40, 96] w, float[96, 40] v) => (float[16, 40] y)
+        <float half = {0.5}, float one = {1}, float root = {1.4142135}> {
+      h = MatMul(x, w)  u = Div(h, root)  e = Erf(u)  s = Add(e, one)  p = Mul(h, s)  a = Mul(p, half)
+      y = MatMul(a, v)
+    }"""
+    model = sx.grad(model_of(text), "y", ["w", "v"])
+    assert_as_reference(sx.Evaluator(model), model, {"x": floats(16, 40), "w": floats(40, 96) / 6, "v": floats(96, 40)})
+    first_product = next(step for step in plans[0].steps if step.product)
+    assert len(first_product.stores) == 2
+
+
 def test_a_quotient_that_can_be_seen_is_exact():
     text = """g (float[N] x) => (float[N] y, float[N] z) <float seven = {7}, float odd = {41}> {
       y = Div(x, seven)
@@ -84,7 +105,8 @@ def test_a_scan_is_one_native_step(plans):
       c, d, olds, news = Scan(a, b, xs) <
         num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
         scan_output_axes = [-1, 0], scan_output_directions = [0, 1],
-        body = step (float[B, 9] p, float[B, 9] q, float[B, 9] x) => (float[B, 9] p2, float[B, 9] q2, float[B, 9] old, float[B, 9] new) {
+        body = step (float[B, 9] p, float[B, 9] q, float[B, 9] x)
+            => (float[B, 9] p2, float[B, 9] q2, float[B, 9] old, float[B, 9] new) {
           product = MatMul(p, w)
           sum = Add(product, x)
           q2 = Tanh(sum)

@@ -1,13 +1,32 @@
-"""Division by a constant as a multiplication, where the last bit cannot matter."""
+"""Where a fused loop may round more loosely than it was asked to, and where it must round more finely."""
 
 from __future__ import annotations
 
-from sardonyx.devices.cpu.plan.steps import Loop
-from sardonyx.graph.dtypes import FLOAT32
-from sardonyx.scalar.expression import Scalar, apply, ordered
+from sardonyx.devices.cpu.plan.steps import Loop, reduce
+from sardonyx.graph.dtypes import FLOAT32, FLOAT64
+from sardonyx.scalar.expression import Scalar, apply, ordered, substitute
 
 #: These are approximations themselves, so nothing exact can depend on their operand.
 _INEXACT = frozenset(("exp", "erf", "tanh"))
+
+
+def widen_centring_sums(loop: Loop) -> None:
+    """A mean that is subtracted before a second sum goes in float64: normalization magnifies its error."""
+    sums = [each for each in loop.expressions() if each.operation == "reduce" and each.detail == "add"]
+    early = set(ordered(each.operands[0] for each in sums)).intersection(sums)
+    means = {each.operands[0] for each in early if each.dtype == FLOAT32 and not _has_reduction(each.operands[0])}
+
+    def widened(each: Scalar) -> Scalar:
+        is_mean = each.operation == "reduce" and each.detail == "add" and each.operands[0] in means
+        return reduce("add", each.operands[0].astype(FLOAT64)).astype(FLOAT32) if is_mean else each
+
+    if means:
+        values = substitute((store.value for store in loop.stores), widened)
+        loop.stores = [store._replace(value=value) for store, value in zip(loop.stores, values, strict=True)]
+
+
+def _has_reduction(value: Scalar) -> bool:
+    return any(each.operation == "reduce" for each in ordered([value]))
 
 
 def multiply_by_reciprocals(loop: Loop) -> None:
