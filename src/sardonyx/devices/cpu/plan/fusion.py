@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 from sardonyx.devices.cpu.plan.recomputation import recompute
-from sardonyx.devices.cpu.plan.rounding import multiply_by_reciprocals, widen_centring_sums
+from sardonyx.devices.cpu.plan.rounding import multiply_by_reciprocals, widen_means
 from sardonyx.devices.cpu.plan.steps import Loop, Product, Repeat, Step
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes, nominal, size_of
 from sardonyx.graph import dims
@@ -39,7 +39,7 @@ def fuse(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
     for step in steps:
         if isinstance(step, Loop):
             multiply_by_reciprocals(step)
-            widen_centring_sums(step)
+            widen_means(step)
     return _chain_products(steps, kept)
 
 

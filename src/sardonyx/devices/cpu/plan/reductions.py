@@ -9,7 +9,6 @@ from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, summing_type
 from sardonyx.devices.cpu.plan.steps import Loop, Store, load, reduce
 from sardonyx.devices.cpu.plan.tensors import Tensor, nominal, size_of
 from sardonyx.graph import dims
-from sardonyx.graph.dtypes import FLOAT32, FLOAT64
 
 #: Elements that make a reduction large.
 _LARGE = 1 << 16
@@ -32,21 +31,17 @@ def reduce_axes(emitter: Emitter, source: Tensor, axes: Collection[int], combine
     terms = [nominal(source.shape[axis]) for axis in reduced]
     sums_columns = order[-1] not in reduced and nominal(total) > _LARGE and math.prod(terms) > _MOST_ROWS
     if sums_columns and len(reduced) > 1 and terms[-1] >= 4:
-        # These stages wait for memory, so float64 is free, and a mean that is subtracted later needs it.
-        partial = _in_one_loop(emitter, source, reduced[-1:], combine, is_fine=True)
-        return _in_one_loop(emitter, partial, reduced[:-1], combine, is_fine=True)
+        source, reduced = _in_one_loop(emitter, source, reduced[-1:], combine), reduced[:-1]
     return _in_one_loop(emitter, source, reduced, combine)
 
 
-def _in_one_loop(emitter: Emitter, source: Tensor, axes: list[int], combine: str, *, is_fine: bool = False) -> Tensor:
+def _in_one_loop(emitter: Emitter, source: Tensor, axes: list[int], combine: str) -> Tensor:
     if all(source.shape[axis] == 1 for axis in axes):
         return source
     shape = [1 if axis in axes else length for axis, length in enumerate(source.shape)]
     result = Tensor.fresh(source.dtype, shape, source.memory_order())
     terms = dims.product(source.shape[axis] for axis in axes)
-    working = source.dtype
-    if combine == "add":
-        working = FLOAT64 if is_fine and working == FLOAT32 else summing_type(working, terms)
+    working = summing_type(source.dtype, terms) if combine == "add" else source.dtype
     value = reduce(combine, load(source).astype(working)).astype(source.dtype)
     emitter.loops.append(Loop(source.shape, [Store(broadcast(result, source.shape), value)], frozenset(axes)))
     return result

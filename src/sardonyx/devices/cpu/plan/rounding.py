@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+import math
+
 from sardonyx.devices.cpu.plan.steps import Loop, reduce
+from sardonyx.devices.cpu.plan.tensors import nominal
 from sardonyx.graph.dtypes import FLOAT32, FLOAT64
 from sardonyx.scalar.expression import Scalar, apply, ordered, substitute
 
 #: These are approximations themselves, so nothing exact can depend on their operand.
 _INEXACT = frozenset(("exp", "erf", "tanh"))
+_SHORT_SUM = 32
 
 
-def widen_centring_sums(loop: Loop) -> None:
-    """A mean that is subtracted before a second sum goes in float64: normalization magnifies its error."""
+def widen_means(loop: Loop) -> None:
+    """A sum that may be a mean goes in float64: once that is subtracted, normalization magnifies its error.
+
+    Sums of products and of exponentials stay as they are, unless a second sum in the loop depends on them.
+    """
     sums = [each for each in loop.expressions() if each.operation == "reduce" and each.detail == "add"]
-    early = set(ordered(each.operands[0] for each in sums)).intersection(sums)
-    means = {each.operands[0] for each in early if each.dtype == FLOAT32 and not _has_reduction(each.operands[0])}
+    centring = set(ordered(each.operands[0] for each in sums))
+    is_long = math.prod(nominal(loop.space[axis]) for axis in loop.reduced) > _SHORT_SUM
+    means = {
+        term
+        for each in sums
+        if (term := each.operands[0]).dtype == FLOAT32
+        and (each in centring or (is_long and term.operation not in ("multiply", "term", "exp")))
+        and not _has_reduction(term)
+    }
 
     def widened(each: Scalar) -> Scalar:
         is_mean = each.operation == "reduce" and each.detail == "add" and each.operands[0] in means
