@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnx
 import pytest
 
 import sardonyx as sx
@@ -58,3 +59,10 @@ def test_special_values_are_exact(name):
     np.testing.assert_array_equal(actual, expected)
     numbers = ~np.isnan(expected)
     np.testing.assert_array_equal(np.signbit(actual[numbers]), np.signbit(expected[numbers]))
+
+
+def test_erf_is_one_just_where_the_true_value_rounds_to_it(device):
+    """A model that divides by Gelu's tail sees the difference between a tiny number and zero."""
+    x = np.linspace(3.5, 4.5, 1001, dtype=np.float32)
+    (y,) = sx.Evaluator(onnx.helper.make_node("Erf", ["x"], ["y"]), device).run(None, {"x": -x})
+    np.testing.assert_array_equal(y == -1, np.array([math.erf(each) for each in x], np.float32) == 1)

@@ -124,7 +124,8 @@ class _Rounding(_Treatment):
         wide = dtypes.widen(value)
         noise = np.asarray(self._generator.random(value.shape, np.float32) - 0.5, wide.dtype) * (2 * self._sign * step)
         with np.errstate(all="ignore"):
-            disturbed = np.asarray(wide + noise * (np.abs(wide) + floor / _ROUNDINGS))
+            # The floor counts in full, so that a trial and its twin straddle zero wherever one rounding could.
+            disturbed = np.asarray(wide + noise * np.abs(wide) + np.sign(noise) * (floor * step / _ROUNDINGS))
             # Nothing promises the sign of a computed zero, which a division turns into the sign of infinity.
             disturbed = np.where(disturbed == 0, np.copysign(0, noise), disturbed).astype(value.dtype)
             return np.where(np.isfinite(disturbed), disturbed, value)

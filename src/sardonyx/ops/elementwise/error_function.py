@@ -18,6 +18,7 @@ from sardonyx.scalar import Scalar
 
 #: Elements taken at a time, so that the passes over them stay in the cache.
 _BLOCK = 1 << 15
+_SINGLE_SATURATION = 3.9192
 
 #: erf(x) = tanh(x * P(x * x)) on [-4, 4]. P, highest power first, is a minimax fit of the relative error.
 _TANH_ARGUMENT = (1.4185207e-07, -5.6684726e-06, 8.76373e-05, -0.0006197846, -0.00019183091, 0.102769054, 1.1283792)
@@ -56,7 +57,7 @@ def _in_blocks(function: Callable[[Array, Array], None], x: Array) -> Array:
 
 
 def _single(x: Array, out: Array) -> None:
-    x = x.clip(-5, 5)  # Beyond 4, P goes on growing, and takes tanh to exactly 1: Gelu's tail depends on it.
+    x = x.clip(-5, 5)
     square = x * x
     np.multiply(square, _TANH_ARGUMENT[0], out=out)
     for coefficient in _TANH_ARGUMENT[1:-1]:
@@ -65,6 +66,9 @@ def _single(x: Array, out: Array) -> None:
     out += _TANH_ARGUMENT[-1]
     out *= x
     np.tanh(out, out=out)
+    # Gelu's tail is zero from just where the true value rounds to 1.
+    if (is_one := square > _SINGLE_SATURATION**2).any():
+        out[is_one] = np.sign(x[is_one])
 
 
 def _double(x: Array, out: Array) -> None:

@@ -17,18 +17,19 @@ _EXP = (0.50000001, 0.166665189, 0.0416662058, 0.00836888791, 0.00139504884)
 _ERF = (
     (1.12837915, 0.187899849, 0.0524799819, 0.00367401954, 0.000285676279, 2.10825771e-06),
     (1.0, 0.49985478, 0.113129841, 0.0147850723, 0.00114552147, 3.87317634e-05),
-    3.85,
+    3.9192,
 )
 _TANH = (
     (1.0, 0.13381027, 0.00349558968, 2.06091063e-05, 1.33546915e-08),
     (1.0, 0.467143426, 0.0258769882, 0.000328563729, 7.77657126e-07),
-    9.0,
+    9.0109,
 )
 #: ln(2) in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 #: Adding this rounds a float to an integer, which is then found in its lowest bits.
 _ROUNDER = 1.5 * 2**23
+_BELOW_ONE = 1 - 2**-24
 
 
 def exp(x: Value) -> Value:
@@ -87,11 +88,11 @@ INLINE: dict[str, Callable[[Value], Value]] = {
 
 
 def _saturating_odd(x: Value, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Value:
-    """Exactly 1 beyond `limit`, or GELU's `x * (1 + erf(x))` would grow without bound for negative x."""
+    """Exactly 1 beyond `limit` and nowhere before it, so that GELU's `1 + erf(x)` is zero just where it should be."""
     code = x.code
     square = x * x
     ratio = x * _polynomial(square, numerator) / _polynomial(square, denominator)
-    inside = code.maximum(code.minimum(ratio, 1), -1)
+    inside = code.maximum(code.minimum(ratio, _BELOW_ONE), -_BELOW_ONE)
     return code.select(square > limit * limit, code.intrinsic("copysign", 1, x), inside)
 
 

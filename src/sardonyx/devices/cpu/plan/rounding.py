@@ -26,7 +26,7 @@ def widen_means(loop: Loop) -> None:
         term
         for each in sums
         if (term := each.operands[0]).dtype == FLOAT32
-        and (each in centring or (is_long and term.operation not in ("multiply", "term", "exp")))
+        and (each in centring or (is_long and term.operation not in ("multiply", "exp")))
         and not _has_reduction(term)
     }
 
