@@ -61,8 +61,11 @@ def test_special_values_are_exact(name):
     np.testing.assert_array_equal(np.signbit(actual[numbers]), np.signbit(expected[numbers]))
 
 
-def test_erf_is_one_just_where_the_true_value_rounds_to_it(device):
+@pytest.mark.parametrize(("op_type", "start"), [("Erf", 3.5), ("Tanh", 8.8)])
+def test_one_is_reached_just_where_the_true_value_rounds_to_it(device, op_type, start):
     """A model that divides by Gelu's tail sees the difference between a tiny number and zero."""
-    x = np.linspace(3.5, 4.5, 1001, dtype=np.float32)
-    (y,) = sx.Evaluator(onnx.helper.make_node("Erf", ["x"], ["y"]), device).run(None, {"x": -x})
-    np.testing.assert_array_equal(y == -1, np.array([math.erf(each) for each in x], np.float32) == 1)
+    x = np.linspace(start, start + 1, 1001, dtype=np.float32)
+    (y,) = sx.Evaluator(onnx.helper.make_node(op_type, ["x"], ["y"]), device).run(None, {"x": -x})
+    np.testing.assert_array_equal(
+        y == -1, np.array([getattr(math, op_type.lower())(each) for each in x], np.float32) == 1
+    )

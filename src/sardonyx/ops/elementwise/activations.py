@@ -17,6 +17,7 @@ from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.elementwise.error_function import erf
 from sardonyx.ops.elementwise.family import Elementwise, Unary
+from sardonyx.ops.elementwise.saturation import tanh
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar
@@ -114,7 +115,7 @@ class Gelu(Unary):
         return tanh(x * (_GELU_SCALE + _GELU_SCALE * _GELU_CUBIC * (x * x)))
 
     def evaluate(self, x: Array) -> Any:
-        return 0.5 * x * (1 + self.curve(x, erf, np.tanh))
+        return 0.5 * x * (1 + self.curve(x, erf, tanh))
 
     def formula(self, x: Scalar) -> Any:
         return 0.5 * x * (1 + self.curve(x, scalar.erf, scalar.tanh))

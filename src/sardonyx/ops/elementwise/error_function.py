@@ -13,6 +13,7 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, FLOAT64, Array
 from sardonyx.ops.elementwise.family import Unary
+from sardonyx.ops.elementwise.saturation import saturate
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar
 
@@ -66,9 +67,7 @@ def _single(x: Array, out: Array) -> None:
     out += _TANH_ARGUMENT[-1]
     out *= x
     np.tanh(out, out=out)
-    # Gelu's tail is zero from just where the true value rounds to 1.
-    if (is_one := square > _SINGLE_SATURATION**2).any():
-        out[is_one] = np.sign(x[is_one])
+    saturate(out, x, _SINGLE_SATURATION)
 
 
 def _double(x: Array, out: Array) -> None:

@@ -10,6 +10,7 @@ from sardonyx import scalar
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64
 from sardonyx.ops.elementwise.family import Unary
+from sardonyx.ops.elementwise.saturation import tanh
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar
 
@@ -110,7 +111,7 @@ class Cosh(Unary):
 @register
 class Tanh(Unary):
     since = 6
-    evaluate = np.tanh
+    evaluate = staticmethod(tanh)
     formula = staticmethod(scalar.tanh)
 
     def derivative(self, b: Builder, x: Value, y: Value) -> Value:

@@ -1,0 +1,20 @@
+"""Functions that level off at 1 do so exactly where their true value rounds to 1, as Gelu's tail needs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sardonyx.graph.dtypes import FLOAT32, Array
+
+
+def saturate(y: Array, x: Array, limit: float) -> Array:
+    """`y`, overwritten with the sign of `x` wherever that lies beyond `limit`."""
+    if (beyond := np.abs(x) > limit).any():
+        y[beyond] = np.sign(x[beyond])
+    return y
+
+
+def tanh(x: Array) -> Array:
+    """NumPy's float32 stays a step short of 1 until 10."""
+    x = np.asarray(x)
+    return saturate(np.asarray(np.tanh(x)), x, 9.0109) if x.dtype == FLOAT32 else np.tanh(x)
