@@ -95,6 +95,7 @@ class Trainer:
         check_names(graph, [output])
         network = Network(graph, inference, output, trainable, dropout=dropout, update_statistics=update_statistics)
         self._template = Template(source, folder_of(model), graph, network.stored_dtypes)
+        del source, loaded, graph  # Their copies of the weights go before the optimizer's state comes.
         self._learner = Learner(
             network,
             find_loss(loss, ignore_index),

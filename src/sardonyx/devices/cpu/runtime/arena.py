@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import heapq
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +13,9 @@ import numpy as np
 from sardonyx.devices.cpu.codegen.runner import ARENA_ALIGNMENT
 from sardonyx.errors import LimitError
 from sardonyx.graph.dtypes import Array
+
+_MOST_EARLY = 8
+_LARGE = 16 << 20
 
 
 class Lifetime(NamedTuple):
@@ -21,21 +26,29 @@ class Lifetime(NamedTuple):
 
 
 def lay_out(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> tuple[list[int], int]:
-    """Offsets for buffers in order of first use, and the total. The lowest gap that fits is likely still cached."""
-    offsets, total = [], 0
-    live: list[tuple[int, int, int]] = []
-    for (first, last), size in zip(lifetimes, sizes, strict=True):
-        size = -(-size // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
-        live = [entry for entry in live if entry[2] >= first]
+    """Offsets for buffers in order of first use, and the total. The lowest gap that fits is likely still cached.
+
+    The largest are placed first, such as an embedding's gradient: by their turn no gap would be wide enough.
+    """
+    sizes = [-(-size // ARENA_ALIGNMENT) * ARENA_ALIGNMENT for size in sizes]
+    offsets = [0] * len(sizes)
+    early = [
+        index for index in heapq.nlargest(_MOST_EARLY, range(len(sizes)), sizes.__getitem__) if sizes[index] >= _LARGE
+    ]
+    placed: list[tuple[int, int, Lifetime]] = []
+    for index in (*early, *(index for index in range(len(sizes)) if index not in early)):
+        first, last = lifetimes[index]
+        if index not in early:
+            placed = [entry for entry in placed if entry[2].last >= first]
         offset = 0
-        for start, end, _ in live:
-            if start - offset >= size:
-                break
-            offset = max(offset, end)
-        bisect.insort(live, (offset, offset + size, last))
-        offsets.append(offset)
-        total = max(total, offset + size)
-    return offsets, total
+        for start, end, other in placed:
+            if other.first <= last and other.last >= first:
+                if start - offset >= sizes[index]:
+                    break
+                offset = max(offset, end)
+        bisect.insort(placed, (offset, offset + sizes[index], lifetimes[index]))
+        offsets[index] = offset
+    return offsets, max(map(operator.add, offsets, sizes), default=0)
 
 
 def allocate(size: int) -> Array:
