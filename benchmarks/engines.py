@@ -13,6 +13,7 @@ LITERAL_JUDGE = "ONNX Runtime, node by node"
 
 def _sardonyx(threads, device="cpu"):
     import sardonyx.devices.cpu.device
+    import sardonyx.evaluator
     from sardonyx.ops.registry import built_ins
 
     built_ins()  # The operators' modules are imported on first use.

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.engines import JUDGE, LITERAL_JUDGE
 from benchmarks.models import EXPORTS
 
 TOLERANCE = 1e-4
@@ -16,9 +15,6 @@ TOLERANCE = 1e-4
 class Workload:
     model: str
     feeds: Callable[[], dict]
-    #: The largest relative L2 error against the judge that counts as the same result.
-    tolerance: float = TOLERANCE
-    judge: str = JUDGE
 
 
 def tokens(batch, length):
@@ -62,6 +58,3 @@ OTHERS = {
     **{model: _exported(model) for model in ("dinov2", "mobilenet", "whisper", "unet", "lstm")},
     "piper": Workload("piper", _phonemes),
 }
-# A last bit moves an activation to the next quantization step, and later layers amplify that: correct engines end
-# up about 1e-2 apart. ONNX Runtime's default kernels can be ten times further off, so they are timed but do not judge.
-QUANTIZED = {"minilm-quantized-1x128": Workload("minilm-quantized", partial(tokens, 1, 128), 3e-2, LITERAL_JUDGE)}

@@ -4,17 +4,17 @@ from functools import partial
 
 from benchmarks import workloads
 from benchmarks.engines import JUDGE, OURS
-from benchmarks.suites import first_use, inference, memory, optimizers, training
+from benchmarks.suites import first_use, inference, memory, optimizers, quantized, training
 
 
-def _races(chosen, engines=(OURS, JUDGE, "OpenVINO"), **options):
-    return {name: partial(inference.measure, workload, engines, **options) for name, workload in chosen.items()}
+def _races(chosen, engines=(OURS, JUDGE, "OpenVINO")):
+    return {name: partial(inference.measure, workload, engines) for name, workload in chosen.items()}
 
 
 SUITES = {
     "core": ("Core models", _races(workloads.CORE)),
     "others": ("Other models", _races(workloads.OTHERS)),
-    "quantized": ("A quantized model", _races(workloads.QUANTIZED, (OURS, JUDGE), share_of_peak=False)),
+    "quantized": ("A quantized model", {"minilm-quantized-1x128": quantized.measure}),
     "new-shapes": ("Shapes seen for the first time", {"minilm-40-shapes": first_use.new_shapes}),
     "start-up": (
         "From file to first result, imports aside",

@@ -57,11 +57,13 @@ _text = operator.attrgetter("text")
 class Expression:
     """A polynomial that is not constant. `==` compares form; `dims.equal` compares meaning."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_products", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._hash = hash(frozenset(terms.items()))
+        #: Every layer of a model multiplies the same few sizes into the same strides.
+        self._products: dict[Dim, Dim] = {}
 
     def __hash__(self) -> int:
         return self._hash
@@ -82,12 +84,15 @@ class Expression:
             return NotImplemented
         if other == 1:
             return self
+        if (known := self._products.get(other)) is not None:
+            return known
         product: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in terms_of(other).items():
                 monomial = tuple(sorted(left + right, key=_text)) if right else left
                 product[monomial] = product.get(monomial, 0) + a * b
-        return from_terms(product)
+        known = self._products[other] = from_terms(product)
+        return known
 
     __radd__ = __add__
     __rmul__ = __mul__
