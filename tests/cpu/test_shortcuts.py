@@ -161,3 +161,13 @@ def test_packed_weights_replace_the_originals(node, x, w):
     restored, p = evaluator.run(["w", "p"], feeds)
     np.testing.assert_array_equal(restored, weights)
     np.testing.assert_array_equal(np.maximum(p, 0), y)
+
+
+def test_a_length_that_strides_have_divided_still_counts_as_long():
+    text = """g (float[1, 1, L] x) => (y) {
+      k = Conv<strides = [320]>(x, w)  q = Transpose<perm = [0, 2, 1]>(k)  v = Neg(q)
+      scores = MatMul(q, k)  shares = Softmax(scores)  y = MatMul(shares, v)
+    }"""
+    model, feeds = model_of(text, w=floats(16, 1, 400) / 20), {"x": floats(1, 1, 9000)}
+    assert_as_reference(evaluator := sx.Evaluator(model), model, feeds)
+    assert steps(evaluator, feeds)[-1].startswith("cpu attention")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +14,7 @@ from sardonyx.graph import algebra, dims
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import INT64, Array, DType
 
-_NOMINAL_SIZES: dict[str, int] = defaultdict(lambda: 64)
+_NOMINAL_SYMBOL, _NOMINAL_CALL = 64, 47
 
 
 @dataclass(eq=False, slots=True)
@@ -144,7 +144,13 @@ def nominal(dim: Dim) -> int:
 
 @lru_cache(maxsize=4096)
 def _nominal(dim: Dim) -> int:
-    return algebra.evaluate(dim, _NOMINAL_SIZES.copy())
+    """A symbolic size counts as large, also one that a model gets by dividing another many times."""
+    terms = (
+        coefficient
+        * math.prod(_NOMINAL_SYMBOL if isinstance(atom, algebra.Symbol) else _NOMINAL_CALL for atom in atoms)
+        for atoms, coefficient in algebra.terms_of(dim).items()
+    )
+    return abs(sum(terms)) or _NOMINAL_CALL
 
 
 def _quotient(dividend: Dim, divisor: Dim) -> Dim | None:
