@@ -32,7 +32,10 @@ def profile(
     total = sum(step.seconds for step in steps)
     rows = [
         (
-            *(str(index), step.description, f"{step.seconds * 1e6:,.1f}", f"{step.seconds / total:.1%}"),
+            str(index),
+            step.description,
+            f"{step.seconds * 1e6:,.1f}",
+            f"{step.seconds / total:.1%}",
             f"{step.operations / step.seconds / 1e9:.1f}" if step.operations else "",
             f"{step.bytes / step.seconds / 1e9:.1f}",
             " ".join(node.op_type for node in step.nodes),

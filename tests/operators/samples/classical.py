@@ -38,6 +38,7 @@ def svm_classifier(kernel, counts, *, probabilities=False, **attributes):
     attributes |= machine(kernel, vectors) | {"coefficients": numbers((classes - 1) * vectors), "rho": numbers(pairs)}
     if probabilities:
         attributes |= {"prob_a": numbers(pairs, high=0), "prob_b": numbers(pairs)}
+        attributes["no_gradient"] = "the probabilities come from an iteration that stops by a threshold"
     return ml("SVMClassifier", draw.floats(19, 5), outputs=2, vectors_per_class=counts, **attributes)
 
 

@@ -6,10 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from sardonyx.errors import ModelError
+from sardonyx.errors import GradientError, ModelError
+from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, FLOAT64, Array
+from sardonyx.ops.control.backward import walk_back, write_body
 from sardonyx.ops.ml.base import Classifier, Predictor, check_lengths
-from sardonyx.ops.ml.transforms import logistic
+from sardonyx.ops.ml.transforms import TRANSFORMS, logistic
+from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 
 #: How many entries of the kernel matrix are held at a time.
@@ -75,6 +78,31 @@ class SupportVectorMachine(Predictor):
             return np.asarray(rows @ self.weights + self.rho)
         blocks = np.array_split(rows, len(rows) * self.vector_count // _BLOCK + 1)
         return np.asarray(np.concatenate([self.kernel(block) @ self.weights for block in blocks]) + self.rho)
+
+    def build_scores(self, b: Builder, rows: Value) -> Value:
+        """The scores before the transform, as a graph."""
+        if self.vector_count:
+            gamma, offset, degree = self.kernel_params or (0, 0, 0)
+            products = rows @ b.like(self.vectors.T, rows)
+            match self.kernel_name:
+                case "POLY":
+                    products = (gamma * products + offset) ** degree
+                case "SIGMOID":
+                    products = b.Tanh(gamma * products + offset)
+                case "RBF":
+                    lengths = b.ReduceSum(rows * rows, [1]) + b.like((self.vectors**2).sum(axis=1), rows)
+                    products = b.Exp(-gamma * (lengths - 2 * products))
+            rows = products
+        return rows @ b.like(self.weights, rows) + b.like(self.rho, rows)
+
+    def gradient(self, b: Builder, back: Backward, x: Value) -> Value | None:
+        def write(x: Value, grad: Value) -> list[Value]:
+            scores = self.build_scores(b, b.Unsqueeze(x, [0]) if x.rank == 1 else x)
+            return walk_back(back, [b.cast(TRANSFORMS[self.transform_name].build(b, scores), FLOAT32)], [grad], [x])
+
+        if (grad := back.grads[-1]) is None or self.attributes.get("one_class"):
+            return None
+        return b.inline(write_body(b, [x.tensor.plain(), grad.tensor.plain()], write), [x, grad])[0]
 
 
 @register
@@ -148,6 +176,12 @@ class SVMClassifier(SupportVectorMachine, Classifier):
             elif len(self.labels) == 2:
                 scores = np.hstack([-scores, scores])
         return self.labels[standing.argmax(axis=1)], self.transform(scores).astype(FLOAT32)
+
+    def build_scores(self, b: Builder, rows: Value) -> Value:
+        if self.vector_count and self.prob_a:
+            raise GradientError("its probabilities come from an iteration that stops by a threshold")
+        scores = super().build_scores(b, rows)
+        return b.Concat(-scores, scores, axis=1) if self.vector_count and len(self.labels) == 2 else scores
 
     def probabilities(self, decisions: Array) -> Array:
         """Platt's sigmoid for each pair, and then one distribution that agrees with them all."""

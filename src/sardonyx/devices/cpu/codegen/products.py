@@ -128,8 +128,19 @@ class MultiplyKernel:
                     block = panel * panel_bytes + done * row_bytes
                     upcoming = right + code.select(panel + 1 < panels, block + panel_bytes, after_last)
                     strip = _Strip(
-                        *(left + start * step, row_offsets, tiles, run_offsets, run_count, piece, step),
-                        *(right + block, result + panel * row_bytes, stride, done, upcoming, upcoming_step),
+                        left=left + start * step,
+                        row_offsets=row_offsets,
+                        tiles=tiles,
+                        run_offsets=run_offsets,
+                        runs=run_count,
+                        length=piece,
+                        step=step,
+                        right=right + block,
+                        result=result + panel * row_bytes,
+                        result_stride=stride,
+                        accumulate=done,
+                        upcoming=upcoming,
+                        upcoming_step=upcoming_step,
                     )
                     code.call(full_strip, VOID, *strip)
                     strip = strip._replace(

@@ -74,14 +74,11 @@ class ProductTask:
             right = factors.address("right") + factors.offset("right_batches", batch)
             right += factors["runs"] * factors["run_length"] * first_column * 4
             panels = (end_column - first_column - 1) // width + 1
-            code.call(
-                *(factors.function("multiply"), VOID, factors.start),
-                *(left, row_offsets, count, right, panels, tile, stride, run_offsets),
-            )
-            code.call(
-                *(factors.function("epilogue"), VOID, factors.nested("epilogue_arguments").start, frame),
-                *(batch * rows + first_row, batch * rows + end_row, first_column, end_column, tile, next_left, stride),
-            )
+            operands = left, row_offsets, count, right, panels
+            code.call(factors.function("multiply"), VOID, factors.start, *operands, tile, stride, run_offsets)
+            block = batch * rows + first_row, batch * rows + end_row, first_column, end_column
+            own = factors.nested("epilogue_arguments").start
+            code.call(factors.function("epilogue"), VOID, own, frame, *block, tile, next_left, stride)
 
         for row in code.loop(0, count):
             code.store(row_offsets + row * WORD, first.offset("left_rows", first_row + row))

@@ -50,7 +50,9 @@ def loop_call(loop: Loop, machine: Machine) -> Call:
     blocks = choose(
         loop_blocks,
         machine._replace(threads=1) if loop.scatters else machine,
-        *(fitted.rows, fitted.columns, fitted.cost),
+        fitted.rows,
+        fitted.columns,
+        fitted.cost,
         0 if fitted.kernel.reduces_columns or loop.scatters else granule,
         _TRANSPOSING_COLUMNS if transposes else 0,
     )
