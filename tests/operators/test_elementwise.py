@@ -78,6 +78,38 @@ def test_casts_round_once_to_nearest_even(name):
     np.testing.assert_array_equal(result.view(codes.dtype), [below, below + below % 2, below + 1])
 
 
+def truncated(number, dtype):
+    """What the manual promises, in Python's exact integers."""
+    limits = np.iinfo(dtype)
+    lowest = -(2**31) if limits.max < 2**31 else -(2**63)
+    is_held = math.isfinite(number) and lowest <= int(number) < (3 * 2**63 if dtype == "uint64" else -lowest)
+    return ((int(number) if is_held else lowest) - limits.min) % 2**limits.bits + limits.min
+
+
+@pytest.mark.parametrize("source", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("target", [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)])
+def test_any_float_casts_to_one_integer(source, target, device):
+    edges = [2.0**bits * factor for bits in (7, 8, 16, 31, 32, 63, 64) for factor in (1 - 2**-24, 1, 1.25, 1.5)]
+    with np.errstate(over="ignore"):
+        x = np.outer([1, -1], [0, 0.9, 1.5, 300.7, *edges, 2**31 + 0.5, 1e30, np.inf, np.nan]).ravel().astype(source)
+    expected = [truncated(number, target) for number in x.tolist()]
+    to = dtypes.to_code(np.dtype(target))
+    assert run("Cast", x, to=to, device=device).tolist() == expected
+    # Alone, a value takes other instructions, and no neighbour sends it down the careful path.
+    evaluator = sx.Evaluator(Sample("Cast", [x[:1].reshape(())], {"to": to}).model(), device)
+    assert [evaluator.run(None, {"x0": number})[0].item() for number in x] == expected
+
+
+def test_operators_with_integer_results_truncate_as_cast_does(device):
+    three = np.uint64([[3]])
+    assert run("Gemm", three, three, alpha=-0.5, device=device).item() == 2**64 - 4
+    assert run("Pow", np.int32([2, -8]), np.float32([40, 0.5]), device=device).tolist() == [-(2**31)] * 2
+
+
+def test_the_root_of_negative_zero_is_positive(device):
+    assert not np.signbit(run("Pow", np.float32([-0.0]), fixed(0.5, np.float32), device=device))
+
+
 def test_int64_rounds_once_to_bfloat16():
     tie = 2**60 + 2**52
     result = run("Cast", np.array([tie, tie + 1, -tie - 1]), to=TensorProto.BFLOAT16)

@@ -12,6 +12,7 @@ from sardonyx.graph.dtypes import BOOL, STRING, Array, DType
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.elementwise.conversion import ROUND_MODES, bit_width, convert
 from sardonyx.ops.elementwise.family import SIZE_TYPES
+from sardonyx.ops.elementwise.truncation import truncate_scalar
 from sardonyx.ops.kinds import Map, Reshaping
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
@@ -50,6 +51,10 @@ class Conversion(Operator):
             return Reshaping()
         if any(dtype == STRING or (dtype.itemsize == 1 and dtypes.is_float(dtype)) for dtype in (x.element, target)):
             return None
+        if dtypes.is_float(x.element) and dtypes.is_integer(target):
+            if bit_width(target) < 8:
+                return None
+            return Map.of(lambda element: truncate_scalar(element.astype(dtypes.working(x.element)), target), x)
         return Map.of(lambda element: ~element.equals(0) if target == BOOL else element.astype(target), x)
 
     def gradient(self, b: Builder, back: Backward, x: Value, *_: Value) -> Value:

@@ -11,6 +11,7 @@ import numpy as np
 from sardonyx.errors import RunError
 from sardonyx.graph import dtypes
 from sardonyx.graph.dtypes import FLOAT64, INT64, STRING, Array, DType
+from sardonyx.ops.elementwise.truncation import truncate_array
 
 ROUND_MODES = ("up", "down", "nearest")
 
@@ -41,8 +42,9 @@ def convert(x: Array, target: DType, *, saturate: bool = True, round_mode: str =
         if target == _E8M0:
             return _to_power_of_two(x.astype(FLOAT64), saturate, round_mode)
         if _is_native(target):
-            return x.astype(target, copy=False)
-        if dtypes.is_integer(target):
+            is_truncated = dtypes.is_float(x.dtype) and dtypes.is_integer(target)
+            return truncate_array(x, target) if is_truncated else x.astype(target, copy=False)
+        if dtypes.is_integer(target):  # Narrower than a byte. For these, ml_dtypes itself settles what is out of range.
             return (x if dtypes.is_float(x.dtype) else x.astype(INT64)).astype(target)
         x = x if dtypes.is_float(x.dtype) else _to_roundable(x)
         if saturate and target.itemsize == 1:

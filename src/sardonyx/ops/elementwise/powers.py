@@ -13,6 +13,7 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, Array, DType
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.elementwise.conversion import convert
 from sardonyx.ops.elementwise.family import OnceOneSided, Unary
 from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Backward
@@ -32,10 +33,10 @@ class Pow(OnceOneSided):
         if not dtypes.is_float(base.dtype) and not dtypes.is_float(exponent.dtype):
             return _integer_power(base, exponent)
         common = _common_type(base.dtype, exponent.dtype)
-        base, exponent = base.astype(common, copy=False), exponent.astype(common, copy=False)
-        result = np.power(base, exponent)
-        # NumPy takes a square root for this exponent, which is not the same at minus infinity.
-        return np.where(base == -np.inf, np.inf, result) if (exponent == 0.5).all() else result
+        result = np.power(base.astype(common, copy=False), exponent.astype(common, copy=False))
+        if (exponent == 0.5).all():  # NumPy then takes a square root; see `_root`.
+            result = np.where(base == -np.inf, np.inf, np.abs(result))
+        return result if dtypes.is_float(base.dtype) else convert(np.asarray(result), base.dtype)
 
     def lower(self, base: TensorType, exponent: TensorType) -> Map | None:
         power = _sole_element(exponent.constant)

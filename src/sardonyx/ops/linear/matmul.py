@@ -13,6 +13,7 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import FLOAT64, Array, DType
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.elementwise.conversion import convert
 from sardonyx.ops.kinds import Contraction
 from sardonyx.ops.linear.shapes import check_broadcasts_to, check_inputs, check_rank
 from sardonyx.ops.operator import Backward, Operator
@@ -116,7 +117,7 @@ class Gemm(Operator):
             result *= np.asarray(self.alpha).astype(scaling)
         if bias is not None and self.beta != 0:
             result += bias.astype(scaling, copy=False) * np.asarray(self.beta).astype(scaling)
-        return result.astype(dtype, copy=False)
+        return convert(result, dtype)
 
     def infer(self, left: TensorType, right: TensorType, bias: TensorType | None = None) -> TensorType:
         check_rank(right, 2, "B")

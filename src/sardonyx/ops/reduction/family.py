@@ -12,6 +12,7 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType, Unknown, normalize_axes
+from sardonyx.ops.elementwise.conversion import convert
 from sardonyx.ops.operator import Backward, Operator
 
 
@@ -41,7 +42,7 @@ class Reduce(Operator):
 
     def reference(self, data: Array, axes: Array | None = None) -> Array:
         chosen = self.chosen(() if axes is None else axes.ravel().tolist(), data.ndim)
-        result = np.asarray(self.reduce(dtypes.widen(data), chosen)).astype(data.dtype, copy=False)
+        result = convert(np.asarray(self.reduce(dtypes.widen(data), chosen)), data.dtype)
         return result if self.keepdims else result.squeeze(chosen)
 
     def infer(self, data: TensorType, axes: TensorType | None = None) -> TensorType:

@@ -11,6 +11,7 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Shape
 from sardonyx.graph.dtypes import INT64, Array, DType
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.elementwise.conversion import convert
 from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
@@ -92,7 +93,7 @@ class OneHot(Operator):
         require_sizes([count], "depth")
         dims.agree(values.size, 2, "the number of values and that of off and on")
         axis = normalize_axis(self.axis, indices.ndim + 1)
-        hot = np.expand_dims(indices.astype(INT64), axis)
+        hot = np.expand_dims(convert(indices, INT64), axis)
         classes = np.arange(count).reshape(count, *[1] * (indices.ndim - axis))
         return np.where(np.where(hot < 0, hot + count, hot) == classes, values[1, ...], values[0, ...])
 
