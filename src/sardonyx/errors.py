@@ -35,3 +35,7 @@ class TimeLimitError(RunError):
 
 class GradientError(Error, ValueError):
     """A gradient was asked for where none exists."""
+
+
+class WriteError(Error, OSError):
+    """A file could not be written. Whatever was there before is intact."""

@@ -11,19 +11,18 @@ from typing import Any
 import numpy as np
 import onnx
 
-from sardonyx.autodiff.gradient_nodes import expand_gradient_nodes
+from sardonyx.autodiff.loading import load_checked
 from sardonyx.devices import open_device
 from sardonyx.devices.protocol import Executable, StepReport
 from sardonyx.devices.tracing import Tracer
 from sardonyx.errors import InputError
 from sardonyx.graph.feeds import conform
-from sardonyx.graph.load import Source, check_closed, check_names, load
+from sardonyx.graph.load import Source, check_names
 from sardonyx.graph.rename import resolve_links
 from sardonyx.graph.types import UNKNOWN, OptionalType, ValueType
 from sardonyx.graph.weights import Weights
 from sardonyx.limits import Limits, exhausted, time_limit
 from sardonyx.ops.operator import Operator
-from sardonyx.ops.registry import Registry
 from sardonyx.passes.pruning import prune
 
 _MOST_REQUESTS = 256
@@ -56,16 +55,8 @@ class Evaluator:
         *,
         limits: Limits | None = None,
     ) -> None:
-        if not isinstance(limits, Limits | None):
-            raise InputError(f"limits must be a sardonyx.Limits or None, not {limits!r}")
-        try:
-            loaded = load(model, opsets, functions or ())
-            self._registry = Registry(loaded.functions, new_ops or (), limits)
-            check_closed(loaded.graph)
-            self._registry.check(loaded.graph)
-            self._graph = expand_gradient_nodes(loaded.graph, self._registry)
-        except (MemoryError, RecursionError) as error:
-            raise exhausted(error) from error
+        loaded, self._registry = load_checked(model, new_ops or (), limits, opsets, functions or ())
+        self._graph = loaded.graph
         self._graph.initializers = Weights(self._graph.initializers)
         self._device = open_device(device, self._registry, threads)
         self._verbose = verbose

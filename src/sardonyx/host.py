@@ -13,11 +13,15 @@ from pathlib import Path
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
+def allowed_cores() -> set[int]:
+    """The numbers of the cores that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def available_cores(cgroups: Path = _CGROUPS) -> int:
     """How many threads can run at once."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = _settings(cgroups, "cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    return min([cores, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+    return min([len(allowed_cores()), *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
 
 
 @cache

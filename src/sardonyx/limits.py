@@ -15,7 +15,7 @@ from sardonyx.host import available_memory
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What an `Evaluator` refuses to exceed. The defaults are far above what real models need."""
+    """What an `Evaluator` or a `Trainer` refuses to exceed. The defaults are far above what real models need."""
 
     #: Bytes for the values that one run computes. By default, all that the machine or the container has.
     memory: int = field(default_factory=available_memory)

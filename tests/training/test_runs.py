@@ -38,6 +38,13 @@ def test_fit_on_arrays_and_on_batches(device):
         batches.fit(iter([(X, LABELS)]), epochs=2)
 
 
+def test_unfit_validation_data_is_refused_before_training():
+    trainer = sx.Trainer(perceptron())
+    with pytest.raises(sx.Error, match=r"has shape \[32, 4\]"):
+        trainer.fit(X, LABELS, validation=(X[:, :4], LABELS))
+    assert trainer.steps == 0
+
+
 def test_a_fixed_batch_size_says_how_to_proceed():
     trainer = sx.Trainer(perceptron(batch=4))
     for attempt in (trainer.fit, trainer.step):
@@ -86,6 +93,7 @@ def test_unfit_checkpoints_are_refused(tmp_path):
         (sx.Trainer(perceptron(hidden=8)), FIXTURE, r"'weights/w1' is F32\[5, 7\], but this model's is F32\[5, 8\]"),
         (sx.Trainer(perceptron(), trainable="w*"), FIXTURE, "b1', which this trainer lacks"),
         (sx.Trainer(perceptron(), optimizer=sx.optim.SGD()), FIXTURE, "state of AdamW"),
+        (sx.Trainer(perceptron()), FIXTURE, "between two updates.*accumulate > 1"),
         (sx.Trainer(perceptron()), tmp_path / "short", "cannot load"),
         (sx.Trainer(perceptron()), tmp_path / "new", "format version 2"),
     ]:
@@ -106,6 +114,18 @@ def test_a_full_disk_leaves_the_previous_file(method, tmp_path, monkeypatch):
     with pytest.raises(sx.Error, match="No space left"):
         getattr(trainer, method)(path)
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"previous")
+
+
+@pytest.mark.parametrize("method", ["save_checkpoint", "export"])
+def test_only_a_file_is_replaced_and_it_keeps_its_permissions(method, tmp_path):
+    write = getattr(sx.Trainer(perceptron()), method)
+    (path := tmp_path / "file").touch(0o640)
+    write(path)
+    assert path.stat().st_mode & 0o777 == 0o640
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(sx.Error, match="a device or a pipe"):
+        write(pipe)
+    assert pipe.is_fifo()
 
 
 @pytest.mark.parametrize("external", [False, True])

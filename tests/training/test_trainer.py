@@ -45,6 +45,17 @@ def test_accumulation_equals_one_large_batch(device):
     assert_same_weights(parts.weights, whole.weights, 1e-6)
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_weight_that_no_gradient_reaches_does_not_decay(accumulate):
+    nodes = "h = MatMul(x, w) g = MatMul(x, router) i = ArgMax<axis = 1>(g) f = Cast<to = 1>(i) y = Add(h, f)"
+    model = text_model(f"(float[n, 5] x) => (float[n, 3] y) {{ {nodes} }}", w=(5, 3), router=(5, 2))
+    trainer = sx.Trainer(model, "mse", SGD(0.1, weight_decay=0.5), device="reference", accumulate=accumulate)
+    before = trainer.weights
+    for _ in range(accumulate):
+        trainer.step(X, X[:, :3])
+    assert [name for name, array in trainer.weights.items() if (array != before[name]).any()] == ["w"]
+
+
 def test_only_real_weights_are_chosen():
     model = text_model(
         """(int64[n, 4] ids) => (float[n, 4, 1] y) {
@@ -121,6 +132,9 @@ def test_a_bad_step_changes_nothing(device, accumulate, cause):
         (X, np.full(12, -100), "every label"),
         (X, LABELS[:1], "axis 0 12 long"),
         (X, LABELS * 0.5, "integer labels"),
+        (X[:0], LABELS[:0], "batch is empty"),
+        (X, [[0], [1, 2]], "'target' cannot be read as an array"),
+        (np.ma.masked_less(X, 0), LABELS, "masked elements"),
         (X, None, "needs a target"),
         ({"z": X}, LABELS, "no input named 'z'"),
     ],
@@ -140,6 +154,12 @@ def test_bad_batches(device, feeds, target, message):
         (lambda: sx.Trainer(perceptron(), "hinge"), "not one of cross_entropy"),
         (lambda: sx.Trainer(perceptron(), trainable=["w3"]), "matches no weight"),
         (lambda: sx.Trainer(perceptron(), accumulate=0), "accumulate must be"),
+        (lambda: sx.Trainer(perceptron(), accumulate=None), "accumulate must be"),
+        (lambda: sx.Trainer(perceptron(), 3), "loss must be"),
+        (lambda: sx.Trainer(perceptron(), lambda y, target: y - target).step(X), "need a target"),
+        (lambda: sx.Trainer(perceptron(), limits=sx.Limits(memory=9)).step(X, LABELS), "the limit is 9"),
+        (lambda: setattr(Adam(), "learning_rate", 1), "no setting 'learning_rate'"),
+        (lambda: LinearDecay(1, None), "steps must be"),
         (lambda: SGD(lr=-1), "lr must be"),
         (lambda: SGD(nesterov=True), "needs a momentum"),
         (lambda: Adam(betas=(0.9, 1)), "beta2 must be"),

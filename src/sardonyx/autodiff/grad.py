@@ -7,14 +7,15 @@ from dataclasses import replace
 
 import onnx
 
-from sardonyx.autodiff.loading import load_differentiable
+from sardonyx.autodiff.loading import load_checked
 from sardonyx.autodiff.portable import make_portable
 from sardonyx.autodiff.recording import alias, record
 from sardonyx.autodiff.reverse import gradients_of_sum
 from sardonyx.graph.ir import Graph
-from sardonyx.graph.load import ModelSource, check_names
+from sardonyx.graph.load import ModelSource, check_names, read_proto
 from sardonyx.graph.to_proto import write_graph
 from sardonyx.ops.operator import Operator
+from sardonyx.passes.inference import Inference
 
 
 def grad(
@@ -31,8 +32,8 @@ def grad(
         (w_grad,) = sx.Evaluator(with_gradients).run(["w_grad"], feeds)
     """
     names = list(dict.fromkeys([inputs] if isinstance(inputs, str) else inputs))
-    source, loaded, inference = load_differentiable(model, new_ops)
-    graph = loaded.graph
+    loaded, registry = load_checked(model, new_ops)
+    source, graph, inference = read_proto(model), loaded.graph, Inference(registry)
     check_names(graph, [output, *names])
     if source.ir_version < 4:  # Initializers had to be listed as inputs then, and could not be fed.
         graph = replace(graph, inputs=tuple(name for name in graph.inputs if name not in graph.initializers))

@@ -1,26 +1,36 @@
-"""Loading a model that is to be differentiated."""
+"""Loading a model so that it can be run or differentiated."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import onnx
 
 from sardonyx.autodiff.gradient_nodes import expand_gradient_nodes
+from sardonyx.errors import InputError
 from sardonyx.graph.ir import Model
-from sardonyx.graph.load import ModelSource, check_closed, load, read_proto
+from sardonyx.graph.load import Source, check_closed, load
+from sardonyx.limits import Limits, exhausted
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference
 
 
-def load_differentiable(
-    source: ModelSource, new_ops: Iterable[type[Operator]] = ()
-) -> tuple[onnx.ModelProto, Model, Inference]:
-    """The proto as the user has it, the checked model with no Gradient node left, and the rules for its nodes."""
-    model = load(source)
-    registry = Registry(model.functions, new_ops)
-    check_closed(model.graph)
-    registry.check(model.graph)
-    return read_proto(source), replace(model, graph=expand_gradient_nodes(model.graph, registry)), Inference(registry)
+def load_checked(
+    source: Source,
+    new_ops: Iterable[type[Operator]] = (),
+    limits: Limits | None = None,
+    opsets: Mapping[str, int] | None = None,
+    functions: Iterable[onnx.FunctionProto] = (),
+) -> tuple[Model, Registry]:
+    """The model, with every node checked and no Gradient node left, and the definitions of its operators."""
+    if not isinstance(limits, Limits | None):
+        raise InputError(f"limits must be a sardonyx.Limits or None, not {limits!r}")
+    try:
+        model = load(source, opsets, functions)
+        registry = Registry(model.functions, new_ops, limits)
+        check_closed(model.graph)
+        registry.check(model.graph)
+        return replace(model, graph=expand_gradient_nodes(model.graph, registry)), registry
+    except (MemoryError, RecursionError) as error:
+        raise exhausted(error) from error

@@ -30,6 +30,8 @@ Operand: TypeAlias = "Value | Array | np.generic | float | Sequence[int | Value]
 
 def _binary(op_type: str, *, reflected: bool = False) -> Callable[[Value, Value | float], Value]:
     def method(self: Value, other: Value | float) -> Value:
+        if other is None:  # NumPy would make NaN of it.
+            raise TypeError(f"{op_type} of {self} needs a second operand, not None")
         other = other if isinstance(other, Value) else self.builder.like(other, self)
         return self.builder.op(op_type, *((other, self) if reflected else (self, other)))
 

@@ -29,7 +29,7 @@ def conform(name: str, value: Any, declared: ValueType) -> Any:
             return {key: _map_item(f"{name}[{key!r}]", each, item) for key, each in value.items()}
     if declared == UNKNOWN and _is_container(value):
         return value
-    array = _as_array(name, value)
+    array = as_array(name, value)
     if declared.dtype is not None and array.dtype != declared.dtype:
         array = _convert(name, array, declared.dtype)
     if declared.shape is not None and not _fits(array.shape, declared):
@@ -54,7 +54,8 @@ def _fits(shape: tuple[int, ...], declared: TensorType) -> bool:
     return len(shape) == declared.rank and all(size == dim for size, dim in pairs if isinstance(dim, int))
 
 
-def _as_array(name: str, value: Any) -> Array:
+def as_array(name: str, value: Any) -> Array:
+    """`value` as an array of its own element type, in native byte order."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"input {name!r} has masked elements, which ONNX cannot express: fill them in")
     try:

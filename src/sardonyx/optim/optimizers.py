@@ -32,13 +32,20 @@ class Optimizer:
     def __post_init__(self) -> None:
         self.learning_rate(0)
         for name, value in self.attributes().items():
-            is_decay = name in ("beta1", "beta2", "rho", "alpha")
-            limit = 1 if is_decay else math.inf
-            if not (isinstance(value, Real) and (0 <= float(value) < limit or (value == 1 and "beta" not in name))):
-                allowed = "between 0 and 1" if is_decay else "a finite number that is not negative"
+            number = float(value) if isinstance(value, Real) else math.nan
+            if name in ("beta1", "beta2"):
+                is_valid, allowed = 0 <= number < 1, "at least 0 and below 1"
+            elif name in ("rho", "alpha"):
+                is_valid, allowed = 0 <= number <= 1, "between 0 and 1"
+            else:
+                is_valid, allowed = 0 <= number < math.inf, "a finite number that is not negative"
+            if not is_valid:
                 raise InputError(f"{type(self).__name__}'s {name} must be {allowed}, not {value!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may keep what it likes, but a misspelt setting of ours would silently do nothing.
+        if type(self).__module__ == __name__ and name not in self.__dataclass_fields__:
+            raise InputError(f"{type(self).__name__} has no setting {name!r}; the learning rate is lr")
         if name != "lr" and name in vars(self):
             raise InputError(f"{name} is compiled into the training step, so only lr can be changed")
         super().__setattr__(name, value)

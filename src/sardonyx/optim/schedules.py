@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Real
 
 from sardonyx.errors import InputError
 
@@ -22,8 +23,9 @@ class Warmup:
     def __post_init__(self) -> None:
         for field in fields(self):
             least = 1 if field.name in ("steps", "every") else 0
-            if not least <= (value := getattr(self, field.name)) < math.inf:
-                raise InputError(f"{type(self).__name__}'s {field.name} must be at least {least}, not {value}")
+            value = getattr(self, field.name)
+            if not (isinstance(value, Real) and least <= float(value) < math.inf):
+                raise InputError(f"{type(self).__name__}'s {field.name} must be at least {least}, not {value!r}")
 
     def __call__(self, step: int) -> float:
         return self.lr * (step + 1) / self.warmup if step < self.warmup else self._after_warmup(step - self.warmup)

@@ -11,8 +11,8 @@ import numpy as np
 from sardonyx.errors import InputError
 from sardonyx.graph import algebra, dims
 from sardonyx.graph.dtypes import BOOL, Array
-from sardonyx.graph.feeds import conform
-from sardonyx.graph.types import UNKNOWN, OptionalType, TensorType, ValueType
+from sardonyx.graph.feeds import as_array, conform
+from sardonyx.graph.types import OptionalType, TensorType, ValueType
 from sardonyx.training.losses import Loss
 from sardonyx.training.network import Network
 
@@ -37,13 +37,13 @@ class BatchReader:
             values.append(target)
         signature: tuple[Any, ...]
         try:
-            signature = (len(feeds), *[(each.dtype, each.shape, each.flags.carray) for each in values])
+            signature = (len(feeds), *[(type(each), each.dtype, each.shape, each.flags.carray) for each in values])
         except AttributeError:
             signature = ()
         if signature in self._clean:
             return values, self._clean[signature]
         conformed, target_type = self._conform(feeds, target)
-        if signature and all(flags for *_, flags in signature[1:]) and all(map(operator.is_, values, conformed)):
+        if signature and all(is_plain for *_, is_plain in signature[1:]) and all(map(operator.is_, values, conformed)):
             if len(self._clean) >= _MOST_SIGNATURES:
                 self._clean.clear()
             self._clean[signature] = target_type
@@ -83,7 +83,7 @@ class BatchReader:
             if self._loss.needs_target:
                 raise InputError("the loss needs a target")
             return values, None
-        target = conform("target", np.asarray(target) if isinstance(target, list) else target, UNKNOWN)
+        target = as_array("target", target)
         required, entered = self._target_types(target)
         is_indicator = target.dtype == BOOL and required.dtype != BOOL
         target = conform("target", target.astype(np.uint8) if is_indicator else target, required)

@@ -12,9 +12,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from sardonyx.data.atomic import replacing
 from sardonyx.errors import InputError
 from sardonyx.graph.dtypes import Array
-from sardonyx.training.atomic import replacing
 from sardonyx.training.state import Counters, History, State
 
 FORMAT = "sardonyx-checkpoint"
@@ -36,13 +36,20 @@ def save_checkpoint(path: Path, state: State, optimizer: str) -> None:
             raise OSError(str(error)) from error
 
 
-def load_checkpoint(path: Path, state: State, optimizer: str) -> None:
-    """The state is touched only once the whole file is known to fit it."""
+def load_checkpoint(path: Path, state: State, optimizer: str, most_pending: int) -> None:
+    """The state is touched only once the whole file is known to fit it.
+
+    `most_pending` is how many batches' gradients the trainer can hold without making an update.
+    """
     try:
         with safetensors.safe_open(path, "numpy") as file:
             counters, history = _read_metadata(file.metadata() or {}, optimizer)
             arrays = state.arrays(accumulators=bool(counters.pending))
             _check_arrays(file, arrays)
+            if counters.pending > most_pending:
+                raise InputError(
+                    f"it was saved between two updates, so it needs one process and accumulate > {counters.pending}"
+                )
             state.clear_accumulators()
             for name, array in arrays.items():
                 np.copyto(array, file.get_tensor(name))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import InputError
+from sardonyx.graph.feeds import as_array
 from sardonyx.training.batch import fixed_size, fixed_size_error
 from sardonyx.training.learner import Batch, Learner
 
@@ -35,13 +36,19 @@ def dataset(learner: Learner, data: Any, target: Any, batching: Batching) -> Arr
     return Stream(learner, data)
 
 
+def check_first_batch(learner: Learner, data: Arrays | Stream) -> None:
+    """Refuse unfit arrays now, and not after an epoch of training. Looking into a stream could use it up."""
+    if isinstance(data, Arrays) and (batch := next(data.epoch(0))) is not None:
+        learner.reader.read(*batch)
+
+
 class Arrays:
     """Arrays with one example in each row. The order of an epoch follows from the seed and its number alone."""
 
     def __init__(self, learner: Learner, feeds: Mapping[str, Any], target: Any, batching: Batching) -> None:
         self._group, self._batching = learner.group, batching
-        self._feeds = {name: np.asarray(value) for name, value in feeds.items()}
-        self._target = None if target is None else np.asarray(target)
+        self._feeds = {name: as_array(name, value) for name, value in feeds.items()}
+        self._target = None if target is None else as_array("target", target)
         # A scalar, such as a temperature, goes with every batch.
         lengths = {name: len(array) for name, array in self._feeds.items() if array.ndim}
         if self._target is not None:
@@ -85,8 +92,10 @@ class Stream:
         self.is_single_use = isinstance(source, Iterator)
 
     def epoch(self, number: int, skip: int = 0) -> Iterator[Batch | None]:
-        batches = iter(self._source if isinstance(self._source, Iterable) else self._source(number))
-        batches = itertools.islice(batches, skip * self._group.size, None)
+        source = self._source if isinstance(self._source, Iterable) else self._source(number)
+        if not isinstance(source, Iterable):
+            raise InputError(f"the data's function must give an iterable of batches, not {type(source).__name__}")
+        batches = itertools.islice(source, skip * self._group.size, None)
         while turn := list(itertools.islice(batches, self._group.size)):
             yield _as_batch(turn[self._group.rank]) if self._group.rank < len(turn) else None
 

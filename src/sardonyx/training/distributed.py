@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Iterable
 from functools import cache
@@ -12,6 +11,7 @@ import numpy as np
 
 from sardonyx.errors import UnsupportedError
 from sardonyx.graph.dtypes import Array
+from sardonyx.host import allowed_cores, available_cores
 
 #: Gradients travel in buckets of this size: few messages, and no scratch space the size of the model.
 _BUCKET_BYTES = 16 * 2**20
@@ -75,11 +75,10 @@ class _MpiGroup(Group):
 
     def threads(self) -> int | None:
         machine = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
-        neighbours = machine.size
+        own = allowed_cores()
+        sharers = sum(not own.isdisjoint(other) for other in machine.allgather(own))
         machine.Free()
-        cores = os.cpu_count() or 1
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-        return max(1, int(min(allowed, cores // neighbours)))
+        return max(1, available_cores() // sharers)
 
     def sum(self, *numbers: float) -> tuple[float, ...]:
         array = np.array(numbers, np.float64)

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import Message
 
-from sardonyx.errors import UnsupportedError
+from sardonyx.data.atomic import check_writable, replacing
+from sardonyx.errors import InputError, UnsupportedError
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.tensors import TensorReader
-from sardonyx.training.atomic import replacing
 from sardonyx.training.weights import stored_tensors
 
 #: Protocol buffers end at 2 GiB.
@@ -48,20 +47,19 @@ class Template:
         for name, tensor in _stored(proto):
             if name in changing or name in self._frozen:
                 _empty(tensor)
-        reader = TensorReader(folder)
-        for tensor in _all_tensors(proto):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:  # The new file may lie in another folder.
-                data = _raw(reader.dense(tensor))
-                _empty(tensor)
-                tensor.raw_data = data
+        TensorReader(folder).bring_inline(proto)  # The new file may lie in another folder.
         self._skeleton = proto.SerializeToString()
 
     def write(self, path: Path, changed: Mapping[str, Array], external: bool | None) -> None:
+        check_writable(path)
         proto = onnx.ModelProto.FromString(self._skeleton)
         arrays = {**self._frozen, **changed}
         gaps = [(tensor, arrays[name]) for name, tensor in _stored(proto) if name in arrays]
+        size = len(self._skeleton) + sum(array.nbytes for _, array in gaps)
         if external is None:
-            external = len(self._skeleton) + sum(array.nbytes for _, array in gaps) > _LARGEST_FILE
+            external = size > _LARGEST_FILE
+        elif not external and size > _LARGEST_FILE:
+            raise InputError(f"the model has {size:,} bytes, but one ONNX file ends at 2 GB: allow external_data")
         data_path = _write_external(path, [gap for gap in gaps if gap[1].nbytes >= _SMALL_BYTES]) if external else None
         try:
             for tensor, array in gaps:
@@ -110,13 +108,3 @@ def _stored(proto: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
     for node in proto.graph.node:
         if node.op_type == "Constant" and node.domain in ("", "ai.onnx"):
             yield from ((node.output[0], attribute.t) for attribute in node.attribute if attribute.name == "value")
-
-
-def _all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    if isinstance(message, onnx.TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type and field.name != "value_info":
-            for each in [value] if isinstance(value, Message) else value:
-                yield from _all_tensors(each)

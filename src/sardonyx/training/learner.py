@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any, NoReturn
 
 from sardonyx.devices.protocol import Device
-from sardonyx.errors import RunError
+from sardonyx.errors import InputError, RunError
 from sardonyx.optim import Optimizer
 from sardonyx.training.batch import BatchReader
 from sardonyx.training.distributed import Group
@@ -62,7 +62,7 @@ class Learner:
         if self._is_fused:
             self.gradient_norm = float(results[3])
             if not results[2]:
-                self._stop(total / terms if terms else math.nan, batch, values)
+                self._stop(total / terms if terms else None, batch, values)
             counters.steps += 1
         else:
             total, terms = self.group.sum(total, terms)
@@ -113,10 +113,13 @@ class Learner:
         if self.network.dropout:
             programs.key[()] = hash((self._seed, self.group.rank, counters.batches)) % 2**32
 
-    def _stop(self, loss: float, batch: Batch | None, values: list[Any]) -> NoReturn:
+    def _stop(self, loss: float | None, batch: Batch | None, values: list[Any]) -> NoReturn:
+        """Say why no update was made. A `loss` of None is the mean of no terms."""
         self.state.clear_accumulators()
-        if batch is not None and batch[1] is not None and not math.isfinite(loss):
+        if batch is not None and batch[1] is not None and (loss is None or not math.isfinite(loss)):
             self.loss.check(self.network.output_type, values[-1])
+        if loss is None:
+            raise InputError("the batch is empty, so it has no mean loss")
         cause = f"the gradient's norm is {self.gradient_norm}" if math.isfinite(loss) else f"the loss is {loss}"
         steps = self.state.counters.steps
         raise RunError(

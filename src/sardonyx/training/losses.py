@@ -8,15 +8,16 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
+from google.protobuf.message import Message
 
+from sardonyx.autodiff.loading import load_checked
 from sardonyx.autodiff.portable import make_portable
 from sardonyx.errors import InputError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.load import Source, check_closed, load
+from sardonyx.graph.load import Source
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.registry import Registry
 from sardonyx.passes.inference import Inference
 
 LossSource: TypeAlias = Source | Callable[[Value, Value], Value] | None
@@ -115,7 +116,12 @@ class _Custom(Loss):
         return found if self._declared is None else found.with_dtype(self._declared.dtype or found.dtype)
 
     def build(self, b: Builder, output: Value, target: Value | None) -> tuple[Value, None]:
-        result = self._function(output, target)  # type: ignore[arg-type]
+        try:
+            result = self._function(output, target)  # type: ignore[arg-type]
+        except (TypeError, AttributeError) as error:
+            if target is not None:
+                raise
+            raise InputError(f"the loss seems to need a target; without one it raised: {error}") from error
         if not isinstance(result, Value) or not (result.tensor.dtype is None or dtypes.is_float(result.dtype)):
             raise InputError(f"a loss must give one floating-point graph value, not {result!r}")
         return b.ReduceMean(result, keepdims=0), None
@@ -133,13 +139,22 @@ class _OwnOutput(Loss):
         return b.ReduceMean(output, keepdims=0), None
 
 
+def _squared_error(b: Builder, x: Value, target: Value) -> Value:
+    error = x - target
+    return error * error
+
+
+def _absolute_error(b: Builder, x: Value, target: Value) -> Value:
+    return b.Abs(x - target)
+
+
 def _binary_cross_entropy(b: Builder, x: Value, target: Value) -> Value:
     return b.Softplus(x) - x * target
 
 
 _POINTWISE: dict[str, Callable[[Builder, Value, Value], Value]] = {
-    "mse": lambda b, x, target: (difference := x - target) * difference,
-    "l1": lambda b, x, target: b.Abs(x - target),
+    "mse": _squared_error,
+    "l1": _absolute_error,
     "bce_with_logits": _binary_cross_entropy,
 }
 NAMES = ("cross_entropy", *_POINTWISE)
@@ -152,16 +167,16 @@ def find_loss(loss: LossSource, ignore_index: int) -> Loss:
         return _CrossEntropy(ignore_index) if loss == "cross_entropy" else _Pointwise(_POINTWISE[loss])
     if callable(loss):
         return _Custom(loss)
+    if not isinstance(loss, str | os.PathLike | bytes | Message):
+        raise InputError(f"loss must be a name, a function or an ONNX graph, not {loss!r:.80}")
     if isinstance(loss, str) and not os.path.exists(loss):
         raise InputError(f"loss {loss!r} is not one of {', '.join(NAMES)}, an output of the model, or a file")
     return _from_graph(loss)
 
 
 def _from_graph(source: Source) -> Loss:
-    model = load(source)
-    graph, registry = model.graph, Registry(model.functions)
-    check_closed(graph)
-    registry.check(graph)
+    model, registry = load_checked(source)
+    graph = model.graph
     inputs = [name for name in graph.inputs if name not in graph.initializers]
     if len(inputs) not in (1, 2) or not graph.outputs:
         raise InputError(f"a loss graph takes the model's output and a target and gives the loss, but takes {inputs}")

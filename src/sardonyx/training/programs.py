@@ -74,7 +74,7 @@ class Programs:
         """Updates the weights from the accumulators. It gives (is finite, gradient norm)."""
         draft = _Draft(TypedBuilder(self._network.inference), [])
         weights = {name: draft.bind(array) for name, array in self._state.weights.items()}
-        grads = {name: draft.bind(array) for name, array in self._state.accumulators.items()}
+        grads = {name: draft.bind(self._state.accumulators[name]) for name in self._reached_weights()}
         return draft.compile(self._device, self._update(draft, weights, grads, None, draft.bind(self.scale)))
 
     def evaluation(self, target: TensorType | None) -> Program:
@@ -106,10 +106,10 @@ class Programs:
         examples = b.cast(b.Squeeze(b.size(batched[0], 0), [0]), self._dtype) if batched else b.like(1, total)
         return total * examples, examples
 
-    def _gradients(self, forward: Forward, total: Value, seed: Value) -> dict[str, Value]:
+    def _gradients(self, forward: Forward, result: Value, seed: Value) -> dict[str, Value]:
         """As in PyTorch, a weight that no gradient reaches is not updated, and does not decay."""
         names = list(self._state.weights)
-        grads = differentiate(forward.b, [total], [seed], [forward.held[name] for name in names])
+        grads = differentiate(forward.b, [result], [seed], [forward.held[name] for name in names])
         found = {name: grad for name, grad in zip(names, grads, strict=True) if grad is not None}
         if not found:
             raise GradientError(
@@ -117,6 +117,11 @@ class Programs:
                 "piecewise constant, such as ArgMax, Round or a comparison"
             )
         return found
+
+    def _reached_weights(self) -> list[str]:
+        """Found without the loss, since a process that has had no batch does not know the target's type."""
+        forward = self._network.forward(training=True)
+        return list(self._gradients(forward, forward.output, forward.output))
 
     def _update(
         self,

@@ -10,17 +10,19 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from sardonyx.autodiff.loading import load_differentiable
+from sardonyx.autodiff.loading import load_checked
+from sardonyx.data.atomic import check_writable
 from sardonyx.devices import open_device
 from sardonyx.errors import InputError, ModelError
 from sardonyx.graph.dtypes import Array
-from sardonyx.graph.load import ModelSource, check_names, folder_of
+from sardonyx.graph.load import ModelSource, check_names, folder_of, read_proto
+from sardonyx.limits import Limits
 from sardonyx.ops.operator import Operator
 from sardonyx.optim import AdamW, Optimizer
-from sardonyx.training.atomic import check_writable
+from sardonyx.passes.inference import Inference
 from sardonyx.training.batch import fixed_size
 from sardonyx.training.checkpoint import load_checkpoint, save_checkpoint
-from sardonyx.training.datasets import Batching, dataset
+from sardonyx.training.datasets import Batching, check_first_batch, dataset
 from sardonyx.training.distributed import join
 from sardonyx.training.epochs import Evaluation, Fit, evaluate
 from sardonyx.training.export import Template
@@ -56,6 +58,7 @@ class Trainer:
         update_statistics: whether BatchNormalization uses each batch's statistics and updates the stored ones.
         distributed: whether to train together with the other processes of an MPI job.
         new_ops: subclasses of `Operator` that the model uses, each with a gradient rule or a decomposition.
+        limits: as for `Evaluator`.
     """
 
     def __init__(
@@ -76,6 +79,7 @@ class Trainer:
         seed: int = 0,
         distributed: bool = False,
         new_ops: Iterable[type[Operator]] = (),
+        limits: Limits | None = None,
     ) -> None:
         group = join(distributed)
         optimizer = AdamW() if optimizer is None else optimizer
@@ -85,8 +89,10 @@ class Trainer:
             raise InputError(f"clip_norm must be a positive number or None, not {clip_norm!r}")
         _check_counts(1, accumulate=accumulate)
         _check_counts(0, seed=seed)
-        source, loaded, inference = load_differentiable(model, new_ops)
-        graph = loaded.graph
+        if not isinstance(ignore_index, Integral):
+            raise InputError(f"ignore_index must be an integer, not {ignore_index!r}")
+        loaded, registry = load_checked(model, new_ops, limits)
+        graph, inference = loaded.graph, Inference(registry)
         if isinstance(loss, str) and loss not in NAMES and loss in graph.defined:
             loss, output = None, loss
         if output is None and not graph.outputs:
@@ -94,13 +100,13 @@ class Trainer:
         output = graph.outputs[0] if output is None else output
         check_names(graph, [output])
         network = Network(graph, inference, output, trainable, dropout=dropout, update_statistics=update_statistics)
-        self._template = Template(source, folder_of(model), graph, network.stored_dtypes)
-        del source, loaded, graph  # Their copies of the weights go before the optimizer's state comes.
+        self._template = Template(read_proto(model), folder_of(model), graph, network.stored_dtypes)
+        del loaded, graph  # Their copies of the weights go before the optimizer's state comes.
         self._learner = Learner(
             network,
-            find_loss(loss, ignore_index),
+            find_loss(loss, int(ignore_index)),
             optimizer,
-            open_device(device, inference.registry, group.threads() if threads is None else threads),
+            open_device(device, registry, group.threads() if threads is None else threads),
             group,
             clip_norm=clip_norm,
             accumulate=accumulate,
@@ -181,7 +187,7 @@ class Trainer:
             progress: whether to report on standard error; by default, only if that is a terminal.
         """
         _check_counts(0, epochs=epochs, seed=seed)
-        _check_counts(1, batch_size=batch_size, checkpoint_every=checkpoint_every)
+        _check_counts(1, batch_size=batch_size, checkpoint_every=checkpoint_every, may_be_none=True)
         if checkpoint is None and checkpoint_every:
             raise InputError("checkpoint_every needs a checkpoint path")
         if checkpoint is not None:
@@ -192,6 +198,7 @@ class Trainer:
             is_fixed = any(map(fixed_size, learner.network.inputs.values()))
             batching = Batching(batch_size, shuffle=False, drop_last=drop_last and is_fixed)
             validation = dataset(learner, validation, None, batching)
+            check_first_batch(learner, validation)
 
         def save() -> None:
             if checkpoint is not None:
@@ -204,7 +211,7 @@ class Trainer:
         self, data: Any, target: Any = None, *, batch_size: int | None = None, drop_last: bool = False
     ) -> int:
         """How many updates `fit` makes in one epoch over `data`, as a schedule needs to know."""
-        _check_counts(1, batch_size=batch_size)
+        _check_counts(1, batch_size=batch_size, may_be_none=True)
         batches = dataset(self._learner, data, target, Batching(batch_size, drop_last=drop_last)).length
         if batches is None:
             raise InputError("the data has no length, so its batches cannot be counted")
@@ -212,7 +219,7 @@ class Trainer:
 
     def evaluate(self, data: Any, target: Any = None, *, batch_size: int | None = None) -> Evaluation:
         """The mean loss over `data`, which is as for `fit`, and the accuracy if the targets are labels."""
-        _check_counts(1, batch_size=batch_size)
+        _check_counts(1, batch_size=batch_size, may_be_none=True)
         return evaluate(self._learner, dataset(self._learner, data, target, Batching(batch_size, shuffle=False)))
 
     def predict(self, feeds: Any) -> Any:
@@ -233,7 +240,9 @@ class Trainer:
 
     def load_checkpoint(self, path: PathLike) -> None:
         """Go on from a checkpoint. Settings, such as the learning rate, stay this trainer's own."""
-        load_checkpoint(Path(path), self._learner.state, type(self.optimizer).__name__)
+        learner = self._learner
+        most_pending = learner.accumulate - 1 if learner.group.size == 1 else 0
+        load_checkpoint(Path(path), learner.state, type(learner.optimizer).__name__, most_pending)
 
     def export(self, path: PathLike, external_data: bool | None = None) -> None:
         """Write the original model with the present weights. Under MPI, rank 0 writes.
@@ -247,7 +256,7 @@ class Trainer:
             self._template.write(Path(path), changed, external_data)
 
 
-def _check_counts(least: int, **counts: int | None) -> None:
+def _check_counts(least: int, *, may_be_none: bool = False, **counts: int | None) -> None:
     for name, count in counts.items():
-        if count is not None and not (isinstance(count, Integral) and count >= least):
+        if not (may_be_none if count is None else isinstance(count, Integral) and count >= least):
             raise InputError(f"{name} must be an integer of at least {least}, not {count!r}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -16,7 +17,7 @@ from sardonyx.graph.ir import Graph, Node
 from sardonyx.graph.types import UNKNOWN, ValueType
 from sardonyx.ops.gradients import is_continuous
 
-_ANY = range(99)
+_ANY = range(sys.maxsize)
 
 #: The inputs at which operators take learned parameters.
 _PARAMETERS: Mapping[str, Iterable[int]] = {
