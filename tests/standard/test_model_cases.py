@@ -8,9 +8,11 @@ import onnx
 import onnx.backend.test
 import pytest
 from onnx import numpy_helper
+from scipy import special
 
 from sardonyx.compat import backend
 from tests.support.matching import assert_same
+from tests.support.oracle import onnxruntime_results
 
 DATA = Path(onnx.backend.test.__file__).parent / "data"
 SIMPLE = sorted(folder.name for folder in (DATA / "simple").iterdir())
@@ -41,10 +43,22 @@ def test_simple(name, device):
 def test_light(name, device):
     """The stored outputs are for an input that counts up from 0 to 1."""
     model = onnx.load(DATA / "light" / f"light_{name}.onnx")
+    last = model.graph.node[-1]
     prepared = backend.prepare(model, engine=device)
     (declared,) = (each for each in model.graph.input if each.name in prepared.evaluator.input_names)
     shape = [dim.dim_value for dim in declared.type.tensor_type.shape.dim]
     image = (np.arange(np.prod(shape)) / np.prod(shape)).astype(np.float32).reshape(shape)
     stated = json.loads((DATA / "real" / f"test_{name}" / "data.json").read_text())
     expected = read_values(DATA / "light", f"light_{name}_output", model.graph.output)
-    assert_same(prepared.run([image]), expected, stated["rtol"], stated["atol"])
+    if device == "reference" and last.op_type == "Softmax":
+        # All weights are alike, so the stored output is uniform, from equal logits as large as 1e21. There one
+        # rounding step changes the Softmax entirely, and NumPy's BLAS rounds a sum by its place in the matrix,
+        # differently on each machine. So the two well-conditioned halves are judged: the logits, and their Softmax.
+        # The cpu device sums every channel in one order, and is held to the stored output itself.
+        feeds, logits_name = {declared.name: image}, last.input[0]
+        results = logits, _ = prepared.evaluator.run([logits_name, last.output[0]], feeds)
+        model.graph.output.add(name=logits_name)
+        expected = [*onnxruntime_results(model, feeds, [logits_name]), special.softmax(logits, axis=1)]
+    else:
+        results = prepared.run([image])
+    assert_same(results, expected, stated["rtol"], stated["atol"])
