@@ -140,6 +140,24 @@ def test_corner(case, expected, device):
 
 
 @pytest.mark.parametrize(
+    "attributes",
+    [
+        {"mode": "linear"},
+        {"mode": "cubic"},
+        {"mode": "cubic", "antialias": 1, "exclude_outside": 1},
+        {"mode": "linear", "opset": 11, **transforming("tf_half_pixel_for_nn")},
+        {"mode": "nearest", "nearest_mode": "ceil", "opset": 11, **transforming("tf_half_pixel_for_nn")},
+    ],
+)
+@pytest.mark.parametrize("target", [[np.array([1, 2], np.float32)], [ones(0), np.array([3, 12])]])
+def test_a_fed_scale_of_one_keeps_the_rows_apart(attributes, target, device):
+    x = Draw(0).floats(3, 6)
+    x[1, 2] = np.inf
+    rows = [run(sample("Resize", row, ones(0), fixed([2], np.float32), **attributes))[0] for row in x]
+    assert_same(run(sample("Resize", x, ones(0), *target, **attributes), device), [np.stack(rows)])
+
+
+@pytest.mark.parametrize(
     ("case", "size"),
     [
         (sample("MaxPool", ones(1, 1, 9), kernel_shape=[3], strides=[2], pads=[1, 1]), "floor((x0_2 + 1)/2)"),
@@ -167,11 +185,18 @@ def test_symbolic_size(case, size):
         (scaled(ones(2, 3), [1, -2]), "scales must be positive"),
         (sample("Resize", ones(3)), "either scales or sizes"),
         (sample("Resize", ones(3), None, ones(1), fixed([3])), "cannot both be given"),
+        (sample("Resize", ones(3), None, fixed(ones(1)), np.array([3])), "cannot both be given"),
+        (sample("Resize", ones(3), None, ones(1), np.array([3])), "cannot both be given"),
+        (sample("Resize", ones(3), None, -ones(1)), r"scales must be positive and finite, but are \[-1.0\]"),
+        (sample("Upsample", ones(4), ones(1) / 2, opset=9), r"scales must be at least 1, but are \[0.5\]"),
+        (sample("RoiAlign", ones(1, 1, 3, 3), ones(1, 4) * np.inf, np.array([0]), sampling_ratio=2), "not finite"),
+        (sample("RoiAlign", ones(1, 1, 3, 3), ones(1, 4) * np.nan, np.array([0])), "not finite"),
         (sample("GridSample", ones(1, 1, 2, 2), ones(1, 2, 2, 3)), "the grid.* 3 and 2"),
         (sample("RoiAlign", ones(2, 1, 3, 3), ones(1, 4), np.array([-1])), "index -"),
         (sample("MaxRoiPool", ones(1, 1, 3, 3), ones(1, 5), pooled_shape=[1, 1]), "batch index 1 is out of range"),
     ],
 )
-def test_refusal(case, message, device):
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_refusal(case, message, symbolic, device):
     with pytest.raises(sx.Error, match=message):
-        run(case, device)
+        sx.Evaluator(case.model(symbolic), device).run(None, case.feeds)

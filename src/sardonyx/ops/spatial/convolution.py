@@ -17,7 +17,8 @@ from sardonyx.ops.kinds import Convolution
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 from sardonyx.ops.spatial.adjoints import Adjoints
-from sardonyx.ops.spatial.geometry import Geometry, Sliding, expect_shape, numbers
+from sardonyx.ops.spatial.checks import expect_shape
+from sardonyx.ops.spatial.geometry import Geometry, Sliding, numbers
 
 #: The reference unfolds a batch in parts of about this many elements, which stay in the cache.
 _UNFOLDED = 1 << 21

@@ -20,6 +20,7 @@ from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType, Unknown, static
 from sardonyx.ops.kinds import Window
 from sardonyx.ops.operator import Operator
+from sardonyx.ops.spatial.checks import check_choice, check_image
 
 
 @dataclass(frozen=True)
@@ -227,28 +228,6 @@ def numbers(shape: Sequence[Dim]) -> tuple[int, ...]:
 
 def are_static(shape: Sequence[Dim]) -> TypeGuard[Sequence[int]]:
     return all(isinstance(dim, int) for dim in shape)
-
-
-def check_image(shape: Sequence[Dim]) -> None:
-    if len(shape) < 3:
-        raise ShapeError(f"the input needs a batch, channels and a spatial axis, but has shape {list(shape)}")
-
-
-def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise ModelError(f"{name} must be one of {', '.join(map(str, choices))}, but is {value!r}")
-
-
-def expect_shape(tensor: TensorType | None, shape: Sequence[Dim | None], name: str) -> Shape:
-    """The better known of `tensor`'s dimensions and `shape`, which a run needs to agree. None allows any."""
-    if tensor is None or tensor.shape is None:
-        return tuple(dims.unknown(name) if dim is None else dim for dim in shape)
-    if tensor.rank != len(shape):
-        raise ShapeError(f"{name} must have rank {len(shape)}, but has shape {list(tensor.shape)}")
-    return tuple(
-        actual if wanted is None else dims.agree(actual, wanted, f"axis {axis} of {name} and the size it needs")
-        for axis, (actual, wanted) in enumerate(zip(tensor.shape, shape, strict=True))
-    )
 
 
 def _per_axis(name: str, values: tuple[int, ...], length: int, default: int) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from sardonyx.graph.dims import UNREACHABLE
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.spatial.geometry import check_choice, expect_shape
+from sardonyx.ops.spatial.checks import check_choice, expect_shape
 from sardonyx.ops.spatial.interpolation import along, length, positions, total
 
 #: A causal kernel up to this long becomes a sum of slices, which fuses with its activation.

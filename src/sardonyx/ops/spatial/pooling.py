@@ -18,7 +18,8 @@ from sardonyx.ops.kinds import Pooling
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.spatial.adjoints import Adjoints
-from sardonyx.ops.spatial.geometry import Geometry, Sliding, check_choice, numbers
+from sardonyx.ops.spatial.checks import check_choice
+from sardonyx.ops.spatial.geometry import Geometry, Sliding, numbers
 
 #: MaxPool's gradient has a few nodes for each tap up to here (3 x 3 x 3), and scatters by index beyond.
 _MOST_UNROLLED = 27

@@ -13,7 +13,7 @@ from sardonyx.graph.dtypes import FLOAT32, INT64, Array
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.spatial.geometry import check_choice, expect_shape
+from sardonyx.ops.spatial.checks import check_choice, checked, expect_shape
 from sardonyx.ops.spatial.interpolation import Pixels, Tap, along, clamp, length, linear_taps, positions, total
 
 
@@ -82,7 +82,8 @@ class RoiAlign(Operator):
         """Works on the axes (region, bin row, bin column, sample row, sample column, channel)."""
         self.infer(x.tensor, rois.tensor, batch.tensor)
         image = b.cast(x, dtypes.working(x.dtype))
-        corners = b.cast(rois, image.dtype) * self.spatial_scale - (0.5 if self.is_aligned else 0)
+        rois = b.cast(rois, image.dtype)
+        corners = checked(b, rois, b.Abs(rois) < math.inf) * self.spatial_scale - (0.5 if self.is_aligned else 0)
         axes, counts, masks = [], [], []
         for axis, bins in enumerate(self.bins):
             start, end = (along(b, b.Gather(corners, column - axis, axis=1), 4) for column in (1, 3))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, INT64, STRING
 from sardonyx.ops.spatial.interpolation import (
+    Tap,
     along,
     clamp,
     cubic_far,
@@ -32,7 +33,7 @@ _TIE = 1e-6
 
 @dataclass(frozen=True)
 class Stretch:
-    """An axis that goes from `size` to `count` elements. All values are scalars; the last two bound a crop."""
+    """An axis that goes from `size` to `count` elements. All values are scalars; `start` and `end` bound a crop."""
 
     axis: int
     size: Value
@@ -40,6 +41,8 @@ class Stretch:
     scale: Value
     start: Value
     end: Value
+    #: Whether the axis stays as it is, if only the run can tell. It is then copied, as if it had been left out.
+    stays: Value | None
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Method:
         if self.antialias and (scale is None or scale < 1):
             return self._filtered(b, x, stretch, source)
         taps = linear_taps(b, source) if self.mode == "linear" else cubic_taps(b, source, self.cubic_coefficient)
+        taps = [_copying(b, stretch, tap, 1 / len(taps)) for tap in taps]
         weights = [self._masked(b, tap.index, tap.weight, stretch) for tap in taps]
         if self.exclude_outside:
             weight_sum = _nonzero(b, total(weights))
@@ -81,8 +85,12 @@ class Method:
 
     def _source(self, b: Builder, stretch: Stretch) -> Value:
         """Where each element of the result lies on the input's axis."""
+        target = positions(b, stretch.count, dtype=stretch.scale.dtype)
+        source = self._transformed(b, stretch, target)
+        return source if stretch.stays is None else b.Where(stretch.stays, target, source)
+
+    def _transformed(self, b: Builder, stretch: Stretch, target: Value) -> Value:
         scale, start, end = stretch.scale, stretch.start, stretch.end
-        target = positions(b, stretch.count, dtype=scale.dtype)
         size, count = b.cast(stretch.size, scale.dtype), b.cast(stretch.count, scale.dtype)
         match self.transformation:
             case "asymmetric":
@@ -135,13 +143,22 @@ class Method:
         else:
             a = self.cubic_coefficient
             weights = b.Where(distance < 1, cubic_near(distance, a), cubic_far(distance, a))
-        weights = self._masked(b, index, weights, stretch)
+        tap = _copying(b, stretch, Tap(index, weights), 1.0)
+        weights = self._masked(b, tap.index, tap.weight, stretch)
         weights /= _nonzero(b, b.ReduceSum(weights, [0]))
-        taps = b.Gather(x, clamp(b, index, stretch.size), axis=stretch.axis)
+        taps = b.Gather(x, clamp(b, tap.index, stretch.size), axis=stretch.axis)
         return b.ReduceSum(taps * along(b, weights, x.rank - 1 - stretch.axis), [stretch.axis], keepdims=0)
 
     def _masked(self, b: Builder, index: Value, weight: Value, stretch: Stretch) -> Value:
         return b.Where(is_within(index, stretch.size), weight, 0.0) if self.exclude_outside else weight
+
+
+def _copying(b: Builder, stretch: Stretch, tap: Tap, share: float) -> Tap:
+    """On an axis that stays, all taps read the element itself: a weight of zero would not hide a neighbour's NaN."""
+    if stretch.stays is None:
+        return tap
+    own = positions(b, stretch.count)
+    return Tap(b.Where(stretch.stays, own, tap.index), b.Where(stretch.stays, share, tap.weight))
 
 
 def _nonzero(b: Builder, divisor: Value) -> Value:

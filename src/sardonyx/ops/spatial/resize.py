@@ -11,12 +11,13 @@ from sardonyx.errors import ModelError, ShapeError, UnsupportedError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import FLOAT32, INT64
+from sardonyx.graph.dtypes import FLOAT32, INT64, DType
 from sardonyx.graph.opsets import NEWEST
 from sardonyx.graph.types import TensorType, Unknown, normalize_axes
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.spatial.geometry import are_static, check_choice, expect_shape
+from sardonyx.ops.spatial.checks import check_choice, checked, expect_shape
+from sardonyx.ops.spatial.geometry import are_static
 from sardonyx.ops.spatial.interpolation import fractional, length
 from sardonyx.ops.spatial.resampling import ROUNDINGS, TRANSFORMATIONS, Method, Stretch
 
@@ -140,26 +141,15 @@ class Resize(Operator):
     def _stretches(
         self, b: Builder, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None
     ) -> list[Stretch]:
-        """What becomes of each axis that changes."""
+        """What becomes of each axis that may change."""
         axes = self.resized_axes(x.rank)
         scale_type, size_type = (None if each is None else each.tensor for each in (scales, sizes))
         shape = self.infer(x.tensor, None, scale_type, size_type).dims
         dtype = FLOAT32 if self.mode == "nearest" else fractional(x.dtype)
-        before = b.Gather(b.shape(x), axes)
-        by_size = False
-        if scales is not None and _goes_by_scales(scales.tensor, size_type, len(axes)):
-            if scales.constant is None:  # Every device checks a look-up, so this fails the run on a bad scale.
-                is_valid = (scales > 0) & (scales < np.inf)
-                scales = b.Gather(scales, b.Where(is_valid, np.arange(len(axes)), np.int64(len(axes))))
-            after = b.cast(b.cast(before, FLOAT32) * scales, INT64)
-        elif self.keep_aspect_ratio_policy == "stretch":
-            assert sizes is not None
-            after, scales, by_size = sizes, b.cast(sizes, dtype) / b.Max(b.cast(before, dtype), 1.0), True
-        else:
-            assert sizes is not None
-            ratios = b.cast(sizes, FLOAT32) / b.Max(b.cast(before, FLOAT32), 1.0)
-            scale = b.op("ReduceMin" if self.keep_aspect_ratio_policy == "not_larger" else "ReduceMax", ratios)
-            after, scales = b.cast(b.cast(before, FLOAT32) * scale + 0.5, INT64), b.Expand(scale, [len(axes)])
+        if scale_type is None or not _goes_by_scales(scale_type, size_type, len(axes)):
+            scales = None
+        sizes_are_exact = scales is None and self.keep_aspect_ratio_policy == "stretch"
+        counts, scales = self._counts_and_scales(b, b.Gather(b.shape(x), axes), scales, sizes, dtype)
         if self.crops and roi is not None and roi.tensor.shape != (0,):
             expect_shape(roi.tensor, [2 * len(axes)], "roi")
         else:
@@ -167,18 +157,35 @@ class Resize(Operator):
 
         stretches = []
         for entry, axis in enumerate(axes):
-            old, count = length(b, x, axis), b.Gather(after, entry)
+            size, count = length(b, x, axis), b.Gather(counts, entry)
             scale = b.cast(b.Gather(scales, entry), dtype)
             start, end = (b.cast(b.Gather(roi, each), dtype) for each in (entry, entry + len(axes)))
-            ratio = None if scale.constant is None else Fraction(float(scale.constant))
-            if by_size and shape[axis] == x.dims[axis]:
-                ratio = Fraction(1)
-            if ratio == 1 and start.constant == 0 and end.constant == 1:
+            is_unscaled = dims.equal(shape[axis], x.dims[axis]) if sizes_are_exact else _equals(scale, 1)
+            facts = is_unscaled, _equals(start, 0), _equals(end, 1)
+            if all(facts):
                 continue
-            if ratio is not None and not by_size and shape[axis] == x.dims[axis] * ratio.numerator // ratio.denominator:
-                count = old * ratio.numerator / ratio.denominator  # Inference can follow integers, but not floats.
-            stretches.append(Stretch(axis, old, count, scale, start, end))
+            stays = None if False in facts else b.Equal(scale, 1.0) & b.Equal(start, 0.0) & b.Equal(end, 1.0)
+            if scale.constant is not None and not sizes_are_exact:
+                ratio = Fraction(float(scale.constant))
+                if shape[axis] == x.dims[axis] * ratio.numerator // ratio.denominator:
+                    count = size * ratio.numerator / ratio.denominator  # Inference can follow integers, but not floats.
+            stretches.append(Stretch(axis, size, count, scale, start, end, stays))
         return stretches
+
+    def _counts_and_scales(
+        self, b: Builder, before: Value, scales: Value | None, sizes: Value | None, dtype: DType
+    ) -> tuple[Value, Value]:
+        """`_sizes` as a graph, with the scale of each axis. `scales` is None if the node goes by sizes."""
+        if scales is not None:
+            if scales.constant is None:
+                scales = checked(b, scales, (scales > 0) & (scales < np.inf))
+            return b.cast(b.cast(before, FLOAT32) * scales, INT64), scales
+        assert sizes is not None
+        if self.keep_aspect_ratio_policy == "stretch":
+            return sizes, b.cast(sizes, dtype) / b.Max(b.cast(before, dtype), 1.0)
+        ratios = b.cast(sizes, FLOAT32) / b.Max(b.cast(before, FLOAT32), 1.0)
+        scale = b.op("ReduceMin" if self.keep_aspect_ratio_policy == "not_larger" else "ReduceMax", ratios)
+        return b.cast(b.cast(before, FLOAT32) * scale + 0.5, INT64), b.Expand(scale, b.shape(before))
 
     def upgrade(self, b: Builder, x: Value, scales: Value) -> Value:
         attributes = {"mode": self.mode, "coordinate_transformation_mode": "asymmetric"}
@@ -204,23 +211,32 @@ class Upsample(Operator):
         if scales is None:
             given = self.attributes["scales"] if self.node.version >= 7 else (1, 1, self.height_scale, self.width_scale)
             scales = b.constant(given, FLOAT32)
-        if scales.constant is not None and np.any(scales.constant < 1):
+        if scales.constant is None:
+            scales = checked(b, scales, scales >= 1)
+        elif not np.all(scales.constant >= 1):
             raise ModelError(f"scales must be at least 1, but are {scales.constant.tolist()}")
         mode = self.mode.removeprefix("bi")
         return b.Resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
 def _goes_by_scales(scales: TensorType, sizes: TensorType | None, count: int) -> bool:
-    """Opset 11 has no absent scales, so an empty tensor stands for an absent one."""
-    if scales.shape == (0,):
+    lacks_scales, lacks_sizes = _is_absent(scales), _is_absent(sizes)
+    if lacks_scales is False and lacks_sizes is False:
+        raise ShapeError("scales and sizes cannot both be given")
+    if lacks_scales is None and lacks_sizes is None:
+        raise Unknown("which of scales and sizes is empty")
+    if lacks_scales or lacks_sizes is False:
         return False
-    if sizes is not None and sizes.shape != (0,):
-        if isinstance(scales.size, int) and isinstance(sizes.size, int):
-            raise ShapeError("scales and sizes cannot both be given")
-        is_empty = False if isinstance(scales.size, int) else isinstance(sizes.size, int) or dims.equal(scales.size, 0)
-        if is_empty is None:
-            raise Unknown("which of scales and sizes is empty")
-        if is_empty:
-            return False
     expect_shape(scales, [count], "scales")
     return True
+
+
+def _is_absent(vector: TensorType | None) -> bool | None:
+    """Opset 11 has no absent scales, so an empty tensor stands for an absent one. None if only a run can tell."""
+    if vector is None:
+        return True
+    return None if vector.shape is None else dims.equal(vector.size, 0)
+
+
+def _equals(scalar: Value, number: int) -> bool | None:
+    return None if scalar.constant is None else bool(scalar.constant == number)

@@ -9,7 +9,7 @@ from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.spatial.geometry import check_choice, expect_shape
+from sardonyx.ops.spatial.checks import check_choice, expect_shape
 
 
 @register

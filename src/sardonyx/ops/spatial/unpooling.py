@@ -14,7 +14,8 @@ from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType, static
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
-from sardonyx.ops.spatial.geometry import Geometry, Sliding, expect_shape, numbers
+from sardonyx.ops.spatial.checks import expect_shape
+from sardonyx.ops.spatial.geometry import Geometry, Sliding, numbers
 from sardonyx.ops.spatial.interpolation import length, positions
 
 

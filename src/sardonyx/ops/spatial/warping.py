@@ -12,8 +12,8 @@ from sardonyx.graph.dtypes import FLOAT64, INT64, DType
 from sardonyx.graph.types import TensorType, static
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.spatial.checks import check_choice, check_image, expect_shape
 from sardonyx.ops.spatial.convolution import Filtering
-from sardonyx.ops.spatial.geometry import check_choice, check_image, expect_shape
 from sardonyx.ops.spatial.interpolation import (
     Pixels,
     Tap,
