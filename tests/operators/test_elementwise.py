@@ -110,6 +110,11 @@ def test_the_root_of_negative_zero_is_positive(device):
     assert not np.signbit(run("Pow", np.float32([-0.0]), fixed(0.5, np.float32), device=device))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_default_bound_beyond_float16_is_no_bound(device):
+    assert run("Clip", np.float16([1, np.inf]), opset=6, min=2.0, device=device).tolist() == [2, np.inf]
+
+
 def test_int64_rounds_once_to_bfloat16():
     tie = 2**60 + 2**52
     result = run("Cast", np.array([tie, tie + 1, -tie - 1]), to=TensorProto.BFLOAT16)
@@ -183,8 +188,8 @@ def test_symbolic_comparisons_decide_only_what_is_certain():
         ("Mod", [np.array([1, 2]), np.array(0)], {}, "zero"),
         ("Pow", [np.array([0]), np.array([-1])], {}, "negative power"),
         ("Add", [np.ones(2), np.ones(3)], {}, "2.*3"),
-        ("Clip", [np.ones(2), np.ones(2)], {}, "must be a scalar"),
-        ("PRelu", [np.ones(1), np.ones(3)], {}, "does not broadcast"),
+        ("Clip", [np.ones(2), np.ones(2)], {}, "bound must have one element"),
+        ("PRelu", [np.ones(1), np.ones(3)], {}, "must broadcast to"),
         ("SwiGLU", [np.ones(1), np.ones(3)], {}, "1 and 3"),
         ("Gelu", [np.ones(1)], {"approximate": "fast"}, "'fast'"),
         ("Cast", [np.array(["ten"], object)], {"to": TensorProto.FLOAT}, "'ten'"),

@@ -167,12 +167,12 @@ INVALID = {
     "axis -3 is out of range": Sample("Softmax", zeros((2, 3)), {"axis": -3}, opset=11),
     "axis 0 is empty": Sample("ArgMax", zeros((0, 3))),
     "K is 4": Sample("TopK", [*zeros(3), fixed([4])], outputs=2),
-    "K is -1": Sample("TopK", [*zeros(3), np.array([-1])], outputs=2),
-    "axis must be one number": Sample("CumSum", [*zeros((2, 3)), fixed([0, 1])]),
+    "K must be at least 0, but is -1": Sample("TopK", [*zeros(3), np.array([-1])], outputs=2),
+    "axis must have one element": Sample("CumSum", [*zeros((2, 3)), fixed([0, 1])]),
     "are 3 and 4": Sample("MatMul", zeros((2, 3), (4, 5))),
     "no scalars": Sample("MatMul", zeros((), 3)),
     "A must have rank 2": Sample("Gemm", zeros((1, 2, 3), (3, 5))),
-    "does not broadcast": Sample("Gemm", zeros((1, 3), (3, 5), (2, 5))),
+    "C must broadcast to": Sample("Gemm", zeros((1, 3), (3, 5), (2, 5))),
     "are 2 and 3": Sample("Det", zeros((2, 3))),
     "2 terms for 1 inputs": Sample("Einsum", zeros(3), {"equation": "i,i"}),
     "no input has it": Sample("Einsum", zeros(3), {"equation": "i->j"}),
@@ -240,3 +240,10 @@ def test_shared_weight_gets_one_flat_product():
     x = draw.floats(2, 3, 7)
     (result,) = onnxruntime_results(derived, {"x": x, "w": draw.floats(7, 5)}, ["w_grad"])
     assert_same(result, np.tile(x.sum((0, 1))[:, None], 5))
+
+
+def test_batch_normalization_of_doubles_computes_in_doubles(device):
+    x, parameter = np.array([[1.1]]), floats([1.3])
+    (result,) = run(Sample("BatchNormalization", [x, *[parameter] * 4], {"epsilon": 0.0}), device)
+    wide = parameter.astype(np.float64)
+    assert_same(result, (x - wide) / np.sqrt(wide) * wide + wide, 1e-14, 0)

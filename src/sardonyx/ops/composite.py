@@ -10,6 +10,7 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_broadcasts_to
 from sardonyx.ops.operator import Operator
 
 
@@ -74,12 +75,8 @@ class Sizes:
 
     def match_broadcast(self, name: str, tensor: TensorType | None, *axes: str | Dim) -> None:
         """Require that the input `name` broadcasts to these axes."""
-        if tensor is None or tensor.shape is None:
-            return
-        shape = self.shape(*axes)
-        pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-        if tensor.rank > len(shape) or any(dims.equal(a, b) is False and dims.equal(a, 1) is False for a, b in pairs):
-            raise ShapeError(f"{name} must broadcast to [{', '.join(map(str, shape))}], but is {tensor}")
+        if tensor is not None and tensor.shape is not None:
+            check_broadcasts_to(tensor.shape, self.shape(*axes), name)
 
     def divide(self, whole: str, parts: str | Dim) -> Dim:
         """The size of each of so many equal parts."""

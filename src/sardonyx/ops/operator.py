@@ -73,7 +73,7 @@ class Operator:
 
     def choice(self, attribute: str, options: Collection[str]) -> str:
         """The option that an attribute picks, by its name or by its position. Anything else is refused."""
-        given = self.attributes[attribute]
+        given = getattr(self, attribute)
         for position, option in enumerate(options):
             if given in (option, position):
                 return option
@@ -125,7 +125,8 @@ class Operator:
         for name, index in self.promoted.items():
             if (value := attributes.pop(name, None)) is not None:
                 inputs += [None] * (index + 1 - len(inputs))
-                inputs[index] = b.like(value, inputs[0]) if isinstance(value, float) else np.array(value, int)
+                with np.errstate(over="ignore"):  # Clip's default bounds are infinite in float16, as they should be.
+                    inputs[index] = b.like(value, inputs[0]) if isinstance(value, float) else np.array(value, np.int64)
         return tuple(b.multi(self.op_type, *inputs, outputs=len(self.node.outputs), **attributes))
 
     def operations(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> dims.Dim | None:
@@ -149,7 +150,7 @@ class Operator:
         results = returned if isinstance(returned, tuple) else (returned,)
         count = len(self.node.outputs)
         if len(results) < count and any(self.node.outputs[len(results) :]):
-            raise ValueError(f"{count} outputs are wanted, but {self.op_type} gives {len(results)}")
+            raise ModelError(f"{count} outputs are wanted, but {self.op_type} gives {len(results)}")
         return results[:count] + (None,) * (count - len(results))
 
     def compute(self, inputs: Sequence[Any], **context: Any) -> tuple[Any, ...]:

@@ -95,7 +95,7 @@ class Registry:
     def check_extent(self, graph: Graph) -> list[Function]:
         """The functions that `graph` calls, once it is found, without expanding it, to stay within the limits."""
         called: dict[Function, _Extent] = {}
-        expanded = self._check(graph, 0, (), called).nodes - sum(len(each.nodes) for each in graph.walk())
+        expanded = self._measure(graph, 0, (), called).nodes - sum(len(each.nodes) for each in graph.walk())
         if expanded > self.limits.expansion:
             raise LimitError(
                 f"the model's functions expand to {expanded:,} nodes, "
@@ -103,20 +103,22 @@ class Registry:
             )
         return list(called)
 
-    def _check(
+    def _measure(
         self, graph: Graph, level: int, callers: tuple[Function, ...], known: dict[Function, _Extent]
     ) -> _Extent:
+        """`graph` lies `level` deep, inside `callers`. `known` gathers the functions, so that each is measured once."""
         self._check_nesting(level)
         nodes, depth = len(graph.nodes), 0
         for node in graph.nodes:
-            inner = [self._check(each, level + 1, callers, known) for each in node.subgraphs]
+            inner = [self._measure(each, level + 1, callers, known) for each in node.subgraphs]
             if function := self.functions.get((node.domain, node.op_type, node.overload)):
                 if function in callers:
                     raise ModelError(f"function {function.name} calls itself, which ONNX forbids")
-                for name in function.body.captures:
+                if function.body.captures:
+                    name = function.body.captures[0]
                     raise ModelError(f"function {function.name} reads {name!r}, which is not one of its own values")
                 if function not in known:
-                    known[function] = self._check(function.body, level + 1, (*callers, function), known)
+                    known[function] = self._measure(function.body, level + 1, (*callers, function), known)
                 inner.append(known[function])
             for each in inner:
                 nodes, depth = nodes + each.nodes, max(depth, each.depth + 1)

@@ -39,7 +39,8 @@ class Schema:
         self.since: int = source.since_version
         self.inputs = tuple(map(_Formal, source.inputs))
         self.outputs = tuple(map(_Formal, source.outputs))
-        self._arity = (source.min_input, source.max_input), (source.min_output, source.max_output)
+        self._input_counts = source.min_input, source.max_input
+        self._output_counts = source.min_output, source.max_output
         attributes: Any = source.attributes
         self._kinds = {name: attribute.type.name for name, attribute in attributes.items()}
         self._required = [name for name, attribute in attributes.items() if attribute.required]
@@ -51,11 +52,12 @@ class Schema:
     def bind(self, node: Node) -> dict[str, Any]:
         """The attributes of `node` with defaults filled in, once the node is found well formed."""
         for what, names, formals, (least, most) in (
-            ("input", node.inputs, self.inputs, self._arity[0]),
-            ("output", node.outputs, self.outputs, self._arity[1]),
+            ("input", node.inputs, self.inputs, self._input_counts),
+            ("output", node.outputs, self.outputs, self._output_counts),
         ):
             if not least <= len(names) <= most:
-                allowed = least if least == most else f"at least {least}" if most > 99 else f"{least} to {most}"
+                is_unbounded = bool(formals) and formals[-1].is_list
+                allowed = f"at least {least}" if is_unbounded else least if least == most else f"{least} to {most}"
                 raise ModelError(f"it has {len(names)} {what}s, but takes {allowed}")
             for name, formal in zip(names, formals, strict=False):
                 if not name and formal.is_required:
@@ -79,7 +81,7 @@ class Schema:
         for index, value_type in enumerate(inputs):
             if value_type is None:
                 continue
-            formal = self.inputs[min(index, len(self.inputs) - 1)]
+            formal = _formal_at(self.inputs, index)
             if (spelling := spell(value_type)) is None:
                 if isinstance(value_type, SequenceType) and not formal.takes_sequences:
                     raise ModelError(f"input {formal.name!r} cannot be a sequence")
@@ -92,17 +94,17 @@ class Schema:
     def check_results(self, outputs: Sequence[ValueType | None]) -> None:
         """Refuse a type, such as the target of a Cast, that this version of the operator cannot give."""
         for index, value_type in enumerate(outputs):
-            formal = self.outputs[min(index, len(self.outputs) - 1)]
+            formal = _formal_at(self.outputs, index)
             if isinstance(value_type, TensorType) and (spelling := spell(value_type)) not in (None, *formal.allowed):
                 raise ModelError(f"output {formal.name!r} cannot be {spelling}")
 
     def output_dtype(self, index: int, inputs: Sequence[ValueType | None]) -> DType | None:
         """The element type that the constraints alone imply for a tensor output."""
-        formal = self.outputs[min(index, len(self.outputs) - 1)]
+        formal = _formal_at(self.outputs, index)
         if len(formal.allowed) == 1:
             return _TENSOR_DTYPES.get(next(iter(formal.allowed)))
         for position, value_type in enumerate(inputs):
-            source = self.inputs[min(position, len(self.inputs) - 1)]
+            source = _formal_at(self.inputs, position)
             tied = source.variable == formal.variable and source.is_homogeneous and formal.is_homogeneous
             if tied and isinstance(value_type, TensorType) and value_type.dtype is not None:
                 return value_type.dtype
@@ -118,6 +120,11 @@ class _Formal:
         self.is_homogeneous = source.is_homogeneous
         self.is_list = source.option == OpSchema.FormalParameterOption.Variadic
         self.is_required = source.option == OpSchema.FormalParameterOption.Single
+
+
+def _formal_at(formals: Sequence[_Formal], position: int) -> _Formal:
+    """A last parameter that is a list takes all further positions."""
+    return formals[min(position, len(formals) - 1)]
 
 
 @lru_cache(maxsize=4096)

@@ -1,7 +1,9 @@
 """A small language for element-wise math, which any device can turn into code.
 
-def swish(x: Scalar) -> Scalar:
-    return x / (1 + scalar.exp(-x))
+A formula is a plain function:
+
+    def swish(x: Scalar) -> Scalar:
+        return x / (1 + scalar.exp(-x))
 """
 
 from sardonyx.scalar.expression import Scalar, argument, constant, position

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims, dtypes
+from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, INT64, Array
 from sardonyx.graph.types import UNKNOWN, OptionalType, SequenceType, TensorType, ValueType, either
+from sardonyx.ops.checks import check_one_element
+from sardonyx.ops.gradients import zeros_like
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 
@@ -34,8 +36,7 @@ class SequenceOperator(Operator):
         return SequenceType(either(items, str(self.node)), tuple(items))
 
     def known_index(self, sequence: SequenceType, position: TensorType, *, inserts: bool = False) -> int | None:
-        if position.shape is not None:
-            dims.agree(position.size, 1, "the size of a position and 1")
+        check_one_element(position.shape, "a position")
         if sequence.items is None or position.constant is None:
             return None
         return index_of(position.constant, len(sequence.items), inserts=inserts)
@@ -43,8 +44,7 @@ class SequenceOperator(Operator):
 
 def index_of(position: Array, length: int, *, inserts: bool = False) -> int:
     """`position` counted from the front. One that `inserts` may also be the end."""
-    if position.size != 1:
-        raise ShapeError(f"a position must have one element, but has shape {list(position.shape)}")
+    check_one_element(position.shape, "a position")
     index = int(position.item())
     if not -length <= index < length + inserts:
         raise ShapeError(f"position {index} is out of range for a sequence of {length}")
@@ -104,7 +104,7 @@ class SequenceAt(SequenceOperator):
 
     def gradient(self, b: Builder, back: Backward, sequence: Value, position: Value) -> Value:
         index = _build_index(b, sequence, position)
-        zeros = b.map_items(lambda item: b.full_like(item, 0), sequence)
+        zeros = zeros_like(sequence)
         return b.SequenceInsert(b.SequenceErase(zeros, index), back.grad, index)
 
 

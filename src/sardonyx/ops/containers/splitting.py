@@ -53,7 +53,8 @@ class SplitToSequence(SequenceOperator):
             return SequenceType(part(self.unknown()))
         else:
             step = 1 if split is None else split.ints()[0]
-            if not isinstance(length, int) or length > step * SMALL > 0:
+            # With an unknown or a large number of parts, only what they share is kept.
+            if not isinstance(length, int) or (step > 0 and length > step * SMALL):
                 return SequenceType(part(step if step > 0 and length % step == 0 else self.unknown()))
             sizes = _equal_parts(length, step)
         return self.sequence_of(list(map(part, sizes))) if sizes else SequenceType(part(1), ())

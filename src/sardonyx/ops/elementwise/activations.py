@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.errors import ModelError, ShapeError
+from sardonyx.errors import ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Shape
@@ -105,8 +105,7 @@ class Gelu(Unary):
     approximate: str
 
     def validate(self) -> None:
-        if self.approximate not in ("none", "tanh"):
-            raise ModelError(f"approximate must be 'none' or 'tanh', not {self.approximate!r}")
+        self.choice("approximate", ("none", "tanh"))
 
     def curve(self, x: Any, erf: Any, tanh: Any) -> Any:
         """The gate, from -1 to 1, of an array, a `Scalar` or a `Value`, given the functions that suit it."""

@@ -52,7 +52,7 @@ class Div(OnceOneSided):
         if dtypes.is_float(dividend.dtype):
             return dividend / divisor
         _check_divisor(dividend, divisor)
-        return (dividend - np.fmod(dividend, divisor)) // divisor
+        return truncated_division(dividend, divisor)
 
     def on_sizes(self, dividend: Dim, divisor: Dim) -> Dim | None:
         return _truncated_quotient(dividend, divisor)
@@ -79,9 +79,10 @@ class Mod(Elementwise):
         rest = scalar.remainder(dividend, divisor)
         if self.fmod or rest.dtype.kind == "u":
             return rest
-        # The second term keeps the divisor's sign on a zero.
+        # The result takes the divisor's sign; `abs` gives it to a floating-point zero too.
         if_negative = scalar.where(rest > 0, rest + divisor, -abs(rest) if dtypes.is_float(rest.dtype) else rest)
-        return scalar.where(divisor < 0, if_negative, scalar.where(rest < 0, rest + divisor, abs(rest)))
+        if_positive = scalar.where(rest < 0, rest + divisor, abs(rest))
+        return scalar.where(divisor < 0, if_negative, if_positive)
 
     def on_sizes(self, dividend: Dim, divisor: Dim) -> Dim | None:
         if not self.fmod:
@@ -153,6 +154,11 @@ class Reciprocal(Unary):
         return -(y * y)
 
 
+def truncated_division(dividend: Array, divisor: Array | int) -> Array:
+    """The quotient of integers, rounded towards zero where NumPy's `//` rounds down."""
+    return np.asarray((dividend - np.fmod(dividend, divisor)) // divisor)
+
+
 def _check_divisor(dividend: Array, divisor: Array) -> None:
     if dividend.size and not divisor.all():
         place = np.argwhere(np.atleast_1d(divisor) == 0)[0].tolist()
@@ -160,6 +166,7 @@ def _check_divisor(dividend: Array, divisor: Array) -> None:
 
 
 def _truncated_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+    """`truncated_division` on dimensions: the dividend's positive and negative parts are divided apart."""
     is_positive = dims.at_most(0, divisor)
     if is_positive is None:
         return None

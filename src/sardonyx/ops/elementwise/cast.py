@@ -25,8 +25,7 @@ class Conversion(Operator):
     round_mode: str = "up"
 
     def validate(self) -> None:
-        if self.round_mode not in ROUND_MODES:
-            raise ModelError(f"round_mode must be one of {ROUND_MODES}, not {self.round_mode!r}")
+        self.choice("round_mode", ROUND_MODES)
 
     def converted(self, x: Array, target: DType) -> Array:
         if self.node.version < 24 and target.name.endswith("fnuz") and dtypes.is_float(x.dtype):

@@ -12,7 +12,7 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Shape
 from sardonyx.graph.dtypes import BOOL, INT32, INT64, DType
-from sardonyx.graph.types import SMALL, TensorType, Unknown
+from sardonyx.graph.types import SMALL, TensorType, Unknown, static
 from sardonyx.ops.kinds import Kind, Map
 from sardonyx.ops.operator import Backward, Operator
 
@@ -60,7 +60,8 @@ class Elementwise(Operator):
         if self.on_sizes is None or not any(each.is_symbolic for each in inputs):
             return output
         try:
-            columns = np.broadcast_arrays(*(np.array(each.elements(), object).reshape(each.dims) for each in inputs))  # type: ignore[arg-type]
+            operands = (np.array(each.elements(), object).reshape([*map(static, each.dims)]) for each in inputs)
+            columns = np.broadcast_arrays(*operands)
             if columns[0].size > SMALL:
                 return output
             elements = [self.on_sizes(*row) for row in zip(*(column.flat for column in columns), strict=True)]
@@ -74,15 +75,17 @@ class Elementwise(Operator):
 class Unary(Elementwise):
     """A function of one input: give `evaluate`, and optionally `formula` and `derivative`.
 
-    class Square(Unary):
-        domain = "my.domain"
-        evaluate = np.square
+    For example:
 
-        def formula(self, x):
-            return x * x
+        class Square(Unary):
+            domain = "my.domain"
+            evaluate = np.square
 
-        def derivative(self, b, x, y):
-            return 2 * x
+            def formula(self, x):
+                return x * x
+
+            def derivative(self, b, x, y):
+                return 2 * x
     """
 
     broadcasts = False

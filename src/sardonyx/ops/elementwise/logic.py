@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.errors import ModelError
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import BOOL, Array
@@ -124,8 +123,7 @@ class BitShift(Stepwise):
     direction: str
 
     def validate(self) -> None:
-        if self.direction not in ("LEFT", "RIGHT"):
-            raise ModelError(f"direction must be 'LEFT' or 'RIGHT', not {self.direction!r}")
+        self.choice("direction", ("LEFT", "RIGHT"))
 
     def evaluate(self, x: Array, count: Array) -> Any:
         last = 8 * x.itemsize - 1

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.errors import ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import FLOAT64, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_broadcasts_to
 from sardonyx.ops.elementwise.family import Elementwise, Unary, aligned
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
@@ -67,12 +67,8 @@ class PRelu(Elementwise):
 
     def output_shape(self, *inputs: TensorType) -> Shape | None:
         shape, slope = (each.shape for each in inputs)
-        if shape is not None and slope is not None:
-            pairs = zip(reversed(shape), reversed(slope), strict=False)
-            if len(slope) > len(shape) or any(
-                dims.equal(m, n) is False and dims.equal(n, 1) is False for m, n in pairs
-            ):
-                raise ShapeError(f"a slope of shape {list(slope)} does not broadcast to {list(shape)}")
+        if shape is not None:
+            check_broadcasts_to(slope, shape, "the slope")
         return shape
 
     def evaluate(self, x: Array, slope: Array) -> Array:

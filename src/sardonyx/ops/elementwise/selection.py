@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.errors import ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import Array, DType
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_one_element
 from sardonyx.ops.elementwise.family import Elementwise
 from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Backward
@@ -82,12 +82,14 @@ class Clip(Elementwise):
     promoted: ClassVar = {"min": 1, "max": 2}
 
     def reference(self, x: Array, low: Array | None = None, high: Array | None = None) -> Any:
-        _check_bounds(*(TensorType(None, bound.shape) for bound in (low, high) if bound is not None))
+        for bound in (low, high):
+            check_one_element(None if bound is None else bound.shape, "a bound")
         return _clip(np, x, *(None if bound is None else bound.reshape(()) for bound in (low, high)))
 
     def infer(self, x: TensorType, low: TensorType | None = None, high: TensorType | None = None) -> TensorType:
         bounds = [bound for bound in (low, high) if bound is not None]
-        _check_bounds(*bounds)
+        for bound in bounds:
+            check_one_element(bound.shape, "a bound")
         if x.shape is None or any(bound.shape != () for bound in bounds):
             return x.plain()
         return self.with_sizes(x.plain(), [x, *bounds])
@@ -119,10 +121,3 @@ def _clip(functions: Any, x: Any, low: Any = None, high: Any = None) -> Any:
     """`functions` is the module whose `maximum` and `minimum` suit the operands."""
     x = x if low is None else functions.maximum(x, low)
     return x if high is None else functions.minimum(x, high)
-
-
-def _check_bounds(*bounds: TensorType) -> None:
-    for bound in bounds:
-        for dim in bound.shape or ():
-            if dims.equal(dim, 1) is False:
-                raise ShapeError(f"a bound must be a scalar, but has shape {list(bound.dims)}")

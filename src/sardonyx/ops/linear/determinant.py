@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from sardonyx.errors import ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.linear.shapes import check_inputs
+from sardonyx.ops.checks import check_inputs, check_least_rank
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import indices_along
 
 
 @register
@@ -21,8 +21,7 @@ class Det(Operator):
         return np.asarray(np.linalg.det(dtypes.widen(x))).astype(x.dtype, copy=False)
 
     def infer(self, x: TensorType) -> TensorType:
-        if x.rank < 2:
-            raise ShapeError(f"a determinant needs a matrix, not rank {x.rank}")
+        check_least_rank(x.shape, 2, "the input")
         dims.agree(x.dims[-2], x.dims[-1], "the last two dimensions")
         return x.with_shape(x.dims[:-2])
 
@@ -31,7 +30,7 @@ class Det(Operator):
 
         This takes n * n determinants, but ONNX has no inverse, and it is also right for a singular matrix.
         """
-        counted = b.Range(0, b.Gather(b.shape(x), -1), 1)
+        counted = indices_along(b, x, -1)
         identity = b.Equal(b.Unsqueeze(counted, [1]), counted)
         is_row_i, unit_j = b.Unsqueeze(identity, [1, 3]), b.Unsqueeze(b.cast(identity, x.dtype), [1])
         return b.Unsqueeze(back.grad, [-2, -1]) * b.Det(b.Where(is_row_i, unit_j, b.Unsqueeze(x, [-4, -3])))

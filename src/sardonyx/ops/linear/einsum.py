@@ -20,8 +20,8 @@ from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType, Unknown
 from sardonyx.ops.kinds import Contraction
 from sardonyx.ops.operator import Backward, Operator
-from sardonyx.ops.reduction.rows import positions
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import positions
 
 #: One letter for each axis of a tensor.
 Term: TypeAlias = str

@@ -12,9 +12,10 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.linear.shapes import agreed_shape, check_inputs
+from sardonyx.ops.checks import agreed_shape, check_inputs
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import indices_along
 
 
 @register
@@ -52,7 +53,7 @@ class GroupedMatMul(Operator):
     def gradient(
         self, b: Builder, back: Backward, x: Value, weights: Value, groups: Value, bias: Value | None = None
     ) -> tuple[Value | None, ...]:
-        every_group = b.Range(0, b.Gather(b.shape(weights), 0), 1)
+        every_group = indices_along(b, weights, 0)
         is_chosen = b.Equal(b.Unsqueeze(b.cast(groups, INT64), [2]), every_group)
         by_group = b.Einsum(b.cast(is_chosen, x.dtype), back.grad, equation="msg,msn->mgn")
         stack = "gnk" if self.transB else "gkn"

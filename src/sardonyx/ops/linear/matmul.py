@@ -13,9 +13,9 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import FLOAT64, Array, DType
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_broadcasts_to, check_inputs, check_rank
 from sardonyx.ops.elementwise.conversion import convert
 from sardonyx.ops.kinds import Contraction
-from sardonyx.ops.linear.shapes import check_broadcasts_to, check_inputs, check_rank
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 
@@ -120,16 +120,17 @@ class Gemm(Operator):
         return convert(result, dtype)
 
     def infer(self, left: TensorType, right: TensorType, bias: TensorType | None = None) -> TensorType:
-        check_rank(right, 2, "B")
-        if self.node.version < 29:
-            check_rank(left, 2, "A")
-        rows = self.unknown_shape(2) if left.shape is None and self.node.version < 29 else left.dims
+        check_rank(right.shape, 2, "B")
+        takes_any_rank = self.node.version >= 29
+        if not takes_any_rank:
+            check_rank(left.shape, 2, "A")
+        rows = left.dims if takes_any_rank else left.shape or self.unknown_shape(2)
         columns = right.shape or self.unknown_shape(2)
         shape = product_shape(
             (*rows[:-2], *reversed(rows[-2:])) if self.transA else rows, columns[::-1] if self.transB else columns
         )
         if bias is not None:
-            check_broadcasts_to(bias, shape, "C")
+            check_broadcasts_to(bias.shape, shape, "C")
         return TensorType(left.dtype or right.dtype, shape)
 
     def decompose(self, b: Builder, left: Value, right: Value, bias: Value | None = None) -> Value:
@@ -145,7 +146,7 @@ class Gemm(Operator):
         return b.cast(result, dtype)
 
     def upgrade(self, b: Builder, left: Value, right: Value, bias: Value) -> Value:
-        check_rank(left.tensor, 2, "A")
+        check_rank(left.tensor.shape, 2, "A")
         return b.Gemm(left, right, bias, alpha=self.alpha, beta=self.beta, transA=self.transA, transB=self.transB)
 
     def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:

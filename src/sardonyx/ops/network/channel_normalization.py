@@ -12,17 +12,16 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.linear.shapes import agreed_shape, check_inputs
+from sardonyx.ops.checks import agreed_shape, check_inputs, check_least_rank
 from sardonyx.ops.network.layer_normalization import Stashing
 from sardonyx.ops.operator import Operator
-from sardonyx.ops.reduction.rows import moments, widened
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import laid_along, moments, widened
 
 
 def _channels(operator: Operator, x: TensorType, least_rank: int, **parameters: TensorType) -> Dim:
     """The number of channels, which is also the length of each parameter."""
-    if x.shape is not None and x.rank < least_rank:
-        raise ShapeError(f"the input must have rank {least_rank} or more, but has rank {x.rank}")
+    check_least_rank(x.shape, least_rank, "the input")
     channels = operator.unknown() if x.shape is None else x.dims[1] if x.rank > 1 else 1
     for name, parameter in parameters.items():
         (channels,) = agreed_shape(parameter, (channels,), name)
@@ -31,8 +30,7 @@ def _channels(operator: Operator, x: TensorType, least_rank: int, **parameters: 
 
 def _per_channel(b: Builder, parameter: Value, x: Value) -> Value:
     """A vector, in the type of `x` and shaped to run along its second axis."""
-    parameter = b.cast(parameter, x.dtype)
-    return b.Unsqueeze(parameter, range(1, x.rank - 1)) if x.rank > 2 else parameter
+    return laid_along(b, b.cast(parameter, x.dtype), 1, x.rank)
 
 
 @register
@@ -48,8 +46,8 @@ class BatchNormalization(Operator):
 
     def reference(self, x: Array, *parameters: Array) -> tuple[Array, ...]:
         check_inputs(self, x, *parameters)
-        wide = dtypes.widen(x)
-        scale, bias, mean, variance = (dtypes.widen(each).reshape(-1, *(1,) * (x.ndim - 2)) for each in parameters)
+        wide, along_channels = dtypes.widen(x), (-1, *(1,) * (x.ndim - 2))
+        scale, bias, mean, variance = (each.astype(wide.dtype).reshape(along_channels) for each in parameters)
         running: list[Array] = []
         if self.training_mode:
             axes = (0, *range(2, x.ndim))
@@ -58,7 +56,7 @@ class BatchNormalization(Operator):
             variance = np.square(wide - mean).sum(axes, keepdims=True) / count
             for old, new in zip(parameters[2:], (mean, variance), strict=True):
                 running.append(
-                    (dtypes.widen(old) * self.momentum + new.ravel() * (1 - self.momentum)).astype(old.dtype)
+                    (old.astype(wide.dtype) * self.momentum + new.ravel() * (1 - self.momentum)).astype(old.dtype)
                 )
         result = wide - mean
         result *= scale / np.sqrt(variance + self.epsilon)

@@ -11,10 +11,10 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, Array, DType
 from sardonyx.graph.types import TensorType, normalize_axes, normalize_axis
-from sardonyx.ops.linear.shapes import check_broadcasts_to, check_inputs
+from sardonyx.ops.checks import check_broadcasts_to, check_inputs
 from sardonyx.ops.operator import Backward, Operator
-from sardonyx.ops.reduction.rows import count_along, mean_along, moments, sum_along, widened
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import count_along, mean_along, moments, sum_along, widened
 
 
 class Stashing(Operator):
@@ -69,7 +69,7 @@ class LayerNormalization(OverLastAxes):
         if x.shape is not None:
             for name, parameter in (("scale", scale), ("bias", bias)):
                 if parameter is not None:
-                    check_broadcasts_to(parameter, x.dims, name)
+                    check_broadcasts_to(parameter.shape, x.dims, name)
             count = len(self.axes(x))
             statistic = statistic.with_shape((*x.dims[:-count], *(1,) * count))
         return x.with_dtype(x.dtype or scale.dtype), statistic, statistic
@@ -114,7 +114,7 @@ class RMSNormalization(OverLastAxes):
     def infer(self, x: TensorType, scale: TensorType) -> TensorType:
         if x.shape is not None:
             self.axes(x)
-            check_broadcasts_to(scale, x.dims, "scale")
+            check_broadcasts_to(scale.shape, x.dims, "scale")
         return x.with_dtype(scale.dtype)
 
     def decompose(self, b: Builder, x: Value, scale: Value) -> Value:

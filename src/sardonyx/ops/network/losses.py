@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sardonyx.errors import ModelError, RunError, ShapeError
+from sardonyx.errors import RunError
 from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.linear.shapes import agreed_shape, check_inputs
+from sardonyx.ops.checks import agreed_shape, check_inputs, check_least_rank
 from sardonyx.ops.network.softmax import log_softmax
 from sardonyx.ops.operator import Backward, Operator
-from sardonyx.ops.reduction.rows import positions, widened
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import positions, widened
 
 
 @dataclass(frozen=True)
@@ -42,16 +42,14 @@ class ClassLoss(Operator):
     reduction: str
 
     def validate(self) -> None:
-        if self.reduction not in ("none", "sum", "mean"):
-            raise ModelError(f"reduction must be 'none', 'sum' or 'mean', not {self.reduction!r}")
+        self.choice("reduction", ("none", "sum", "mean"))
 
     def infer(
         self, scores: TensorType, labels: TensorType, weights: TensorType | None = None
     ) -> tuple[TensorType, ...]:
         shape = labels.shape
         if scores.shape is not None:
-            if scores.rank < 2:
-                raise ShapeError(f"the scores must have rank 2 or more, but have rank {scores.rank}")
+            check_least_rank(scores.shape, 2, "the input")
             shape = agreed_shape(labels, (scores.dims[0], *scores.dims[2:]), "the labels")
         if weights is not None:
             agreed_shape(weights, (self.unknown() if scores.shape is None else scores.dims[1],), "the weights")

@@ -9,8 +9,8 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType, normalize_axis
 from sardonyx.ops.operator import Backward, Operator
-from sardonyx.ops.reduction.rows import widened
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import widened
 
 
 def _shifted(x: Array, axis: int) -> Array:
@@ -41,7 +41,9 @@ def log_softmax(x: Array, axis: int) -> Array:
     return result
 
 
-class AlongAxis(Operator):
+class RowFunction(Operator):
+    """A function of each row along `axis`, whose result has the shape of the input."""
+
     since = 13
     axis: int
 
@@ -63,7 +65,7 @@ class AlongAxis(Operator):
 
 
 @register
-class Softmax(AlongAxis):
+class Softmax(RowFunction):
     def reference(self, x: Array) -> Array:
         """The standard defines Softmax as a function, whose exponentials and their sum have the input's type."""
         result = _shifted(x, self.axis)
@@ -80,7 +82,7 @@ class Softmax(AlongAxis):
 
 
 @register
-class LogSoftmax(AlongAxis):
+class LogSoftmax(RowFunction):
     def reference(self, x: Array) -> Array:
         return log_softmax(x, self.axis).astype(x.dtype, copy=False)
 
@@ -99,7 +101,7 @@ class LogSoftmax(AlongAxis):
 
 
 @register
-class Hardmax(AlongAxis):
+class Hardmax(RowFunction):
     def reference(self, x: Array) -> Array:
         axis, result = normalize_axis(self.axis, x.ndim), np.zeros(x.shape, x.dtype)
         if x.size:

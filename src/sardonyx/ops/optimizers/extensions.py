@@ -9,7 +9,7 @@ from sardonyx.errors import ModelError
 from sardonyx.graph import dtypes
 from sardonyx.graph.dtypes import INT64
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.linear.shapes import agreed_shape
+from sardonyx.ops.checks import agreed_shape
 from sardonyx.ops.optimizers.family import Functions, Optimizer
 from sardonyx.ops.registry import register
 
@@ -64,13 +64,15 @@ class Caffe2Adam(ExtensionOptimizer):
     beta2: float = 0.999
     epsilon: float = 1e-5
 
-    def update(self, f: Functions, x: Any, mean: Any, square: Any, grad: Any, rate: Any, done: Any) -> tuple[Any, ...]:
+    def update(
+        self, math: Functions, x: Any, mean: Any, square: Any, grad: Any, rate: Any, done: Any
+    ) -> tuple[Any, ...]:
         mean = self.beta1 * mean + (1 - self.beta1) * grad
         square = self.beta2 * square + (1 - self.beta2) * grad * grad
         step = done + 1
-        correction = f.sqrt(1 - f.power(float(self.beta2), step)) / (1 - f.power(float(self.beta1), step))
-        direction = f.cast_like(correction, x) * mean / (f.sqrt(square) + self.epsilon)
-        return x + f.cast_like(rate, x) * direction, mean, square, direction
+        correction = math.sqrt(1 - math.power(float(self.beta2), step)) / (1 - math.power(float(self.beta1), step))
+        direction = math.cast_like(correction, x) * mean / (math.sqrt(square) + self.epsilon)
+        return x + math.cast_like(rate, x) * direction, mean, square, direction
 
 
 @register
@@ -86,9 +88,9 @@ class Adadelta(ExtensionOptimizer):
     epsilon: float = 1e-6
 
     def update(
-        self, f: Functions, x: Any, grad: Any, grad_square: Any, change_square: Any, rate: Any = None
+        self, math: Functions, x: Any, grad: Any, grad_square: Any, change_square: Any, rate: Any = None
     ) -> tuple[Any, ...]:
         grad_square = self.rho * grad_square + (1 - self.rho) * grad * grad
-        change = -grad * f.sqrt((change_square + self.epsilon) / (grad_square + self.epsilon))
+        change = -grad * math.sqrt((change_square + self.epsilon) / (grad_square + self.epsilon))
         change_square = self.rho * change_square + (1 - self.rho) * change * change
-        return x + (change if rate is None else f.cast_like(rate, x) * change), grad_square, change_square
+        return x + (change if rate is None else math.cast_like(rate, x) * change), grad_square, change_square

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sardonyx import scalar
-from sardonyx.errors import ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_one_element
 from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Operator
 
@@ -40,9 +40,8 @@ class Optimizer(Operator):
 
     def check(self, inputs: Sequence[TensorType | None]) -> None:
         for index, each in enumerate(inputs):
-            shape = () if each is None or index not in self.settings else each.shape or ()
-            if any(dims.equal(dim, 1) is False for dim in shape):
-                raise ShapeError(f"input {self.node.inputs[index]!r} must have one element, but is {each}")
+            if each is not None and index in self.settings:
+                check_one_element(each.shape, f"input {self.node.inputs[index]!r}")
 
     def lower(self, *inputs: TensorType | None) -> Map | None:
         first, *others = self.tensors(inputs)

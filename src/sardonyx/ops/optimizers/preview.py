@@ -60,14 +60,16 @@ class Adam(PreviewOptimizer):
     epsilon: float
     norm_coefficient_post: float
 
-    def update(self, f: Functions, rate: Any, step: Any, x: Any, grad: Any, mean: Any, square: Any) -> tuple[Any, ...]:
+    def update(
+        self, math: Functions, rate: Any, step: Any, x: Any, grad: Any, mean: Any, square: Any
+    ) -> tuple[Any, ...]:
         grad = self.regularized(x, grad)
         mean = self.alpha * mean + (1 - self.alpha) * grad
         square = self.beta * square + (1 - self.beta) * grad * grad
-        count = f.where(step > 0, step, 1.0)  # Keeps 0/0 out of the side that is not taken.
-        correction = f.sqrt(1 - f.power(self.beta, count)) / (1 - f.power(self.alpha, count))
-        rate = f.cast_like(rate * f.where(step > 0, correction, 1.0), x)
-        x = x - rate * mean / (f.sqrt(square) + self.epsilon)
+        count = math.where(step > 0, step, 1.0)  # Keeps 0/0 out of the side that is not taken.
+        correction = math.sqrt(1 - math.power(self.beta, count)) / (1 - math.power(self.alpha, count))
+        rate = math.cast_like(rate * math.where(step > 0, correction, 1.0), x)
+        x = x - rate * mean / (math.sqrt(square) + self.epsilon)
         return (1 - self.norm_coefficient_post) * x if self.norm_coefficient_post else x, mean, square
 
 
@@ -78,11 +80,11 @@ class Adagrad(PreviewOptimizer):
     decay_factor: float
     epsilon: float
 
-    def update(self, f: Functions, rate: Any, step: Any, x: Any, grad: Any, square: Any) -> tuple[Any, ...]:
+    def update(self, math: Functions, rate: Any, step: Any, x: Any, grad: Any, square: Any) -> tuple[Any, ...]:
         grad = self.regularized(x, grad)
         square = square + grad * grad
-        rate = f.cast_like(rate / (1 + step * self.decay_factor), x)
-        return x - rate * grad / (f.sqrt(square) + self.epsilon), square
+        rate = math.cast_like(rate / (1 + step * self.decay_factor), x)
+        return x - rate * grad / (math.sqrt(square) + self.epsilon), square
 
 
 @register
@@ -95,11 +97,10 @@ class Momentum(PreviewOptimizer):
 
     def validate(self) -> None:
         super().validate()
-        if self.mode not in ("standard", "nesterov"):
-            raise ModelError(f"mode must be 'standard' or 'nesterov', not {self.mode!r}")
+        self.choice("mode", ("standard", "nesterov"))
 
-    def update(self, f: Functions, rate: Any, step: Any, x: Any, grad: Any, velocity: Any) -> tuple[Any, ...]:
+    def update(self, math: Functions, rate: Any, step: Any, x: Any, grad: Any, velocity: Any) -> tuple[Any, ...]:
         grad = self.regularized(x, grad)
-        velocity = self.alpha * velocity + f.where(step > 0, self.beta * grad, grad)
+        velocity = self.alpha * velocity + math.where(step > 0, self.beta * grad, grad)
         direction = grad + self.alpha * velocity if self.mode == "nesterov" else velocity
-        return x - f.cast_like(rate, x) * direction, velocity
+        return x - math.cast_like(rate, x) * direction, velocity

@@ -71,24 +71,27 @@ class SgdStep(Step):
     nesterov: int
 
     def update(self, math: ModuleType, grad: Any, state: Sequence[Any], rates: Sequence[Any]) -> tuple[Any, ...]:
+        rate = rates[0]
         if not state:
-            return (rates[0] * grad,)
+            return (rate * grad,)
         velocity = state[0] * self.momentum + grad * rates[1]
-        return rates[0] * (grad + velocity * self.momentum if self.nesterov else velocity), velocity
+        return rate * (grad + velocity * self.momentum if self.nesterov else velocity), velocity
 
 
 @register
 class AdamStep(Step):
-    """The rates are lr, lr / (1 - beta1^t) and 1 / sqrt(1 - beta2^t)."""
+    """The rates are lr, lr / (1 - beta1^t) and 1 / sqrt(1 - beta2^t). AMSGrad's peak is a third state."""
 
     beta1: float
     beta2: float
 
     def update(self, math: ModuleType, grad: Any, state: Sequence[Any], rates: Sequence[Any]) -> tuple[Any, ...]:
-        first, second = _average(state[0], grad, self.beta1), _average(state[1], grad * grad, self.beta2)
-        peak = [math.maximum(state[2], second)] if len(state) > 2 else []
-        spread = math.sqrt(peak[0] if peak else second)
-        return rates[1] * first / (spread * rates[2] + self.eps), first, second, *peak
+        mean, square, *peak = state
+        _, corrected_rate, spread_correction = rates
+        mean, square = _average(mean, grad, self.beta1), _average(square, grad * grad, self.beta2)
+        peak = [math.maximum(each, square) for each in peak]
+        spread = math.sqrt(peak[0] if peak else square)
+        return corrected_rate * mean / (spread * spread_correction + self.eps), mean, square, *peak
 
 
 @register
@@ -103,23 +106,27 @@ class AdadeltaStep(Step):
     rho: float
 
     def update(self, math: ModuleType, grad: Any, state: Sequence[Any], rates: Sequence[Any]) -> tuple[Any, ...]:
-        squares = _average(state[0], grad * grad, self.rho)
-        delta = grad * math.sqrt((state[1] + self.eps) / (squares + self.eps))
-        return rates[0] * delta, squares, _average(state[1], delta * delta, self.rho)
+        grad_square, delta_square = state
+        grad_square = _average(grad_square, grad * grad, self.rho)
+        delta = grad * math.sqrt((delta_square + self.eps) / (grad_square + self.eps))
+        return rates[0] * delta, grad_square, _average(delta_square, delta * delta, self.rho)
 
 
 @register
 class RmsPropStep(Step):
+    """The state is the mean square, then the mean if `centered`, then the velocity if there is `momentum`."""
+
     alpha: float
     momentum: float
     centered: int
 
     def update(self, math: ModuleType, grad: Any, state: Sequence[Any], rates: Sequence[Any]) -> tuple[Any, ...]:
-        new = [_average(state[0], grad * grad, self.alpha)]
-        variance = new[0]
+        variance = _average(state[0], grad * grad, self.alpha)
+        new = [variance]
         if self.centered:
-            new.append(_average(state[1], grad, self.alpha))
-            variance = variance - new[1] * new[1]
+            mean = _average(state[1], grad, self.alpha)
+            new.append(mean)
+            variance = variance - mean * mean
         direction = grad / (math.sqrt(variance) + self.eps)
         if self.momentum:
             direction = state[-1] * self.momentum + direction

@@ -10,12 +10,13 @@ import numpy as np
 from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT32, DType
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.checks import agreed_shape
 from sardonyx.ops.elementwise.conversion import limits
-from sardonyx.ops.linear.shapes import agreed_shape
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import indices_along, laid_along
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -65,7 +66,7 @@ class LinearQuantization(Operator):
         axis = self.data_axis(x.rank)
         if self.block_size:
             return b.Gather(parameter, self.blocks(b, x), axis=axis)
-        return _along(b, parameter, axis, x.rank)
+        return laid_along(b, parameter, axis, x.rank)
 
     def collect(self, b: Builder, grad: Value, parameter: Value) -> Value:
         """The adjoint of `spread`."""
@@ -73,7 +74,7 @@ class LinearQuantization(Operator):
             return b.Reshape(b.ReduceSum(grad), b.shape(parameter))
         axis = self.data_axis(grad.rank)
         if self.block_size:
-            places = b.Expand(_along(b, self.blocks(b, grad), axis, grad.rank), b.shape(grad))
+            places = b.Expand(laid_along(b, self.blocks(b, grad), axis, grad.rank), b.shape(grad))
             zeros = b.Expand(b.like(0, grad), b.shape(parameter))
             return b.ScatterElements(zeros, places, grad, axis=axis, reduction="add")
         others = [each for each in range(grad.rank) if each != axis]
@@ -85,8 +86,7 @@ class LinearQuantization(Operator):
 
     def blocks(self, b: Builder, x: Value) -> Value:
         """For each index along the axis, the number of its block."""
-        length = as_scalar(b, b.size(x, self.data_axis(x.rank)))
-        return b.Range(b.constant(0, INT64), length, 1) / self.block_size
+        return indices_along(b, x, self.data_axis(x.rank)) / self.block_size
 
 
 @register
@@ -106,7 +106,9 @@ class QuantizeLinear(LinearQuantization):
     def division_type(self, scale: DType) -> DType:
         if self.precision:
             return dtypes.from_code(self.precision)
-        return FLOAT64 if scale == INT32 else FLOAT32 if scale.itemsize == 1 else scale
+        if scale == INT32:  # Only float64 holds every such scale.
+            return FLOAT64
+        return FLOAT32 if scale.itemsize == 1 else scale
 
     def decompose(self, b: Builder, x: Value, scale: Value, zero_point: Value | None = None) -> Value:
         target = self.infer(x.tensor, scale.tensor, None if zero_point is None else zero_point.tensor).element
@@ -171,8 +173,3 @@ class DynamicQuantizeLinear(Operator):
         grad, scale = back.grads[0], back.outputs[1]
         assert scale is not None
         return None if grad is None else grad / scale
-
-
-def _along(b: Builder, vector: Value, axis: int, rank: int) -> Value:
-    trailing = range(1, rank - axis)
-    return b.Unsqueeze(vector, list(trailing)) if trailing else vector

@@ -12,7 +12,7 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import Array, DType
 from sardonyx.graph.types import TensorType, normalize_axis
-from sardonyx.ops.linear.shapes import agreed_shape
+from sardonyx.ops.checks import agreed_shape, check_inputs
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.quantization.gguf_blocks import FORMATS
 from sardonyx.ops.registry import register
@@ -73,7 +73,7 @@ class Pack(Packing):
             raise RunError(f"codes must be below {self.radix}, but one is {x.max()}")
         codes = np.moveaxis(x, normalize_axis(self.axis, x.ndim), -1)
         *rows, count = codes.shape
-        groups = -(-count // self.group_size)
+        groups = math.ceil(count / self.group_size)
         digits = _padded(codes, groups * self.group_size).reshape(*rows, groups, self.group_size)
         numbers = (digits * self.digit_weights).sum(axis=-1, keepdims=True).astype(self.group_type)
         bits = _to_bits(numbers, self.width).reshape(*rows, groups * self.width)
@@ -96,9 +96,9 @@ class Unpack(Packing):
         return self.resized(x, length, _UINT8)
 
     def reference(self, x: Array, count: Array) -> Array:
-        self.infer(TensorType(x.dtype, x.shape), TensorType(count.dtype, count.shape, count))
+        check_inputs(self, x, count)
         words = np.moveaxis(x, self.axis, -1)
-        rows, groups = words.shape[:-1], -(-int(count) // self.group_size)
+        rows, groups = words.shape[:-1], math.ceil(int(count) / self.group_size)
         bits = _to_bits(words, groups * self.width).reshape(*rows, groups, self.width)
         digits = _from_bits(bits, 1, self.group_type) // self.digit_weights
         digits = digits if self.group_size == 1 else digits % self.radix
@@ -127,7 +127,7 @@ class DequantizePacked(Operator):
         return TensorType(self.dtype, self.shape)
 
     def reference(self, x: Array) -> Array:
-        self.infer(TensorType(x.dtype, x.shape))
+        check_inputs(self, x)
         if not self.blocks:
             return np.empty(self.shape, self.dtype)
         return self.block.decode(x.reshape(self.blocks, -1)).reshape(self.shape).astype(self.dtype, copy=False)

@@ -14,12 +14,13 @@ from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DType
 from sardonyx.graph.opsets import NEWEST
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_broadcasts_to
 from sardonyx.ops.kinds import Contraction
 from sardonyx.ops.linear.matmul import MatMul, multiply_matrices, product_contraction, product_shape
-from sardonyx.ops.linear.shapes import check_broadcasts_to
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.quantization.linear import as_scalar, is_single
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import laid_along
 from sardonyx.ops.spatial.convolution import Conv
 
 #: A sum of this many products of 8-bit differences stays below 2**24, so float32 holds it exactly.
@@ -37,7 +38,7 @@ def _lined_up(b: Builder, parameter: Value, trailing: int, dtype: DType = FLOAT3
     parameter = b.cast(parameter, dtype)
     if is_single(parameter.tensor):
         return as_scalar(b, parameter)
-    return b.Unsqueeze(parameter, list(range(1, trailing + 1))) if parameter.rank == 1 and trailing else parameter
+    return laid_along(b, parameter, 0, trailing + 1) if parameter.rank == 1 else parameter
 
 
 def _centred(b: Builder, x: Value, zero_point: Value | None, trailing: int, dtype: DType = FLOAT32) -> Value:
@@ -86,10 +87,10 @@ class MatMulInteger(Operator):
         if left_zero is not None:
             rows = left.dims[-2:-1] or (1,)
             is_vector = len(left_zero.shape or ()) == 1
-            check_broadcasts_to(left_zero, rows if is_vector else (*left.dims[:-1], 1), "a_zero_point")
+            check_broadcasts_to(left_zero.shape, rows if is_vector else (*left.dims[:-1], 1), "a_zero_point")
         if right_zero is not None:
             columns = (*right.dims[:-2], 1, right.dims[-1]) if right.rank > 1 else (1,)
-            check_broadcasts_to(right_zero, columns, "b_zero_point")
+            check_broadcasts_to(right_zero.shape, columns, "b_zero_point")
         return TensorType(INT32, shape)
 
     def lower(
@@ -121,7 +122,8 @@ class MatMulInteger(Operator):
 @register
 class QLinearMatMul(Operator):
     def infer(self, *inputs: TensorType) -> TensorType:
-        return TensorType(inputs[7].dtype, product_shape(inputs[0].dims, inputs[3].dims))
+        left, _, _, right, _, _, _, zero_point = inputs
+        return TensorType(zero_point.dtype, product_shape(left.dims, right.dims))
 
     def decompose(self, b: Builder, *inputs: Value) -> Value:
         left, left_scale, left_zero, right, right_scale, right_zero, scale, zero_point = inputs
@@ -133,13 +135,21 @@ class QLinearMatMul(Operator):
         return _requantized(b, sums, per_row * _lined_up(b, right_scale, 0) / _lined_up(b, scale, 0), zero_point)
 
 
-@register
-class ConvInteger(Operator):
+class QuantizedConvolution(Operator):
+    """It has the attributes of Conv, and leaves their checks and the output's shape to that operator."""
+
     def validate(self) -> None:
         self.convolution = _on_floats(Conv, self)
 
-    def infer(self, x: TensorType, w: TensorType, *_: TensorType | None) -> Any:
-        return self.convolution.infer(x.with_dtype(FLOAT32), w.with_dtype(FLOAT32)).with_dtype(INT32)
+    def output_type(self, x: TensorType, w: TensorType, dtype: DType | None) -> TensorType:
+        real: TensorType = self.convolution.infer(x.with_dtype(FLOAT32), w.with_dtype(FLOAT32))
+        return real.with_dtype(dtype)
+
+
+@register
+class ConvInteger(QuantizedConvolution):
+    def infer(self, x: TensorType, w: TensorType, *zero_points: TensorType | None) -> TensorType:
+        return self.output_type(x, w, INT32)
 
     @staticmethod
     def operands(
@@ -160,11 +170,10 @@ class ConvInteger(Operator):
 
 
 @register
-class QLinearConv(ConvInteger):
-    gradient = Operator.gradient
-
-    def infer(self, *inputs: Any) -> Any:
-        return super().infer(inputs[0], inputs[3]).with_dtype(inputs[7].dtype)
+class QLinearConv(QuantizedConvolution):
+    def infer(self, *inputs: TensorType) -> TensorType:
+        x, _, _, w, _, _, _, zero_point = inputs[:8]
+        return self.output_type(x, w, zero_point.dtype)
 
     def decompose(self, b: Builder, *inputs: Any) -> Value:
         x, x_scale, x_zero, w, w_scale, w_zero, scale, zero_point = inputs[:8]

@@ -6,15 +6,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from sardonyx.errors import ShapeError
-from sardonyx.graph import dims, dtypes
+from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, Array
 from sardonyx.graph.types import TensorType, normalize_axis
-from sardonyx.ops.linear.shapes import check_inputs
+from sardonyx.ops.checks import check_inputs, check_one_element
 from sardonyx.ops.operator import Backward, Operator
-from sardonyx.ops.reduction.rows import widened
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import widened
 
 
 class Cumulative(Operator):
@@ -35,8 +34,7 @@ class Cumulative(Operator):
         return result.astype(x.dtype, copy=False)
 
     def infer(self, x: TensorType, axis: TensorType) -> TensorType:
-        if axis.shape is not None and dims.equal(axis.size, 1) is False:
-            raise ShapeError(f"axis must be one number, but is {axis}")
+        check_one_element(axis.shape, "axis")
         if axis.constant is not None:
             normalize_axis(axis.ints()[0], x.rank)
         return x.plain()

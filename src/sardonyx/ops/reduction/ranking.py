@@ -9,12 +9,12 @@ import numpy as np
 from sardonyx.errors import ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType, Unknown, normalize_axis
+from sardonyx.ops.checks import check_inputs, size_from
 from sardonyx.ops.operator import Backward, Operator
-from sardonyx.ops.reduction.rows import positions, widened
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import positions, widened
 
 
 class ArgExtremum(Operator):
@@ -70,25 +70,19 @@ class TopK(Operator):
     largest: int = 1
 
     def reference(self, x: Array, k: Array) -> tuple[Array, Array]:
-        axis = normalize_axis(self.axis, x.ndim)
-        count = int(k.flat[0]) if k.size else 0
-        self._check(TensorType(k.dtype, k.shape), count, x.shape[axis])
+        check_inputs(self, x, k)
+        axis, count = normalize_axis(self.axis, x.ndim), k.item()
         keys = _ordered_integers(np.moveaxis(x, axis, -1))
         indices = np.moveaxis(_smallest(~keys if self.largest else keys, count), -1, axis)
         return np.take_along_axis(x, indices, axis), indices.astype(INT64, copy=False)
 
     def infer(self, x: TensorType, k: TensorType) -> tuple[TensorType, TensorType]:
         axis = normalize_axis(self.axis, x.rank)
-        count = k.elements()[0] if k.value is not None and k.value.size else self.unknown()
-        self._check(k, count, x.dims[axis])
+        count = size_from(self, "K", k, least=0)
+        if dims.at_most(count, x.dims[axis]) is False:
+            raise ShapeError(f"K is {count}, but axis {self.axis} has {x.dims[axis]} elements")
         values = x.with_shape((*x.dims[:axis], count, *x.dims[axis + 1 :]))
         return values, values.with_dtype(INT64)
-
-    def _check(self, k: TensorType, count: Dim, length: Dim) -> None:
-        if k.shape is not None and (k.rank > 1 or dims.equal(k.size, 1) is False):
-            raise ShapeError(f"K must be a vector of one element, but is {k}")
-        if dims.at_most(0, count) is False or dims.at_most(count, length) is False:
-            raise ShapeError(f"K is {count}, but axis {self.axis} has {length} elements")
 
     def upgrade(self, b: Builder, x: Value) -> tuple[Value, ...]:
         return tuple(b.multi("TopK", x, [self.attributes["k"]], outputs=2, axis=self.axis))

@@ -9,9 +9,9 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_inputs, check_one_element, size_from
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.signal.scalars import size_from
 
 
 class CosineWindow(Operator):
@@ -26,7 +26,8 @@ class CosineWindow(Operator):
         raise NotImplementedError
 
     def reference(self, size: Array) -> Array:
-        dtype = self.infer(TensorType(size.dtype, size.shape, size)).element
+        check_inputs(self, size)
+        dtype = dtypes.from_code(self.output_datatype)
         angles = 2 * np.pi * np.arange(size.item()) / (size.item() - (not self.periodic))
         window = np.cos(np.outer(angles, range(len(self.terms)))) @ self.terms
         # By way of float32, in which the standard defines them: a peak of 1 must not be truncated to 0.
@@ -66,7 +67,7 @@ class MelWeightMatrix(Operator):
     output_datatype: int
 
     def reference(self, bands: Array, length: Array, rate: Array, lower: Array, upper: Array) -> Array:
-        result = self.infer(*(TensorType(each.dtype, each.shape, each) for each in (bands, length, rate)))
+        check_inputs(self, bands, length, rate, lower, upper)
         hertz = np.array([lower.item(), upper.item()], float)
         bins_per_hertz, bins = (length.item() + 1) / rate.item(), np.arange(length.item() // 2 + 1)[:, None]
         if not 0 <= hertz[0] <= hertz[1] or np.floor(hertz[1] * bins_per_hertz) >= len(bins):
@@ -77,10 +78,12 @@ class MelWeightMatrix(Operator):
         corners = np.floor(700 * (10 ** (mels / 2595) - 1) * bins_per_hertz)
         left, peak, right = corners[:-2], corners[1:-1], corners[2:]
         slopes = np.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
-        return np.where(bins == peak, 1, np.maximum(slopes, 0)).astype(result.element)
+        return np.where(bins == peak, 1, np.maximum(slopes, 0)).astype(dtypes.from_code(self.output_datatype))
 
     def infer(self, bands: TensorType, length: TensorType, rate: TensorType, *edges: TensorType) -> TensorType:
         size_from(self, "sample_rate", rate)
+        for edge in edges:
+            check_one_element(edge.shape, "an edge")
         shape = size_from(self, "dft_length", length) // 2 + 1, size_from(self, "num_mel_bins", bands, least=0)
         return TensorType(dtypes.from_code(self.output_datatype), shape)
 

@@ -11,10 +11,10 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import INT64, Array, DType
-from sardonyx.graph.types import TensorType, normalize_axis, static, type_of
+from sardonyx.graph.types import TensorType, normalize_axis, static
+from sardonyx.ops.checks import check_inputs, check_least_rank, check_one_element, check_rank, size_from
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.signal.scalars import size_from
 
 _LAST_SIGNAL_AXIS = TensorType.holding(-2)
 
@@ -34,11 +34,6 @@ def _check_parts(count: Dim, required: int | None) -> None:
         dims.agree(count, required, "the last dimension and what a one-sided transform needs")
     elif isinstance(count, int) and count not in (1, 2):
         raise ShapeError(f"the last dimension must be 1 (real) or 2 (complex), but is {count}")
-
-
-def _types(*inputs: Array | None) -> list[TensorType | None]:
-    types = (None if each is None else type_of(each) for each in inputs)
-    return [each if isinstance(each, TensorType) else None for each in types]
 
 
 @register
@@ -62,7 +57,7 @@ class DFT(Operator):
         return 2 * (given - 1) if self.gives_real else given
 
     def reference(self, signal: Array, length: Array | None = None, axis: Array | None = None) -> Array:
-        self.infer(TensorType(signal.dtype, signal.shape), *_types(length, axis))
+        check_inputs(self, signal, length, axis)
         along = self.signal_axis(-2 if axis is None else axis.item(), signal.ndim)
         count = static(self.default_length(signal.shape[along])) if length is None else length.item()
         transforms = (np.fft.rfft, np.fft.irfft) if self.onesided else (np.fft.fft, np.fft.ifft)
@@ -71,8 +66,9 @@ class DFT(Operator):
         return _parts(transforms[bool(self.inverse)](_numbers(signal), count, along), signal.dtype)
 
     def infer(self, signal: TensorType, length: TensorType | None = None, axis: TensorType | None = None) -> TensorType:
-        if signal.rank < 2:
-            raise ShapeError(f"a signal has at least two axes, but this one has {signal.rank}")
+        check_least_rank(signal.shape, 2, "the signal")
+        if axis is not None:
+            check_one_element(axis.shape, "axis")
         *shape, parts = signal.dims
         _check_parts(parts, 1 + bool(self.inverse) if self.onesided else None)
         given = None if length is None else size_from(self, "dft_length", length)
@@ -120,14 +116,13 @@ class STFT(Operator):
     def frame_length(self, samples: Dim, window: TensorType | None, length: TensorType | None) -> Dim:
         sizes = [] if length is None else [size_from(self, "frame_length", length)]
         if window is not None:
-            if window.shape is not None and window.rank != 1:
-                raise ShapeError(f"the window must be a vector, but has rank {window.rank}")
+            check_rank(window.shape, 1, "the window")
             sizes.append(self.unknown() if window.shape is None else window.size)
         return dims.agree(sizes[0], sizes[-1], "frame_length and the window's length") if sizes else samples
 
     def reference(self, signal: Array, step: Array, window: Array | None = None, length: Array | None = None) -> Array:
-        self.infer(*_types(signal, step, window, length))  # type: ignore[arg-type]
-        count = static(self.frame_length(signal.shape[1], *_types(window, length)))
+        check_inputs(self, signal, step, window, length)
+        count = len(window) if window is not None else signal.shape[1] if length is None else length.item()
         numbers = _numbers(np.atleast_3d(signal))
         frames = np.lib.stride_tricks.sliding_window_view(numbers, count, axis=1)[:, :: step.item()]
         frames = frames if window is None else frames * dtypes.widen(window)

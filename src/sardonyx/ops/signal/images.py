@@ -6,9 +6,10 @@ import io
 
 import numpy as np
 
-from sardonyx.errors import ShapeError, UnsupportedError
+from sardonyx.errors import UnsupportedError
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_rank
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 
@@ -37,6 +38,5 @@ class ImageDecoder(Operator):
         return pixels[..., ::-1] if self.layout == "BGR" else pixels
 
     def infer(self, stream: TensorType) -> TensorType:
-        if stream.shape is not None and stream.rank != 1:
-            raise ShapeError(f"the stream must be a vector, but has rank {stream.rank}")
+        check_rank(stream.shape, 1, "the stream")
         return TensorType(np.dtype(np.uint8), (*self.unknown_shape(2), self.channels))

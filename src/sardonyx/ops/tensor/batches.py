@@ -4,33 +4,23 @@ from __future__ import annotations
 
 import numpy as np
 
-from sardonyx.errors import ModelError, RunError, ShapeError
+from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Shape
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.checks import check_least_rank, check_rank
+from sardonyx.ops.composite import check_counts
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.tensor.parameters import require_choice, require_rank
-from sardonyx.ops.tensor.routing import positions
+from sardonyx.ops.rows import laid_along, positions
 
 
 def _check_one_each(numbers: Shape | None, batch: dims.Dim, name: str) -> None:
-    require_rank(numbers, 1, name)
+    check_rank(numbers, 1, name)
     if numbers is not None:
         dims.agree(numbers[0], batch, f"the length of {name} and the batch size")
-
-
-def _check_range(numbers: Array, most: int, name: str) -> None:
-    wrong = numbers[(numbers < 0) | (numbers > most)]
-    if wrong.size:
-        raise RunError(f"{name} {wrong[:8].tolist()} are out of range: they must be 0 to {most}")
-
-
-def _along(b: Builder, vector: Value, axis: int, rank: int) -> Value:
-    """`vector` laid along one of `rank` axes."""
-    return b.Unsqueeze(vector, [other for other in range(rank) if other != axis])
 
 
 def _refuse_negative(b: Builder, numbers: Value) -> Value:
@@ -44,13 +34,13 @@ class TensorScatter(Operator):
     mode: str
 
     def validate(self) -> None:
-        require_choice("mode", self.mode, ("linear", "circular"))
+        self.choice("mode", ("linear", "circular"))
 
     def sequence_axis(self, cache: Shape, update: Shape, starts: Shape | None) -> int:
         """The axis to write along, once the shapes are found to fit."""
         if (axis := normalize_axis(self.axis, len(cache))) == 0:
             raise ShapeError(f"axis {self.axis} is the batch axis")
-        require_rank(update, len(cache), "the update")
+        check_rank(update, len(cache), "the update")
         for index, (size, written) in enumerate(zip(cache, update, strict=True)):
             if index != axis:
                 dims.agree(size, written, f"the sizes of axis {index}")
@@ -64,7 +54,7 @@ class TensorScatter(Operator):
         axis = self.sequence_axis(cache.shape, update.shape, starts.shape)
         capacity, length = cache.shape[axis], update.shape[axis]
         if self.mode == "linear":
-            _check_range(starts, capacity - length, "write_indices")
+            check_counts("write_indices", starts, capacity - length)
         places = (starts[:, None] + np.arange(length)) % max(capacity, 1)
         result = cache.copy()
         np.moveaxis(result, axis, 1)[np.arange(len(cache))[:, None], places] = np.moveaxis(update, axis, 1)
@@ -72,18 +62,18 @@ class TensorScatter(Operator):
 
     def infer(self, cache: TensorType, update: TensorType, starts: TensorType | None = None) -> TensorType:
         one_each = None if starts is None else starts.shape
-        require_rank(one_each, 1, "write_indices")
+        check_rank(one_each, 1, "write_indices")
         if cache.shape is not None and update.shape is not None:
             self.sequence_axis(cache.shape, update.shape, one_each)
         return cache.plain()
 
     def decompose(self, b: Builder, cache: Value, update: Value, starts: Value | None = None) -> Value:
         axis = normalize_axis(self.axis, cache.rank)
-        places = _along(b, positions(b, update, axis), axis, cache.rank)
+        places = positions(b, update, axis)
         if starts is not None and self.mode == "linear":
-            places = places + _along(b, _refuse_negative(b, starts), 0, cache.rank)
+            places = places + laid_along(b, _refuse_negative(b, starts), 0, cache.rank)
         elif starts is not None:
-            places = b.Mod(places + _along(b, starts, 0, cache.rank), b.size(cache, axis))
+            places = b.Mod(places + laid_along(b, starts, 0, cache.rank), b.size(cache, axis))
         return b.ScatterElements(cache, b.Expand(places, b.shape(update)), update, axis=axis)
 
 
@@ -97,13 +87,12 @@ class ReverseSequence(Operator):
             raise ModelError(f"batch_axis and time_axis must be 0 and 1, not {self.batch_axis} and {self.time_axis}")
 
     def check_shapes(self, data: Shape, lengths: Shape | None) -> None:
-        if len(data) < 2:
-            raise ShapeError(f"the input must have rank 2 or more, but has shape {list(data)}")
+        check_least_rank(data, 2, "the input")
         _check_one_each(lengths, data[self.batch_axis], "sequence_lens")
 
     def reference(self, data: Array, lengths: Array) -> Array:
         self.check_shapes(data.shape, lengths.shape)
-        _check_range(lengths, data.shape[self.time_axis], "sequence_lens")
+        check_counts("sequence_lens", lengths, data.shape[self.time_axis])
         index: list[Array] = list(np.indices(data.shape[:2], sparse=True))
         times, ends = index[self.time_axis], lengths[index[self.batch_axis]]
         index[self.time_axis] = np.where(times < ends, ends - 1 - times, times)
@@ -114,8 +103,8 @@ class ReverseSequence(Operator):
         return data.plain()
 
     def decompose(self, b: Builder, data: Value, lengths: Value) -> Value:
-        times = _along(b, positions(b, data, self.time_axis), self.time_axis, data.rank)
-        ends = _along(b, _refuse_negative(b, lengths), self.batch_axis, data.rank)
+        times = positions(b, data, self.time_axis)
+        ends = laid_along(b, _refuse_negative(b, lengths), self.batch_axis, data.rank)
         sources = b.Where(times < ends, ends - 1 - times, times)
         return b.GatherElements(data, b.Expand(sources, b.shape(data)), axis=self.time_axis)
 

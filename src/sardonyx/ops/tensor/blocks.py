@@ -12,9 +12,9 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_rank
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.tensor.parameters import require_choice, require_rank
 
 
 class _Steps(NamedTuple):
@@ -30,7 +30,7 @@ class _BlockMove(Operator):
     mode: str = "DCR"
 
     def validate(self) -> None:
-        require_choice("mode", self.mode, ("DCR", "CRD"))
+        self.choice("mode", ("DCR", "CRD"))
         if self.blocksize < 1:
             raise ModelError(f"blocksize must be positive, but is {self.blocksize}")
 
@@ -39,7 +39,7 @@ class _BlockMove(Operator):
         raise NotImplementedError
 
     def checked_steps(self, shape: Shape) -> _Steps:
-        require_rank(shape, 4, "the input")
+        check_rank(shape, 4, "the input")
         return self.steps(shape, _divide_exactly)
 
     def reference(self, data: Array) -> Array:

@@ -14,11 +14,12 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array, DType
 from sardonyx.graph.types import SMALL, TensorType, ValueType, type_of
+from sardonyx.ops.checks import check_one_element, check_rank
 from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.tensor.parameters import entries, require_rank, require_sizes
-from sardonyx.ops.tensor.routing import positions
+from sardonyx.ops.rows import indices_along
+from sardonyx.ops.tensor.parameters import entries, require_sizes
 
 _LITERAL_TYPES: dict[str, DType] = {"value_int": INT64, "value_float": FLOAT32, "value_string": STRING}
 
@@ -65,7 +66,7 @@ class ConstantOfShape(Operator):
         return np.full(sizes, self.value.reshape(()), self.value.dtype)  # type: ignore[type-var]
 
     def infer(self, shape: TensorType) -> TensorType:
-        require_rank(shape.shape, 1, "the shape")
+        check_rank(shape.shape, 1, "the shape")
         if shape.shape is None or not isinstance(shape.size, int):
             return TensorType(self.value.dtype)
         return TensorType(self.value.dtype, require_sizes(entries(self, shape), "the shape"))
@@ -93,9 +94,8 @@ class Range(Operator):
 
     def infer(self, start: TensorType, limit: TensorType, delta: TensorType) -> TensorType:
         bounds = start, limit, delta
-        for each in bounds:
-            if each.shape is not None:
-                dims.agree(each.size, 1, "the size of a bound and of a scalar")
+        for name, each in zip(("start", "limit", "delta"), bounds, strict=True):
+            check_one_element(each.shape, name)
         dtype = next((each.dtype for each in bounds if each.dtype is not None), None)
         if start.value is None or limit.value is None or delta.constant is None:
             return TensorType(dtype, (self.unknown(),))
@@ -111,7 +111,7 @@ class Range(Operator):
     def gradient(
         self, b: Builder, back: Backward, start: Value, limit: Value, delta: Value
     ) -> tuple[Value, None, Value]:
-        steps = b.CastLike(positions(b, back.grad, 0), back.grad)
+        steps = b.CastLike(indices_along(b, back.grad, 0), back.grad)
         return b.ReduceSum(back.grad, keepdims=0), None, b.ReduceSum(back.grad * steps, keepdims=0)
 
 

@@ -13,6 +13,7 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import INT32, INT64, Array
 from sardonyx.graph.types import SMALL, TensorType, normalize_axis
+from sardonyx.ops.gradients import or_zeros
 from sardonyx.ops.kinds import Concatenation, View, Walk
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
@@ -118,7 +119,7 @@ class Split(Operator):
         grads = []
         for part, grad in zip(parts, back.grads, strict=True):
             assert part is not None
-            grads.append(b.full_like(part, 0) if grad is None else grad)
+            grads.append(or_zeros(grad, part))
         return b.Concat(*grads, axis=self.axis)
 
     def upgrade(self, b: Builder, data: Value, split: Value | None = None) -> tuple[Value, ...]:

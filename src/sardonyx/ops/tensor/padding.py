@@ -12,6 +12,7 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType, Unknown, static
+from sardonyx.ops.checks import check_rank
 from sardonyx.ops.kinds import Padding
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
@@ -19,8 +20,6 @@ from sardonyx.ops.tensor.parameters import (
     distinct_axes,
     entries,
     replaced,
-    require_choice,
-    require_rank,
     require_sizes,
     window,
     zero,
@@ -59,7 +58,7 @@ class Pad(Operator):
     mode: str
 
     def validate(self) -> None:
-        require_choice("mode", self.mode, ("constant", "reflect", "edge", "wrap"))
+        self.choice("mode", ("constant", "reflect", "edge", "wrap"))
 
     def reference(self, data: Array, pads: Array, fill: Array | None = None, axes: Array | None = None) -> Array:
         margins = _margins(data.ndim, tuple(pads.reshape(-1).tolist()), axes)
@@ -79,7 +78,7 @@ class Pad(Operator):
     def infer(
         self, data: TensorType, pads: TensorType, fill: TensorType | None = None, axes: TensorType | None = None
     ) -> TensorType:
-        require_rank(pads.shape, 1, "pads")
+        check_rank(pads.shape, 1, "pads")
         if data.shape is None and axes is None:
             return data.with_shape(self.unknown_shape(static(pads.size) // 2))
         if axes is not None and axes.constant is None:
@@ -148,7 +147,7 @@ class CenterCropPad(Operator):
     axes: tuple[int, ...] | None
 
     def infer(self, data: TensorType, shape: TensorType) -> TensorType:
-        require_rank(shape.shape, 1, "the shape")
+        check_rank(shape.shape, 1, "the shape")
         axes = range(data.rank) if self.axes is None else distinct_axes(self.axes, data.rank)
         if shape.shape is not None:
             dims.agree(shape.size, len(axes), "the numbers of sizes and of axes")

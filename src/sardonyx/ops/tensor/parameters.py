@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from sardonyx.errors import ModelError, RunError, ShapeError
+from sardonyx.errors import RunError, ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import Array, DType
@@ -22,11 +22,6 @@ def entries(operator: Operator, vector: TensorType, *, signed: bool = False) -> 
     if (count := static(vector.size)) > SMALL:
         raise Unknown("value")
     return tuple(operator.unknown(signed=signed) for _ in range(count))
-
-
-def require_rank(shape: Shape | None, rank: int, name: str) -> None:
-    if shape is not None and len(shape) != rank:
-        raise ShapeError(f"{name} must have rank {rank}, but has shape {list(shape)}")
 
 
 def require_sizes(sizes: Iterable[Dim], name: str) -> Shape:
@@ -69,11 +64,6 @@ def checked_indices(indices: Array, size: int, axis: int) -> Array:
         valid = f"takes {-size} to {size - 1}" if size else "is empty"
         raise RunError(f"indices [{listed}] are out of range: axis {axis} {valid}")
     return np.where(indices < 0, indices + size, indices) if lowest < 0 else indices
-
-
-def require_choice(name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ModelError(f"{name} must be one of {', '.join(choices)}, but is {value!r}")
 
 
 def zero(dtype: DType) -> Array:

@@ -8,14 +8,14 @@ from sardonyx import scalar
 from sardonyx.errors import ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Shape
 from sardonyx.graph.dtypes import INT64, Array, DType
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.checks import agreed_shape, check_inputs, check_least_rank, check_one_element, check_rank, size_from
 from sardonyx.ops.elementwise.conversion import convert
 from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.tensor.parameters import require_rank, require_sizes, zero
+from sardonyx.ops.tensor.parameters import zero
 from sardonyx.scalar import Scalar
 
 
@@ -33,14 +33,14 @@ class Trilu(Operator):
     upper: int
 
     def reference(self, data: Array, k: Array | None = None) -> Array:
-        _require_matrices(data.shape)
+        check_least_rank(data.shape, 2, "the input")
         diagonals, limit = _diagonals(data.shape), 0 if k is None else k.item()
         return np.where(diagonals >= limit if self.upper else diagonals <= limit, data, zero(data.dtype))
 
     def infer(self, data: TensorType, k: TensorType | None = None) -> TensorType:
-        _require_matrices(data.dims)
-        if k is not None and k.shape is not None:
-            dims.agree(k.size, 1, "the size of k and of a scalar")
+        check_least_rank(data.shape, 2, "the input")
+        if k is not None:
+            check_one_element(k.shape, "k")
         return data.plain()
 
     def lower(self, data: TensorType, k: TensorType | None = None) -> Map:
@@ -54,11 +54,6 @@ class Trilu(Operator):
         return b.Trilu(back.grad, k, upper=self.upper)
 
 
-def _require_matrices(shape: Shape) -> None:
-    if len(shape) < 2:
-        raise ShapeError(f"the input must have rank 2 or more, but has shape {list(shape)}")
-
-
 @register
 class EyeLike(Operator):
     dtype: int | None
@@ -68,11 +63,11 @@ class EyeLike(Operator):
         return given if self.dtype is None else dtypes.from_code(self.dtype)
 
     def reference(self, data: Array) -> Array:
-        require_rank(data.shape, 2, "the input")
+        check_rank(data.shape, 2, "the input")
         return np.asarray(_diagonals(data.shape) == self.k, self.element(data.dtype))
 
     def infer(self, data: TensorType) -> TensorType:
-        require_rank(data.shape, 2, "the input")
+        check_rank(data.shape, 2, "the input")
         return TensorType(self.element(data.dtype), data.shape or self.unknown_shape(2))
 
     def lower(self, data: TensorType) -> Map:
@@ -89,23 +84,20 @@ class OneHot(Operator):
     axis: int
 
     def reference(self, indices: Array, depth: Array, values: Array) -> Array:
+        check_inputs(self, indices, depth, values)
         count = int(depth.item())
-        require_sizes([count], "depth")
-        dims.agree(values.size, 2, "the number of values and that of off and on")
         axis = normalize_axis(self.axis, indices.ndim + 1)
         hot = np.expand_dims(convert(indices, INT64), axis)
         classes = np.arange(count).reshape(count, *[1] * (indices.ndim - axis))
         return np.where(np.where(hot < 0, hot + count, hot) == classes, values[1, ...], values[0, ...])
 
     def infer(self, indices: TensorType, depth: TensorType, values: TensorType) -> TensorType:
-        require_rank(values.shape, 1, "values")
-        if values.shape is not None:
-            dims.agree(values.size, 2, "the number of values and that of off and on")
-        if depth.shape is not None and (depth.rank > 1 or dims.equal(depth.size, 1) is False):
-            raise ShapeError(f"depth must be a scalar or a vector of one element, but has shape {list(depth.shape)}")
+        agreed_shape(values, (2,), "values")
+        if depth.constant is not None and not np.isfinite(depth.constant).all():
+            raise ShapeError(f"depth must be finite, but is {depth.constant}")
+        count = size_from(self, "depth", depth, least=0)
         axis = normalize_axis(self.axis, indices.rank + 1)
-        count = (self.unknown(),) if depth.value is None else require_sizes(depth.elements(), "depth")
-        return values.with_shape(indices.dims[:axis] + count + indices.dims[axis:])
+        return values.with_shape((*indices.dims[:axis], count, *indices.dims[axis:]))
 
     def decompose(self, b: Builder, indices: Value, depth: Value, values: Value) -> Value:
         axis = normalize_axis(self.axis, indices.rank + 1)

@@ -8,10 +8,11 @@ from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType, static
+from sardonyx.ops.checks import check_rank
 from sardonyx.ops.kinds import View, Walk
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.tensor.parameters import entries, require_rank, require_sizes
+from sardonyx.ops.tensor.parameters import entries, require_sizes
 
 
 @register
@@ -25,7 +26,7 @@ class Expand(Operator):
         return np.broadcast_to(data, [static(size) for size in sizes])
 
     def infer(self, data: TensorType, shape: TensorType) -> TensorType:
-        require_rank(shape.shape, 1, "the shape")
+        check_rank(shape.shape, 1, "the shape")
         return data.with_shape(dims.broadcast_shapes(data.dims, require_sizes(entries(self, shape), "the shape")))
 
     def lower(self, data: TensorType, shape: TensorType) -> View:
@@ -49,7 +50,7 @@ class Tile(Operator):
         return np.tile(data, repeats.reshape(-1).tolist())
 
     def infer(self, data: TensorType, repeats: TensorType) -> TensorType:
-        require_rank(repeats.shape, 1, "repeats")
+        check_rank(repeats.shape, 1, "repeats")
         if data.shape is None:
             return data.with_shape(self.unknown_shape(static(repeats.size)))
         if repeats.shape is not None:

@@ -8,11 +8,6 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import INT64
 
 
-def positions(b: Builder, value: Value, axis: int) -> Value:
-    """The vector 0, 1, 2, ... along one axis of `value`."""
-    return b.Range(0, b.Squeeze(b.size(value, axis), [0]), 1)
-
-
 def shaped_like(b: Builder, value: Value, model: Value) -> Value:
     return b.Reshape(value, b.shape(model), allowzero=1)
 

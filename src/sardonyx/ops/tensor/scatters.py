@@ -17,7 +17,6 @@ from sardonyx.ops import kinds
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.tensor.addressing import Addressing, AlongAxis, ByTuples
-from sardonyx.ops.tensor.parameters import require_choice
 
 #: The values are also the names of NumPy's functions.
 _COMBINATIONS: dict[str, kinds.Combine] = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -35,7 +34,7 @@ class _AddressedScatter(Operator):
         raise NotImplementedError
 
     def validate(self) -> None:
-        require_choice("reduction", self.reduction, ("none", *_COMBINATIONS, "mean"))
+        self.choice("reduction", ("none", *_COMBINATIONS, "mean"))
 
     def check_shapes(self, data: Shape, indices: Shape, updates: Shape) -> None:
         expected = self.addressing.selection(data, indices)

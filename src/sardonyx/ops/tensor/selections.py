@@ -6,15 +6,15 @@ import math
 
 import numpy as np
 
-from sardonyx.errors import ShapeError
 from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.checks import check_least_rank, check_rank
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.tensor.parameters import checked_indices, replaced, require_rank, zero
+from sardonyx.ops.tensor.parameters import checked_indices, replaced, zero
 from sardonyx.ops.tensor.routing import route_back
 
 
@@ -54,14 +54,13 @@ class Compress(_Selection):
     moves = slice(1)
 
     def reference(self, data: Array, condition: Array) -> Array:
-        require_rank(condition.shape, 1, "the condition")
+        check_rank(condition.shape, 1, "the condition")
         data, axis = self.source(data)
         return data.take(checked_indices(np.flatnonzero(condition), data.shape[axis], axis), axis)
 
     def infer(self, data: TensorType, condition: TensorType) -> TensorType:
-        require_rank(condition.shape, 1, "the condition")
-        if self.axis is None and data.shape == ():
-            raise ShapeError("the input must have rank 1 or more")
+        check_rank(condition.shape, 1, "the condition")
+        check_least_rank(data.shape, 1, "the input")
         known = condition.constant
         return self.selected(data, self.unknown() if known is None else int(np.count_nonzero(known)))
 
@@ -80,7 +79,9 @@ class Unique(_Selection):
             # NumPy cannot compare slices of every type, but the ranks of their elements sort in the same way.
             ranks = np.unique(np.moveaxis(keys, axis, 0).reshape(-1), return_inverse=True)[1]
             keys = ranks.reshape(data.shape[axis], math.prod(data.shape[:axis] + data.shape[axis + 1 :]))
-        _, first, inverse, counts = np.unique(keys, True, True, True, axis=0 if keys.ndim > 1 else None)
+        _, first, inverse, counts = np.unique(
+            keys, return_index=True, return_inverse=True, return_counts=True, axis=0 if keys.ndim > 1 else None
+        )
         if not self.sorted:
             order = np.argsort(first)
             first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]

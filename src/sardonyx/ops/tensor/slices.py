@@ -10,10 +10,11 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType, Unknown, static
+from sardonyx.ops.checks import check_rank
 from sardonyx.ops.kinds import View, Walk
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.tensor.parameters import distinct_axes, entries, replaced, require_rank, window
+from sardonyx.ops.tensor.parameters import distinct_axes, entries, replaced, window
 from sardonyx.ops.tensor.routing import embed, route_back
 
 #: As an end, this lies before the first element of any axis.
@@ -89,7 +90,7 @@ class Slice(Operator):
 
     def infer(self, data: TensorType, *parameters: TensorType | None) -> TensorType:
         for each in parameters:
-            require_rank(None if each is None else each.shape, 1, "each of starts, ends, axes and steps")
+            check_rank(None if each is None else each.shape, 1, "each of starts, ends, axes and steps")
         shape = data.dims
         try:
             cuts = self.cuts(data, *parameters)

@@ -10,6 +10,7 @@ import numpy as np
 from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_inputs
 from sardonyx.ops.lookup import Lookup
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
@@ -81,7 +82,7 @@ class TfIdfVectorizer(Operator):
         return np.array(self.ngram_indexes), np.array(self.weights if is_weighted else [1] * len(self.ngram_indexes))
 
     def reference(self, x: Array) -> Array:
-        self.infer(TensorType(x.dtype, x.shape))
+        check_inputs(self, x)
         vocabulary, all_grams = self.tables
         words = vocabulary(np.atleast_2d(x))
         columns, weights = self.columns_and_weights

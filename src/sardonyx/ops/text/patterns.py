@@ -12,6 +12,7 @@ from sardonyx.errors import ModelError, ShapeError, UnsupportedError
 from sardonyx.graph import dims
 from sardonyx.graph.dtypes import BOOL, STRING, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_inputs
 from sardonyx.ops.contrib.base import Schemaless
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
@@ -72,7 +73,7 @@ class Tokenizer(Schemaless):
         return [_compile(pattern, longest=True) for pattern in self.separators or (self.tokenexp,)]
 
     def reference(self, x: Array) -> Array:
-        self.infer(TensorType(STRING, x.shape))
+        check_inputs(self, x)
         if not x.size:
             return x
         rows = list(map(self.tokens, x.flat))

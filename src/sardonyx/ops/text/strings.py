@@ -11,6 +11,7 @@ from sardonyx.errors import ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.dtypes import INT64, STRING, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import check_inputs
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 
@@ -69,7 +70,7 @@ class StringNormalizer(Operator):
         return frozenset(map(self.comparable, self.stopwords or ()))
 
     def reference(self, x: Array) -> Array:
-        self.infer(TensorType(STRING, x.shape))
+        check_inputs(self, x)
         kept = [self.change_case(word) for word in x.flat if self.comparable(word) not in self.dropped]
         return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
 

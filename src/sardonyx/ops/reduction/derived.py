@@ -11,12 +11,13 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, INT64, Array, DType
 from sardonyx.graph.types import Unknown
+from sardonyx.ops.elementwise.arithmetic import truncated_division
 from sardonyx.ops.reduction.family import Reduce
-from sardonyx.ops.reduction.rows import count_along
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import count_along
 
 
-class Composite(Reduce):
+class Derived(Reduce):
     def accumulator(self, dtype: DType) -> DType:
         return dtypes.working(dtype)
 
@@ -29,7 +30,7 @@ class Composite(Reduce):
 
 
 @register
-class ReduceMean(Composite):
+class ReduceMean(Derived):
     def accumulator(self, dtype: DType) -> DType:
         """The mean of 32-bit integers fits their type even where their sum does not."""
         return INT64 if dtype.kind in "iu" and dtype.itemsize < 8 else dtypes.working(dtype)
@@ -39,7 +40,7 @@ class ReduceMean(Composite):
         count = math.prod(data.shape[axis] for axis in axes)
         if dtypes.is_float(data.dtype):
             return total / count
-        return (total - np.fmod(total, count or 1)) // (count or 1)  # type: ignore[no-any-return]
+        return truncated_division(total, count or 1)
 
     def compose(self, b: Builder, data: Value, axes: Value | None) -> Value:
         total = self.along(b, "ReduceSum", data, axes)
@@ -58,7 +59,7 @@ class ReduceMean(Composite):
 
 
 @register
-class ReduceL1(Composite):
+class ReduceL1(Derived):
     def reduce(self, data: Array, axes: tuple[int, ...]) -> Array:
         return np.asarray(np.abs(data).sum(axes, keepdims=True))
 
@@ -70,7 +71,7 @@ class ReduceL1(Composite):
 
 
 @register
-class ReduceSumSquare(Composite):
+class ReduceSumSquare(Derived):
     def reduce(self, data: Array, axes: tuple[int, ...]) -> Array:
         return np.asarray(np.square(data).sum(axes, keepdims=True))
 
@@ -82,7 +83,7 @@ class ReduceSumSquare(Composite):
 
 
 @register
-class ReduceL2(Composite):
+class ReduceL2(Derived):
     def accumulator(self, dtype: DType) -> DType:
         return dtypes.working(dtype) if dtypes.is_float(dtype) else FLOAT64
 
@@ -97,7 +98,7 @@ class ReduceL2(Composite):
         return data * (grad / b.Where(b.Equal(result, 0.0), 1.0, result))
 
 
-class Logarithmic(Composite):
+class Logarithmic(Derived):
     since = 28
 
     def upgrade(self, b: Builder, data: Value, axes: Value | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Pieces for decompositions that reduce an axis and broadcast the result back over it."""
+"""Pieces for decompositions and gradients that count, reduce or broadcast along an axis."""
 
 from __future__ import annotations
 
@@ -37,9 +37,18 @@ def moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Va
     return mean, deviation, mean_along(b, deviation * deviation, axes)
 
 
+def laid_along(b: Builder, vector: Value, axis: int, rank: int) -> Value:
+    """`vector`, shaped to broadcast along one of `rank` axes, which is counted from the front."""
+    return b.Unsqueeze(vector, range(1, rank - axis)) if axis < rank - 1 else vector
+
+
+def indices_along(b: Builder, x: Value, axis: int) -> Value:
+    """The vector 0, 1, 2... for one axis of `x`, whose rank need not be known."""
+    length = None if x.tensor.shape is None else x.dims[axis]
+    return b.Range(0, length if isinstance(length, int) else b.Gather(b.shape(x), axis), 1)
+
+
 def positions(b: Builder, x: Value, axis: int) -> Value:
     """0, 1, 2... along one axis of `x`, shaped to broadcast against it."""
     axis = normalize_axis(axis, x.rank)
-    length = x.dims[axis]
-    counted = b.Range(0, length if isinstance(length, int) else b.Gather(b.shape(x), axis), 1)
-    return b.Unsqueeze(counted, range(1, x.rank - axis)) if axis < x.rank - 1 else counted
+    return laid_along(b, indices_along(b, x, axis), axis, x.rank)
