@@ -131,3 +131,35 @@ def test_attributes_that_print_alike_are_told_apart(device):
     for middle in (1, 2):
         table = np.pad([middle], 1000)
         assert_same(evaluator.run(None, {}, {"table": table}), [table])
+
+
+def test_a_lone_function_has_its_default_attributes(device):
+    function = onnx.parser.parse_function("""<domain: "local", opset_import: ["" : 21]>
+        f <slope: float = 0.5, order> (x) => (y) { t = Transpose<perm: ints = @order>(x)
+                                                   y = LeakyRelu<alpha: float = @slope>(t) }""")
+    evaluator = sx.Evaluator(function, device)
+    assert_same(evaluator.run(None, {"x": X}), [np.where(X < 0, X / 2, X).T])
+    assert_same(evaluator.run(None, {"x": X}, {"slope": np.float32(1), "order": [0, 1]}), [X])
+
+
+def test_a_fed_initializer_gets_its_element_type(device):
+    assert_same(sx.Evaluator(parse(CHAIN), device).run(["product"], {"x": X, "w": [2.0, 2, 2]}), [X * 2])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        helper.make_node("Relu", ["x"], ["x"]),
+        parse("g (float[1] x, float[1] z) => (y) { x = Neg(z) y = Relu(x) }"),
+        parse("g (float[1] z) => (y) <float[1] x = {3}> { x = Neg(z) y = Relu(x) }"),
+    ],
+)
+def test_a_value_cannot_be_both_given_and_computed(model):
+    with pytest.raises(sx.Error, match="computes 'x', which is already an input or an initializer"):
+        sx.Evaluator(model)
+
+
+@pytest.mark.parametrize("argument", ["opsets", "functions", "new_ops", "verbose", "threads", "limits"])
+def test_an_argument_of_the_wrong_type_is_named(argument):
+    with pytest.raises(sx.Error, match=f"{argument} must be"):
+        sx.Evaluator(parse(CHAIN), **{argument: 1.5})

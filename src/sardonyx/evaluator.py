@@ -16,10 +16,12 @@ from sardonyx.devices import open_device
 from sardonyx.devices.protocol import Executable, StepReport
 from sardonyx.devices.tracing import Tracer
 from sardonyx.errors import InputError
+from sardonyx.graph.builder import as_attribute
 from sardonyx.graph.feeds import conform
+from sardonyx.graph.ir import Graph
 from sardonyx.graph.load import Source, check_names
 from sardonyx.graph.rename import resolve_links
-from sardonyx.graph.types import UNKNOWN, OptionalType, ValueType
+from sardonyx.graph.types import UNKNOWN, OptionalType, TensorType, ValueType
 from sardonyx.graph.weights import Weights
 from sardonyx.limits import Limits, exhausted, time_limit
 from sardonyx.ops.operator import Operator
@@ -56,9 +58,11 @@ class Evaluator:
         limits: Limits | None = None,
     ) -> None:
         loaded, self._registry = load_checked(model, new_ops or (), limits, opsets, functions or ())
-        self._graph = loaded.graph
+        self._graph, self._defaults = loaded.graph, loaded.defaults
         self._graph.initializers = Weights(self._graph.initializers)
         self._device = open_device(device, self._registry, threads)
+        if not isinstance(verbose, int):
+            raise InputError(f"verbose must be 0, 1 or 2, not {verbose!r}")
         self._verbose = verbose
         self._requests: dict[Any, _Request] = {}
 
@@ -103,8 +107,8 @@ class Evaluator:
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> list[StepReport]:
         """The steps of the plan, each with its median time over `runs` runs after a first one."""
-        if runs < 1:
-            raise InputError(f"runs must be at least 1, not {runs}")
+        if not isinstance(runs, int) or runs < 1:
+            raise InputError(f"runs must be a whole number, at least 1, not {runs!r}")
         request = self._request(None, feeds, None, False)
         _, *timed = (request.executable.profile(request.inputs(feeds)) for _ in range(runs + 1))
         return [
@@ -137,20 +141,32 @@ class Evaluator:
         if request is None:
             if len(self._requests) >= _MOST_REQUESTS:
                 self._requests.clear()
-            graph = resolve_links(self._graph, attributes or {})
+            given = {name: as_attribute(value) for name, value in (attributes or {}).items()}
+            graph = resolve_links(self._graph, {**self._defaults, **given})
             outputs = graph.outputs if output_names is None else tuple(output_names)
             if intermediate:
                 computed = (name for node in graph.nodes for name in node.outputs if name)
                 outputs = tuple(dict.fromkeys((*graph.initializers, *feeds, *computed)))
-            check_names(graph, (*feeds, *outputs))
-            part = prune(graph, tuple(feeds), outputs)
-            for name in part.captures:
-                if not isinstance(graph.types.get(name), OptionalType):
-                    raise InputError(f"input {name!r} ({graph.types.get(name, UNKNOWN)}) is missing")
-            types = {name: graph.types.get(name, UNKNOWN) for name in (*part.inputs, *part.captures)}
-            executable = Tracer(self._device, part, self._verbose) if self._verbose else self._device.compile(part)
-            request = self._requests[key] = _Request(executable, types, outputs)
+            request = self._requests[key] = self._compile(graph, tuple(feeds), outputs)
         return request
+
+    def _compile(self, graph: Graph, fed: Sequence[str], outputs: Sequence[str]) -> _Request:
+        check_names(graph, (*fed, *outputs))
+        part = prune(graph, fed, outputs)
+        for name in part.captures:
+            if not isinstance(graph.types.get(name), OptionalType):
+                raise InputError(f"input {name!r} ({graph.types.get(name, UNKNOWN)}) is missing")
+        types = {name: _fed_type(graph, name) for name in (*part.inputs, *part.captures)}
+        executable = Tracer(self._device, part, self._verbose) if self._verbose else self._device.compile(part)
+        return _Request(executable, types, outputs)
+
+
+def _fed_type(graph: Graph, name: str) -> ValueType:
+    """What a value must be to stand in for `name`. An initializer need not be declared to have an element type."""
+    declared = graph.types.get(name, UNKNOWN)
+    return (
+        TensorType(graph.initializers[name].dtype) if declared == UNKNOWN and name in graph.initializers else declared
+    )
 
 
 class _Request:

@@ -1,10 +1,13 @@
 """The reverse walk on whole graphs: control flow, functions, broadcasting, second derivatives, errors."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
 
 import sardonyx as sx
+from sardonyx.graph import dims
 from tests.support.gradients import assert_matches_differences, gradient_values
 from tests.support.matching import assert_same
 from tests.support.oracle import onnxruntime_results
@@ -132,3 +135,22 @@ def test_gradient_nodes_at_other_values_and_of_each_other(device):
         first = ai.onnx.preview.training.Gradient<xs = ["s"], zs = ["x"], y = "y">(v, v) }""")
     results = sx.Evaluator(model, device).run(["own", "first", "second"], {"x": np.float32(2), "v": np.float32(5)})
     assert [float(each) for each in results] == [12, 5, 30]
+
+
+@pytest.mark.parametrize("pattern", ["unk__{}", "?{}"])
+def test_a_named_size_is_never_taken_for_an_anonymous_one(pattern):
+    model = text_model("(float[n] a, float[?] b) => (float[n] y) { y = Add(a, b) }")
+    upcoming = int(re.sub(r"\D", "", str(dims.unknown("a probe")))) + 1
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = pattern.format(upcoming)
+    assert_same(gradient_values(model, "y", ["b"], {"a": [1, 2, 3], "b": [1]}), [np.float32([3])])
+
+
+def test_a_sparse_constant_is_written_back_as_one():
+    model = text_model("(float[3] x) => (float[3] y) { y = Mul(x, c) }")
+    stored = map(onnx.numpy_helper.from_array, (np.float32([5]), np.int64([1])))
+    model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["c"]))
+    model.graph.node[0].attribute.append(
+        onnx.helper.make_attribute("sparse_value", onnx.helper.make_sparse_tensor(*stored, [3]))
+    )
+    onnx.checker.check_model(sx.grad(model, "y", ["x"]))
+    assert_same(gradient_values(model, "y", ["x"], {"x": [1, 2, 3]}), [np.float32([0, 5, 0])])

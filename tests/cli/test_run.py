@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 from tests.support.command import run_command
+from tests.support.trainable import perceptron
 
 MODEL = """<ir_version: 10, opset_import: ["" : 20]>
 two (float[batch, 3] x, int64[batch] ids) => (float[3, batch] y, int64[batch] z) {
@@ -80,3 +81,11 @@ def test_help_leaves_the_engine_alone():
     assert "run" in result.stdout
     assert "typer" in imported
     assert not imported & {"numpy", "onnx", "llvmlite", "sardonyx.evaluator"}
+
+
+def test_a_model_that_inspect_writes_elsewhere_keeps_its_external_data(tmp_path, capsys):
+    onnx.save(perceptron(), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    (copy := tmp_path / "elsewhere" / "m.onnx").parent.mkdir()
+    assert run_command(capsys, "inspect", tmp_path / "m.onnx", "-o", copy).status == 0
+    first, second = (run_command(capsys, "run", path, "--random") for path in (tmp_path / "m.onnx", copy))
+    assert (second.status, second.out) == (0, first.out)

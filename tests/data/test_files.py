@@ -83,3 +83,31 @@ def test_pickles_are_refused(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.array([{}], object))
     with pytest.raises(sx.Error, match="pickle"):
         read_feeds(graph("int64[N] x"), [str(tmp_path / "a.npz")])
+
+
+def test_8_bit_floats_in_safetensors(tmp_path):
+    values = {"x": np.array([1, -0.5], ml_dtypes.float8_e4m3fn), "n": np.array([3])}
+    write_values(path := tmp_path / "a.safetensors", values)
+    feeds = read_feeds(graph("float8e4m3fn[2] x, int64[1] n"), [str(path)])
+    assert_same([feeds[name] for name in values], list(values.values()), 0, 0)
+
+
+def test_damaged_numpy_files(tmp_path):
+    np.save(array := tmp_path / "a.npy", np.zeros(2))
+    array.write_bytes(array.read_bytes().replace(b"(2,)", b"(2,("))
+    np.savez(archive := tmp_path / "a.npz", x=np.zeros(2))
+    encrypted = bytearray(archive.read_bytes())
+    encrypted[encrypted.index(b"PK\1\2") + 8] |= 1
+    archive.write_bytes(encrypted)
+    (text := tmp_path / "b.npy").write_text("1, 2")
+    (huge := tmp_path / "a.json").write_text("[1e999]")
+    for path, message in {array: "EOF", archive: "encrypted", text: "not one of NumPy's", huge: "too large"}.items():
+        with pytest.raises(sx.Error, match=f"cannot read .*{message}"):
+            read_feeds(graph("float[N] x"), [str(path)])
+
+
+def test_a_refused_value_leaves_the_previous_file(tmp_path):
+    (path := tmp_path / "a.npy").write_bytes(b"previous")
+    with pytest.raises(sx.Error, match="cannot hold"):
+        write_values(path, {"x": [np.zeros(1)]})
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"previous")

@@ -47,7 +47,7 @@ g (int64 trips, float[3] x) => (float[3] total, float[a, b, 3] history) <float[3
 def shapes(text, **options):
     """The inferred types as text, with "?" for each size that only a run can tell."""
     types = inferred_types(parse(text, **options))
-    return {name: re.sub(r"unk__\d+", "?", str(each)) for name, each in types.items()}
+    return {name: re.sub(r"\?\d+", "?", str(each)) for name, each in types.items()}
 
 
 @pytest.mark.parametrize("trips", [1, 2, 4])

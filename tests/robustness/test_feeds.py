@@ -83,3 +83,25 @@ def test_strings(value, device):
 def test_arguments_of_the_wrong_kind(names, feeds):
     with pytest.raises(sx.Error, match="must be a"):
         doubler("float", "reference").run(names, feeds)
+
+
+def identity(declared):
+    return sx.Evaluator(parse(f"g ({declared}[n] x) => (y) {{ y = Identity(x) }}"), "reference")
+
+
+@pytest.mark.parametrize(
+    ("declared", "fed"), [("string", ["a\0", ""]), ("uint64", [2**64 - 1, 1]), ("complex64", [1j])]
+)
+def test_lists_keep_what_numpy_would_lose(declared, fed):
+    assert identity(declared).run(None, {"x": fed})[0].tolist() == fed
+
+
+def test_a_number_is_not_taken_for_a_string():
+    with pytest.raises(sx.Error, match="'x' holds 1"):
+        identity("string").run(None, {"x": [1, "a"]})
+
+
+def test_a_pending_negation_is_not_dropped():
+    torch = pytest.importorskip("torch", reason="needs the torch extra")
+    with pytest.raises(sx.Error, match="resolve_neg"):
+        identity("float").run(None, {"x": torch.tensor([1j]).conj().imag})

@@ -16,4 +16,6 @@ class Outcome(NamedTuple):
 def run_command(capsys, *arguments):
     with pytest.raises(SystemExit) as stop:
         main([str(each) for each in arguments])
-    return Outcome(stop.value.code, *capsys.readouterr())
+    outcome = Outcome(stop.value.code, *capsys.readouterr())
+    assert "Traceback" not in outcome.err, outcome.err  # A bug exits with 2, as a refusal does.
+    return outcome

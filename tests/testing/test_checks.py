@@ -189,3 +189,11 @@ import sardonyx.testing.strategies
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "False\n"
     assert "pip install 'sardonyx[testing]'" in result.stderr
+
+
+@pytest.mark.parametrize("wrap", [lambda items: items, lambda items: [items], lambda items: (items,)])
+def test_a_reference_may_give_a_sequence(wrap):
+    node = helper.make_node("SequenceConstruct", ["a", "b"], ["y"])
+    assert_reference_checks("reference", node, [X, -X], lambda a, b: wrap([a, b]))
+    with pytest.raises(AssertionError, match="elements differ"):
+        assert_reference_checks("reference", node, [X, -X], lambda a, b: wrap([b, a]))

@@ -16,8 +16,8 @@ import pytest
 import safetensors.numpy
 
 import sardonyx as sx
-from sardonyx.cli import main
 from tests.support import hub
+from tests.support.command import run_command
 from tests.support.oracle import onnxruntime_results
 from tests.support.trainable import assert_same_weights, examples, initializers, perceptron, text_model
 
@@ -156,24 +156,23 @@ def files(tmp_path):
     return ["train", str(tmp_path / "m.onnx"), str(tmp_path / "data.npz"), "-o", str(tmp_path / "out.onnx")]
 
 
-def run_command(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(arguments)
-    return stop.value.code
-
-
 def test_the_command_trains_and_resumes(files, tmp_path, capsys):
-    assert run_command(*files, "--epochs", "2", "--validation", files[2]) == 0
-    assert run_command(*files, "--epochs", "3", "--validation", files[2], "--resume") == 0
-    assert "epoch 3/3  loss" in capsys.readouterr().err
+    assert run_command(capsys, *files, "--epochs", 2, "--validation", files[2]).status == 0
+    resumed = run_command(capsys, *files, "--epochs", 3, "--validation", files[2], "--resume")
+    assert resumed.status == 0
+    assert resumed.err.startswith("epoch 3/3  loss")
     trainer = sx.Trainer(perceptron())
     trainer.fit(X, LABELS, epochs=3)
     assert_same_weights(initializers(onnx.load(tmp_path / "out.onnx")), trainer.weights)
     lines = ElementTree.parse(tmp_path / "out.loss.svg").findall("{*}polyline")
     assert [len(line.get("points").split()) for line in lines] == [3, 3]
-    assert run_command(*files, "--list", "--trainable", "w*") == 0
-    assert "[5, 7]" in capsys.readouterr().out
-    assert run_command(*files, "--target", "y") == 2
+    assert "[5, 7]" in run_command(capsys, *files, "--list", "--trainable", "w*").out
+    assert "no targets named 'y'" in run_command(capsys, *files, "--target", "y").err
+
+
+@pytest.mark.parametrize("option", ["--save", "--checkpoint"])
+def test_the_command_does_not_overwrite_its_data(option, files, capsys):
+    assert f"{option} would overwrite DATA" in run_command(capsys, *files, option, files[2]).err
 
 
 def two_ranks(program, *arguments):
@@ -196,8 +195,9 @@ def test_two_ranks_equal_the_doubled_batch(batch, files, tmp_path):
 
 
 def test_a_failing_rank_ends_the_job(files):
-    program = """import sys; from mpi4py import MPI; from sardonyx.cli import main
-main(sys.argv[1:] + ["--target", "absent"] * MPI.COMM_WORLD.rank)"""
+    program = (
+        """import sys; from mpi4py import MPI; main(sys.argv[1:] + ["--target", "absent"] * MPI.COMM_WORLD.rank)"""
+    )
     assert two_ranks(program, *files, "--distributed").returncode == 2
 
 

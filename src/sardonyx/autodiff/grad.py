@@ -31,10 +31,11 @@ def grad(
         with_gradients = sx.grad("model.onnx", "y", ["w"])
         (w_grad,) = sx.Evaluator(with_gradients).run(["w_grad"], feeds)
     """
-    names = list(dict.fromkeys([inputs] if isinstance(inputs, str) else inputs))
     loaded, registry = load_checked(model, new_ops)
     source, graph, inference = read_proto(model), loaded.graph, Inference(registry)
+    names = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
     check_names(graph, [output, *names])
+    names = list(dict.fromkeys(names))
     if source.ir_version < 4:  # Initializers had to be listed as inputs then, and could not be fed.
         graph = replace(graph, inputs=tuple(name for name in graph.inputs if name not in graph.initializers))
 
@@ -43,8 +44,8 @@ def grad(
     taken = {name for each in graph.walk() for name in each.defined}
     grads = gradients_of_sum(b, b.value(output), [b.value(name) for name in names])
     for name, gradient in zip(names, grads, strict=True):
-        while (name := f"{name}_grad") in taken:
-            pass
+        while name in taken:
+            name += "_grad"
         taken.add(name)
         b.add(alias(gradient.name, name))
         outputs.append(name)

@@ -10,7 +10,7 @@ import onnx
 from sardonyx.autodiff.gradient_nodes import expand_gradient_nodes
 from sardonyx.errors import InputError
 from sardonyx.graph.ir import Model
-from sardonyx.graph.load import Source, check_closed, load
+from sardonyx.graph.load import Source, check_assigned_once, check_closed, load
 from sardonyx.limits import Limits, exhausted
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
@@ -26,10 +26,15 @@ def load_checked(
     """The model, with every node checked and no Gradient node left, and the definitions of its operators."""
     if not isinstance(limits, Limits | None):
         raise InputError(f"limits must be a sardonyx.Limits or None, not {limits!r}")
+    for name, given in (("new_ops", new_ops), ("functions", functions)):
+        if not isinstance(given, Iterable):
+            raise InputError(f"{name} must be a list, not {given!r:.80}")
     try:
         model = load(source, opsets, functions)
         registry = Registry(model.functions, new_ops, limits)
         check_closed(model.graph)
+        for graph in (model.graph, *(function.body for function in model.functions)):
+            check_assigned_once(graph)
         registry.check(model.graph)
         return replace(model, graph=expand_gradient_nodes(model.graph, registry)), registry
     except (MemoryError, RecursionError) as error:

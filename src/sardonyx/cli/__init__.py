@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 2, after one line, when a command cannot do its job."""
     try:
         app(arguments, prog_name="sardonyx")
-    except (Error, MemoryError, OSError) as error:
+    except (Error, MemoryError, OSError, RecursionError) as error:
         print(f"error: {plain(' '.join(str(error).split()) or type(error).__name__)}", file=sys.stderr)
         sys.exit(2)
     except Exception:  # A bug of ours. Python would exit with 1, which for `compare` is a verdict.

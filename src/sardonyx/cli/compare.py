@@ -51,10 +51,13 @@ def compare(
     Without --input, the inputs are generated. Exits with 0 if they agree, 1 if they differ, 2 if they cannot run.
     """
     from sardonyx.comparison import page, search
+    from sardonyx.data.atomic import check_writable, write_file
 
     names = [name.strip() for name in (engines or ("cpu" if other else "reference,cpu")).split(",")]
     if reduce and reduce.exists() and (reduce.is_file() or any(reduce.iterdir())):
         raise InputError(f"--reduce needs a new or empty folder, which {str(reduce)!r} is not")
+    if html:
+        check_writable(html)
     report = search.compare(
         model,
         options.gather_feeds(model, inputs, random or not inputs, sizes, seed),
@@ -70,7 +73,7 @@ def compare(
     else:
         _show(report, every)
     if html:
-        html.write_text(page.render(report, model.name), "utf-8")
+        write_file(html, page.render(report, model.name).encode())
     if reduce and report.fault:
         report.fault.save(reduce)
         if not as_json:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from sardonyx.data.atomic import replacing
+from sardonyx.data.atomic import write_file
 from sardonyx.training.state import History
 
 _WIDTH, _HEIGHT = 640, 400
@@ -44,8 +44,7 @@ def write_curve(path: Path, history: History) -> None:
             parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
             parts.append(f'<circle cx="{points[-1][0]}" cy="{points[-1][1]}" r="3.5" fill="{colour}"/>')
             parts.append(_text(_RIGHT - 80 * index, _TOP - 18, label, "end", colour))
-    with replacing(path) as temporary:
-        temporary.write_text("\n".join((*parts, "</svg>\n")), "utf-8")
+    write_file(path, "\n".join((*parts, "</svg>\n")).encode())
 
 
 def _text(x: float, y: float, text: str, anchor: str, colour: str = "#333") -> str:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-#: Output that goes to a file or a pipe is never wrapped.
-_UNLIMITED = 100_000
+#: Fitting a table to the terminal takes about a millisecond a row. A file or a pipe gets whole lines in any case.
+_MOST_WRAPPED_ROWS = 2000
 
 
 def plain(text: object) -> str:
@@ -25,11 +26,29 @@ def show(text: str = "") -> None:
     print("\n".join(map(plain, text.split("\n"))))
 
 
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Iterable[str] = ()) -> None:
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[str] = ()) -> None:
     """The columns named in `numeric` are aligned to the right."""
-    right = set(numeric)
-    columns = [Column(each, justify="right" if each in right else "left", overflow="fold") for each in headings]
+    cells = [[plain(cell) for cell in row] for row in (headings, *rows)]
+    is_numeric = [heading in numeric for heading in headings]
+    if sys.stdout.isatty() and len(cells) <= _MOST_WRAPPED_ROWS:
+        _show_wrapped(cells, is_numeric)
+        return
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = []
+        for cell, width, is_right in zip(row, widths, is_numeric, strict=True):
+            gap = " " * (width - cell_len(cell))
+            padded.append(gap + cell if is_right else cell + gap)
+        print("  ".join(padded).rstrip())
+
+
+def _show_wrapped(cells: Sequence[Sequence[str]], is_numeric: Sequence[bool]) -> None:
+    headings, *rows = cells
+    columns = [
+        Column(heading, justify="right" if is_right else "left", overflow="fold")
+        for heading, is_right in zip(headings, is_numeric, strict=True)
+    ]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else _UNLIMITED).print(table)
+        table.add_row(*map(Text, row))
+    Console().print(table)

@@ -28,6 +28,7 @@ def inspect(
     ] = None,
 ) -> None:
     """Show a model's nodes with their shapes, parameters and FLOPs."""
+    from sardonyx.data.writing import write_model
     from sardonyx.graph.load import read_proto
     from sardonyx.shapes.annotation import analysis
     from sardonyx.shapes.report import describe
@@ -39,7 +40,7 @@ def inspect(
     with analysis(model, shapes) as result:
         report = describe(result)
     if output:
-        output.write_bytes(result.proto.SerializeToString())
+        write_model(output, result.proto, model.parent)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -35,9 +35,9 @@ def profile(
             str(index),
             step.description,
             f"{step.seconds * 1e6:,.1f}",
-            f"{step.seconds / total:.1%}",
-            f"{step.operations / step.seconds / 1e9:.1f}" if step.operations else "",
-            f"{step.bytes / step.seconds / 1e9:.1f}",
+            f"{step.seconds / total:.1%}" if total else "",
+            _billions_a_second(step.operations, step.seconds),
+            _billions_a_second(step.bytes, step.seconds),
             " ".join(node.op_type for node in step.nodes),
         )
         for index, step in enumerate(steps)
@@ -47,3 +47,7 @@ def profile(
     show(f"{len(steps)} steps in {total * 1e3:,.3f} ms")
     if trace:
         write_trace(trace, steps)
+
+
+def _billions_a_second(count: int, seconds: float) -> str:
+    return f"{count / seconds / 1e9:.1f}" if count and seconds else ""

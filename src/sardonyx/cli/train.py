@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -88,7 +88,13 @@ def train(
     with _ending_the_job(group):
         rule = _optimizer(optimizer, lr=lr, weight_decay=weight_decay, momentum=momentum)
         trainer = Trainer(
-            *(model, loss, rule, trainable or None, output, device, threads),
+            model,
+            loss,
+            rule,
+            trainable=trainable or None,
+            output=output,
+            device=device,
+            threads=threads,
             clip_norm=clip_norm,
             accumulate=accumulate,
             ignore_index=ignore_index,
@@ -104,12 +110,14 @@ def train(
         if data is None:
             raise InputError("give the DATA to train on, or --list")
         save = save or Path(f"{model.stem}.trained.onnx")
+        check_writable(save)
         curve = curve or save.with_suffix(".loss.svg")
         checkpoint = checkpoint or save.with_suffix(".checkpoint.safetensors")
         if curve.suffix.lower() != ".svg":
             raise InputError(f"the loss curve is an SVG picture, so its name must end in .svg, unlike {str(curve)!r}")
-        check_writable(save)
         check_writable(curve)
+        _check_apart({"MODEL": model, "DATA": data, "--validation": validation}, "--checkpoint", checkpoint)
+        _check_apart({"DATA": data, "--validation": validation, "--checkpoint": checkpoint}, "--save", save)
         examples = read_examples(data, trainer.input_names, target)
         held_out = validation and read_examples(validation, trainer.input_names, target)
         peak = rule.learning_rate(0)
@@ -141,6 +149,12 @@ def train(
         if group.rank == 0:
             write_curve(curve, history)
             show(f"wrote {save}, {curve} and {checkpoint}")
+
+
+def _check_apart(others: Mapping[str, Path | None], option: str, written: Path) -> None:
+    for name, path in others.items():
+        if path and path.resolve() == written.resolve():
+            raise InputError(f"{option} would overwrite {name}, which is {str(path)!r} too")
 
 
 def _optimizer(name: str, **settings: Any) -> Optimizer:

@@ -59,10 +59,17 @@ class Judge:
         found = {index: difference for index, difference in measured if difference.differs}
         if found and self.excuse_rounding:
             for slacks in referee.rounding_slack(trial.cases[0]):
-                found = {i: each for i, each in found.items() if not self._is_excused(left[i], right[i], slacks[i])}
+                found = {
+                    index: difference
+                    for index, difference in found.items()
+                    if not self._is_excused(left[index], right[index], slacks[index])
+                }
                 if not found:
                     break
-        return next((Finding(trial, trial.cases[1].graph.outputs[i], each) for i, each in found.items()), None)
+        if not found:
+            return None
+        first = min(found)
+        return Finding(trial, trial.cases[1].graph.outputs[first], found[first])
 
     def probe(self, first: Case, second: Case | None = None) -> Finding | None:
         """For a part of a model: one that cannot be run shows nothing."""
@@ -93,8 +100,8 @@ class Judge:
         """Infinite if the two differ in more than finite numbers."""
         finite_only = replace(self.tolerance, rtol=0, atol=float("inf"), any_float=True)
         difference = measure(exact, result, finite_only)
-        is_numeric = isinstance(difference.expected, int)
-        return float("inf") if difference.differs and not is_numeric else difference.absolute
+        are_integers = isinstance(difference.expected, int)
+        return float("inf") if difference.differs and not are_integers else difference.absolute
 
 
 def _attempt(engine: Engine, case: Case) -> list[Any] | RunError:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -43,10 +44,12 @@ def compare(
         excuse_rounding: let a larger difference pass if the model amplifies mere rounding that much.
         threads, new_ops: as for `Evaluator`.
     """
-    if isinstance(engines, str) or len(engines) != 2:
+    if isinstance(engines, str) or not isinstance(engines, Sized) or len(engines) != 2:
         raise InputError(f"two engines are needed, not {engines!r}")
-    if not all(each is None or each >= 0 for each in (rtol, atol)):
-        raise InputError(f"tolerances cannot be negative or NaN, but rtol is {rtol} and atol is {atol}")
+    if not all(each is None or (isinstance(each, Real) and each >= 0) for each in (rtol, atol)):
+        raise InputError(f"tolerances cannot be negative or NaN, but rtol is {rtol!r} and atol is {atol!r}")
+    if not isinstance(feeds, Mapping | None):
+        raise InputError(f"the feeds must be a dict by name, or None, not {type(feeds).__name__}")
     new_ops = tuple(new_ops)
     left, right = (open_engine(each, threads, new_ops) for each in engines)
     judge = Judge((left, right), Tolerance(rtol, atol, any_float=other is not None), excuse_rounding)

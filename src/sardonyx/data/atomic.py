@@ -32,6 +32,11 @@ def replacing(path: Path) -> Iterator[Path]:
         raise WriteError(f"cannot write {str(path)!r}: {error.strerror or error}") from error
 
 
+def write_file(path: Path, content: bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
 def check_writable(path: Path) -> None:
     """Fail now, and not after hours of training, if `path` is no place for a file."""
     target = os.path.realpath(path)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import difflib
 import json
+import math
 import re
+import tokenize
 import zipfile
 import zlib
 from collections import Counter
@@ -12,10 +14,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 import safetensors
-import safetensors.numpy
 from google.protobuf.message import DecodeError
 
 from sardonyx.errors import InputError
@@ -27,12 +29,21 @@ from sardonyx.graph.types import UNKNOWN, MapType, OptionalType, SequenceType, T
 
 FORMATS = ".npz, .npy, .pb, .safetensors, .json or a folder of ONNX test data"
 
+_SMALL_FLOATS = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
 _MALFORMED = (
     ValueError,
     TypeError,
     EOFError,
     OverflowError,
-    RecursionError,
+    MemoryError,
+    RuntimeError,  # Nesting too deep, and archives that are encrypted or compressed in an unknown way.
+    tokenize.TokenError,  # A damaged header of an .npy file.
     DecodeError,
     zipfile.BadZipFile,
     zlib.error,
@@ -45,12 +56,12 @@ def required_inputs(graph: Graph) -> dict[str, ValueType]:
     return {name: graph.types.get(name, UNKNOWN) for name in graph.inputs if name not in graph.initializers}
 
 
-def read_feeds(graph: Graph, sources: Iterable[str], also: Iterable[str] = ()) -> dict[str, Any]:
+def read_feeds(graph: Graph, sources: Iterable[str]) -> dict[str, Any]:
     """The feeds in `sources`, each a path or NAME=PATH, in their declared types.
 
-    Values without a name go to the inputs in order. `also` lists names to accept besides those of the graph.
+    Values without a name go to the inputs in order.
     """
-    inputs, known = required_inputs(graph), graph.defined | set(also)
+    inputs, known = required_inputs(graph), graph.defined
     feeds: dict[str, Any] = {}
     for source in sources:
         name, path = _split(source, known)
@@ -106,11 +117,9 @@ def _read_file(path: Path, expected: Mapping[str, ValueType], free: str | None) 
     """A value that has no name is under ""."""
     match path.suffix.lower():
         case ".npy" | ".npz":
-            with path.open("rb") as file:
-                loaded = np.load(file, allow_pickle=False)
-                return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            return _read_numpy(path)
         case ".safetensors":
-            return dict(safetensors.numpy.load_file(path))
+            return _read_safetensors(path)
         case ".pb":
             name, value = _read_proto(path, expected.get(free or "", UNKNOWN))
             return {name if name in expected else "": value}
@@ -118,6 +127,34 @@ def _read_file(path: Path, expected: Mapping[str, ValueType], free: str | None) 
             return _read_json(path, expected)
     path.stat()
     raise ValueError(f"its format is not known; use {FORMATS}")
+
+
+def _read_numpy(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        if not file.peek(8).startswith((b"\x93NUMPY", b"PK")):  # NumPy would advise unpickling it.
+            raise ValueError("it is empty, damaged or not one of NumPy's files")
+        loaded = np.load(file, allow_pickle=False)
+        values = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    for name, value in values.items():
+        if not isinstance(value, np.ndarray):
+            raise ValueError(f"its member {name!r} is not an array")
+    return values
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    """The library's NumPy loader lacks the 8-bit floats, so those are made from their bytes."""
+    with safetensors.safe_open(path, "numpy") as file:
+        names = file.keys()
+        kinds = {name: file.get_slice(name).get_dtype() for name in names}
+        for name, kind in kinds.items():
+            if kind.startswith(("F4", "F6", "F8")) and kind not in _SMALL_FLOATS:
+                raise ValueError(f"the element type {kind} of {name!r} is not supported")
+        values = {name: file.get_tensor(name) for name, kind in kinds.items() if kind not in _SMALL_FLOATS}
+    if len(values) < len(kinds):
+        for name, entry in safetensors.deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
+            if name not in values:
+                values[name] = np.frombuffer(entry["data"], _SMALL_FLOATS[kinds[name]]).reshape(entry["shape"])
+    return values
 
 
 def _read_folder(folder: Path, expected: Mapping[str, ValueType]) -> dict[str, Any]:
@@ -154,7 +191,7 @@ def _read_proto(path: Path, declared: ValueType) -> tuple[str, Any]:
 
 
 def _read_json(path: Path, expected: Mapping[str, ValueType]) -> dict[str, Any]:
-    document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats, parse_float=_finite)
     if not isinstance(document, dict) or _is_spelled_out(document):
         return {"": _from_json(path.name, document, UNKNOWN)}
     if isinstance(document.get("inputs"), dict) and "inputs" not in expected:
@@ -167,6 +204,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if count > 1:
             raise ValueError(f"the key {key!r} appears {count} times")
     return dict(pairs)
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"the number {text:.40} is too large for any element type")
+    return number
 
 
 def _is_spelled_out(value: Any) -> bool:

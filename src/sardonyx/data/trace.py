@@ -7,8 +7,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from sardonyx.data.atomic import write_file
 from sardonyx.devices.protocol import StepReport
-from sardonyx.errors import InputError
 
 
 def write_trace(path: Path, steps: Sequence[StepReport]) -> None:
@@ -26,7 +26,4 @@ def write_trace(path: Path, steps: Sequence[StepReport]) -> None:
         }
         for step, start in zip(steps, starts, strict=False)
     ]
-    try:
-        path.write_text(json.dumps({"traceEvents": events}))
-    except OSError as error:
-        raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from error
+    write_file(path, json.dumps({"traceEvents": events}).encode())

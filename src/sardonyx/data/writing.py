@@ -13,43 +13,44 @@ import numpy as np
 import onnx
 import safetensors
 import safetensors.numpy
+from google.protobuf.message import EncodeError
 
+from sardonyx.data.atomic import replacing, write_file
 from sardonyx.data.reading import FORMATS
-from sardonyx.errors import InputError
+from sardonyx.errors import InputError, WriteError
 from sardonyx.graph import dtypes
 from sardonyx.graph.dtypes import Array
+from sardonyx.graph.tensors import TensorReader
 from sardonyx.graph.types import type_of
 
 
 def write_values(path: Path, values: Mapping[str, Any], stem: str = "output") -> None:
     """Write in the format that the suffix names. With none, `path` is a folder of `stem`_0.pb and so on."""
-    suffix = "" if path.is_dir() else path.suffix.lower()
     try:
-        if suffix in (".npy", ".pb") and len(values) != 1:
-            raise ValueError(f"{suffix} holds one value, but there are {len(values)}; use .npz or a folder")
-        match suffix:
-            case "":
-                path.mkdir(parents=True, exist_ok=True)
-                for index, (name, value) in enumerate(values.items()):
-                    (path / f"{stem}_{index}.pb").write_bytes(_serialize(name, value))
-            case ".pb":
-                path.write_bytes(_serialize(*next(iter(values.items()))))
-            case ".npy":
-                array = _for_numpy(*next(iter(values.items())))
-                with path.open("wb") as file:
-                    np.save(file, array, allow_pickle=False)
-            case ".npz":
-                _write_archive(path, {name: _for_numpy(name, value) for name, value in values.items()})
-            case ".safetensors":
-                safetensors.numpy.save_file({name: _tensor(name, value) for name, value in values.items()}, path)
-            case ".json":
-                path.write_text(json.dumps({name: to_json(value) for name, value in values.items()}), "utf-8")
-            case _:
-                raise ValueError(f"its format is not known; use {FORMATS}")
+        if path.is_dir() or not path.suffix:
+            path.mkdir(parents=True, exist_ok=True)
+            for index, (name, value) in enumerate(values.items()):
+                (path / f"{stem}_{index}.pb").write_bytes(_serialize(name, value))
+        else:
+            with replacing(path) as temporary:
+                _write_file(temporary, path.suffix.lower(), values)
+    except WriteError:
+        raise
     except OSError as error:
-        raise InputError(f"cannot write {str(path)!r}: {error.strerror or error}") from error
+        raise WriteError(f"cannot write {str(path)!r}: {error.strerror or error}") from error
     except (ValueError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot write {str(path)!r}: {error}") from error
+
+
+def write_model(path: Path, model: onnx.ModelProto, origin: Path) -> None:
+    """`origin` is the folder of the model's external data. Elsewhere it would not be found, so it moves inside."""
+    if path.parent.resolve() != origin.resolve():
+        TensorReader(origin).bring_inline(model)
+    try:
+        content = model.SerializeToString()
+    except (EncodeError, ValueError) as error:
+        raise WriteError(f"cannot write {str(path)!r}: a model above 2 GB must stay beside its data") from error
+    write_file(path, content)
 
 
 def to_json(value: Any) -> Any:
@@ -66,6 +67,25 @@ def to_json(value: Any) -> Any:
     if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)
     return value
+
+
+def _write_file(path: Path, suffix: str, values: Mapping[str, Any]) -> None:
+    if suffix in (".npy", ".pb") and len(values) != 1:
+        raise ValueError(f"{suffix} holds one value, but there are {len(values)}; use .npz or a folder")
+    match suffix:
+        case ".pb":
+            path.write_bytes(_serialize(*next(iter(values.items()))))
+        case ".npy":
+            with path.open("wb") as file:
+                np.save(file, _for_numpy(*next(iter(values.items()))), allow_pickle=False)
+        case ".npz":
+            _write_archive(path, {name: _for_numpy(name, value) for name, value in values.items()})
+        case ".safetensors":
+            safetensors.numpy.save_file({name: _tensor(name, value) for name, value in values.items()}, path)
+        case ".json":
+            path.write_text(json.dumps({name: to_json(value) for name, value in values.items()}), "utf-8")
+        case _:
+            raise ValueError(f"its format is not known; use {FORMATS}")
 
 
 def _write_archive(path: Path, arrays: Mapping[str, Array]) -> None:

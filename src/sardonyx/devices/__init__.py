@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numbers import Integral
+
 from sardonyx.devices.protocol import Device
 from sardonyx.errors import InputError
 from sardonyx.ops.registry import Registry
@@ -11,7 +13,7 @@ NAMES = ("reference", "cpu")
 
 def open_device(name: str, registry: Registry, threads: int | None = None) -> Device:
     """A device is imported only when it is asked for: the reference works without loading LLVM."""
-    if threads is not None and (not isinstance(threads, int) or threads < 1):
+    if threads is not None and (not isinstance(threads, int | Integral) or threads < 1):
         raise InputError(f"threads must be a positive integer or None, not {threads!r}")
     if name == "reference":
         from sardonyx.devices.reference.interpreter import ReferenceDevice
@@ -20,5 +22,5 @@ def open_device(name: str, registry: Registry, threads: int | None = None) -> De
     if name == "cpu":
         from sardonyx.devices.cpu.device import CpuDevice
 
-        return CpuDevice(registry, threads)
+        return CpuDevice(registry, threads and int(threads))
     raise InputError(f"unknown device {name!r}; the devices are {' and '.join(map(repr, NAMES))}")

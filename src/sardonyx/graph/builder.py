@@ -145,7 +145,7 @@ class Builder(ABC):
         while names and not names[-1]:
             names.pop()
         results = tuple(self.fresh_name(op_type) for _ in range(outputs))
-        given = {name: _attribute(value) for name, value in attributes.items() if value is not None}
+        given = {name: as_attribute(value) for name, value in attributes.items() if value is not None}
         self.add(Node(op_type, tuple(names), results, given, domain, NEWEST.get(domain, 1)))
         return [Value(self, name) for name in results]
 
@@ -233,9 +233,10 @@ class Builder(ABC):
         return self.op("Concat", *(part if isinstance(part, Value) else [part] for part in parts), axis=0)
 
 
-def _attribute(value: Any) -> Any:
+def as_attribute(value: Any) -> Any:
+    """A Python value in the form that a `Node` holds."""
     if isinstance(value, list | tuple | range):
-        return tuple(map(_attribute, value))
+        return tuple(map(as_attribute, value))
     if isinstance(value, np.generic):
         value = value.item()
     return int(value) if isinstance(value, bool) else value

@@ -35,7 +35,8 @@ Shape: TypeAlias = tuple[Dim, ...]
 #: No tensor has an axis this long, so a bound beyond it (exporters write 2**63 - 1) is no bound.
 UNREACHABLE = 2**62
 
-_all_names = map("unk__{}".format, itertools.count())
+#: Unknown sizes are told apart by name, so not by one that models use: converters call batch sizes `unk__7`.
+_all_names = map("?{}".format, itertools.count())
 _names: ContextVar[Iterator[str]] = ContextVar("names", default=_all_names)
 _example: ContextVar[Example | None] = ContextVar("example", default=None)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from sardonyx.errors import InputError
 from sardonyx.graph import dtypes
-from sardonyx.graph.dtypes import STRING, Array, DType
+from sardonyx.graph.dtypes import FLOAT64, STRING, Array, DType
 from sardonyx.graph.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType
 
 
@@ -59,13 +60,30 @@ def as_array(name: str, value: Any) -> Array:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"input {name!r} has masked elements, which ONNX cannot express: fill them in")
     try:
-        is_foreign = not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__")
-        array = np.from_dlpack(value) if is_foreign else np.asarray(value)
+        array = _read(value)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise InputError(f"input {name!r} cannot be read as an array: {error}") from error
     if array.dtype.kind in "USTO":
         return _as_strings(name, array.astype(STRING, copy=False))
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _read(value: Any) -> Array:
+    if hasattr(value, "__dlpack__"):
+        # DLPack comes second: through it, NumPy knows no bfloat16, and PyTorch drops a pending negation.
+        with suppress(TypeError):
+            if hasattr(value, "__array__"):
+                return np.asarray(value)
+        return np.from_dlpack(value)
+    array = np.asarray(value)
+    if isinstance(value, list | tuple | str | bytes):
+        if array.dtype.kind in "US":  # NumPy has spelled out any numbers among them, and dropped trailing NULs.
+            return np.array(value, STRING)
+        if array.dtype == FLOAT64 and array.max(initial=0) >= 2**63:  # It also rounds a mix of int64 and uint64.
+            exact = np.array(value, object)
+            if all(type(each) is int and each >= 0 for each in exact.flat):
+                return exact.astype(np.uint64)
+    return array
 
 
 def _as_strings(name: str, array: Array) -> Array:
@@ -85,7 +103,8 @@ def _as_strings(name: str, array: Array) -> Array:
 def _convert(name: str, array: Array, dtype: DType) -> Array:
     """Floats may be rounded to another float type; any other conversion must keep every value."""
     refusal = f"input {name!r} must be {TensorType(dtype, array.shape)}, but is {array.dtype}"
-    rounds = dtypes.is_float(array.dtype) and dtypes.is_float(dtype)
+    is_real = dtypes.is_float(array.dtype) or array.dtype.kind == "f"
+    rounds = (is_real and dtypes.is_float(dtype)) or array.dtype.kind == dtype.kind == "c"
     if array.size and not (rounds or (dtypes.is_integer(array.dtype) and dtype != STRING)):
         raise InputError(refusal)
     with np.errstate(all="ignore"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -147,4 +148,5 @@ def _dim(proto: onnx.TensorShapeProto.Dimension, origin: str) -> dims.Dim:
     if proto.HasField("dim_value") and proto.dim_value >= 0:
         return int(proto.dim_value)
     _check_text(proto.dim_param)
-    return dims.unknown(origin) if proto.dim_param in ("", "?") else dims.symbol(proto.dim_param)
+    is_anonymous = re.fullmatch(r"|\?\d*", proto.dim_param)
+    return dims.unknown(origin) if is_anonymous else dims.symbol(proto.dim_param)

@@ -103,3 +103,5 @@ class Model:
     graph: Graph
     opsets: Mapping[str, int]
     functions: Sequence[Function] = ()
+    #: If the model is a lone function, the values of the links that its caller leaves out.
+    defaults: Mapping[str, Any] = field(default_factory=dict)

@@ -6,7 +6,7 @@ import difflib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -26,6 +26,8 @@ def load(
     source: Source, opsets: Mapping[str, int] | None = None, functions: Iterable[onnx.FunctionProto] = ()
 ) -> Model:
     """The model in `source`. A graph or a node has no opsets of its own: it gets `opsets`, or the newest."""
+    if not isinstance(opsets, Mapping | None):
+        raise InputError(f"opsets must be a dict of versions by domain, such as {{'': 21}}, not {opsets!r:.80}")
     tensors = TensorReader(folder_of(source))
     weights: Mapping[int, Array] = {}
     if isinstance(source, str | os.PathLike):
@@ -37,14 +39,16 @@ def load(
     reader = ProtoReader({**own, **(opsets or {})}, tensors)
     check_opsets(reader.opsets)
 
+    defaults: Mapping[str, Any] = {}
     if isinstance(source, onnx.NodeProto):
         node = reader.node(source)
         graph = Graph([node], tuple(dict.fromkeys(node.reads)), tuple(filter(None, node.outputs)))
     elif isinstance(source, onnx.FunctionProto):
-        graph = reader.function(source).body
+        whole = reader.function(source)
+        graph, defaults = whole.body, whole.defaults
     else:
         graph = reader.graph(source.graph if isinstance(source, onnx.ModelProto) else source, weights)
-    return Model(graph, reader.opsets, [reader.function(function) for function in functions])
+    return Model(graph, reader.opsets, [reader.function(function) for function in functions], defaults)
 
 
 def check_closed(graph: Graph) -> None:
@@ -54,10 +58,19 @@ def check_closed(graph: Graph) -> None:
         raise ModelError(f"{reader} reads {name!r}, which no node, input or initializer defines")
 
 
+def check_assigned_once(graph: Graph) -> None:
+    """Refuse a node that writes to an input or an initializer: readers could mean either value."""
+    for each in graph.walk():
+        given = {*each.inputs, *each.initializers} - {""}
+        for node in each.nodes:
+            for name in given.intersection(node.outputs):
+                raise ModelError(f"{node} computes {name!r}, which is already an input or an initializer")
+
+
 def check_names(graph: Graph, names: Iterable[str]) -> None:
     """Refuse a name, given by the user, that is not one of the graph's values."""
     for name in names:
-        if name not in graph.defined:
+        if not isinstance(name, str) or name not in graph.defined:
             nearest = difflib.get_close_matches(str(name), graph.defined, 1)
             hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
             raise InputError(f"the model has no value named {name!r}{hint}")

@@ -24,6 +24,9 @@ _NOT_MODELS = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the model itself: run `git lfs pull`",
     rb"PK\x03\x04": "is a zip archive, as PyTorch's and Keras's checkpoints are, not an ONNX model",
     rb"\x1f\x8b": "is compressed with gzip: unpack it first",
+    rb"\x93NUMPY": "is a NumPy array, not an ONNX model",
+    rb'\{\s*"': "is JSON; a model must be binary or in ONNX's own text form",
+    rb"ir_version:": "is in protobuf's text format; a model must be binary or in ONNX's own text form",
     rb"GGUF": "is a GGUF file, not an ONNX model",
 }
 #: onnx's text parser recurses in native code. Protobuf would not accept a model this deep in any case.

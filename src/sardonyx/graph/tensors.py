@@ -61,6 +61,8 @@ class TensorReader:
                 raise MemoryError
             array = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
             flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
+            if flat.shape != values.shape or flat.min(initial=0) < 0:
+                raise ValueError("it needs one index that is not negative for each value")
             array.reshape(-1)[flat] = values
         except MemoryError as error:
             raise LimitError(f"sparse tensor {tensor.values.name!r} of shape {list(shape)} is too big") from error

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def write_graph(graph: Graph) -> onnx.GraphProto:
     """The caller sees to it that the nodes of each domain have the same meaning in one opset."""
 
     def declare(name: str) -> onnx.ValueInfoProto:
-        return onnx.helper.make_value_info(name, write_type(graph.types.get(name, UNKNOWN)))
+        return onnx.helper.make_value_info(name, write_type(graph.types.get(name, UNKNOWN), _if_determined))
 
     return onnx.helper.make_graph(
         [write_node(node) for node in graph.nodes],
@@ -65,13 +66,33 @@ def write_node(node: Node) -> onnx.NodeProto:
     proto = onnx.helper.make_node(
         node.op_type, node.inputs, node.outputs, node.name, domain=node.domain, overload=node.overload or None
     )
-    proto.attribute.extend(write_attribute(name, value) for name, value in node.attributes.items())
+    kinds = _attribute_kinds(node.domain, node.op_type, node.version)
+    proto.attribute.extend(_write_attribute(name, value, kinds.get(name)) for name, value in node.attributes.items())
     return proto
 
 
-def write_attribute(name: str, value: Any) -> onnx.AttributeProto:
+def _if_determined(dim: dims.Expression) -> str | None:
+    """The name of an unknown size means something only in this process."""
+    return str(dim) if dims.is_determined(dim) else None
+
+
+@cache
+def _attribute_kinds(domain: str, op_type: str, version: int) -> Mapping[str, Any]:
+    try:
+        schema: Any = onnx.defs.get_schema(op_type, version, domain)
+    except onnx.defs.SchemaError:
+        return {}
+    return {name: each.type.value for name, each in schema.attributes.items()}
+
+
+def _write_attribute(name: str, value: Any, kind: Any) -> onnx.AttributeProto:
+    """The schema's `kind` tells what the value cannot: what an empty tuple is of, and that an array was sparse."""
     if isinstance(value, tuple) and not value:
-        return onnx.helper.make_attribute(name, [], attr_type=onnx.AttributeProto.INTS)
+        return onnx.helper.make_attribute(name, [], attr_type=kind or onnx.AttributeProto.INTS)
+    if kind == onnx.AttributeProto.SPARSE_TENSOR:
+        stored = np.flatnonzero(value).astype(np.int64)
+        values, indices = map(onnx.numpy_helper.from_array, (value.ravel()[stored], stored))
+        return onnx.helper.make_attribute(name, onnx.helper.make_sparse_tensor(values, indices, value.shape))
     return onnx.helper.make_attribute(name, _attribute_value(value))
 
 

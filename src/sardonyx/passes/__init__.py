@@ -1,1 +1,1 @@
-"""Graph to graph: inference, expansion, folding and pruning."""
+"""Work on whole graphs: inference, pruning and rewrites."""

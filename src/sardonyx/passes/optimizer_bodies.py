@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from sardonyx.errors import UnsupportedError
 from sardonyx.graph.from_proto import ProtoReader
 from sardonyx.graph.ir import Node
+from sardonyx.graph.load import ModelSource, read_proto
 from sardonyx.graph.to_proto import write_node
 from sardonyx.graph.types import UNKNOWN
 from sardonyx.ops.optimizers.extensions import DOMAIN
@@ -21,13 +22,13 @@ _FIRST_OPSET = 15
 _FIRST_IR_WITH_OVERLOADS = 10
 
 
-def with_optimizer_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
+def with_optimizer_bodies(model: ModelSource) -> onnx.ModelProto:
     """A copy of `model` that defines each of its `sardonyx.training` nodes in standard operators.
 
     A function cannot ask whether an input is absent, so every form of a node gets an overload of its own.
     """
     result = onnx.ModelProto()
-    result.CopyFrom(model)
+    result.CopyFrom(read_proto(model))
     defined = {(function.name, function.overload) for function in result.functions if function.domain == DOMAIN}
     nodes = [node for node in _walk(result.graph.node) if node.domain == DOMAIN]
     nodes = [node for node in nodes if (node.op_type, node.overload) not in defined]

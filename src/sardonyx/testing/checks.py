@@ -78,7 +78,9 @@ def assert_reference_checks(
     names = subject.choose(outputs_to_check, subject.output_names, "output")
     results = subject.run(engine := subject.engine(device))
     returned = reference(*(subject.case.feeds.get(name) for name in subject.input_names))
-    returned = returned if isinstance(returned, tuple | list) else [returned]
+    # A list holds the outputs, unless it can be the only output itself.
+    is_sequence = [type(each) for each in results.values()] == [list] and not _holds_one_list(returned)
+    returned = returned if isinstance(returned, tuple | list) and not is_sequence else [returned]
     if len(returned) not in (len(results), len(names)):
         raise AssertionError(f"{subject.label} has {len(results)} outputs, but the reference gives {len(returned)}")
     expected = dict(zip(results if len(returned) == len(results) else names, returned, strict=True))
@@ -109,6 +111,10 @@ def assert_gradient_checks(
     variables = subject.choose([input_to_check], subject.input_names, "input")
     outputs = subject.choose(outputs_with_grads, subject.output_names, "output")
     assert_gradients(subject, subject.engine(device), variables, outputs, threshold, stepsize)
+
+
+def _holds_one_list(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 1 and isinstance(value[0], list)
 
 
 def measure_against_numpy(expected: Any, actual: Any, tolerance: Tolerance) -> Difference:

@@ -89,7 +89,7 @@ class Trainer:
             raise InputError(f"clip_norm must be a positive number or None, not {clip_norm!r}")
         _check_counts(1, accumulate=accumulate)
         _check_counts(0, seed=seed)
-        if not isinstance(ignore_index, Integral):
+        if not isinstance(ignore_index, int | Integral):
             raise InputError(f"ignore_index must be an integer, not {ignore_index!r}")
         loaded, registry = load_checked(model, new_ops, limits)
         graph, inference = loaded.graph, Inference(registry)

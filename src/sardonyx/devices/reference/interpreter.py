@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from sardonyx.devices.protocol import StepReport
 from sardonyx.devices.reference.nodes import NodeRunner
-from sardonyx.graph.ir import Graph, Node
+from sardonyx.graph.ir import Graph
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 
-#: Called after each node with the values in reach, its own outputs among them.
-Observer = Callable[[Node, Mapping[str, Any]], None]
-
 
 class ReferenceDevice:
-    def __init__(self, registry: Registry, observer: Observer | None = None, *, check_types: bool = True) -> None:
-        self.observer = observer
+    def __init__(self, registry: Registry, *, check_types: bool = True) -> None:
         self.runner = NodeRunner(registry, self._compile_subgraph, check_types=check_types)
 
     def compile(self, graph: Graph, updates: Mapping[str, str] | None = None) -> Interpreter:
@@ -49,7 +45,7 @@ class Interpreter:
             self._expired[last_use[name]].append(name)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        graph, runner, observer = self._graph, self._device.runner, self._device.observer
+        graph, runner = self._graph, self._device.runner
         given = dict(zip((*graph.inputs, *graph.captures), inputs, strict=True))
         values = {**graph.initializers, **{name: read_only(value) for name, value in given.items()}}
         for operator, expired in zip(self._operators, self._expired, strict=True):
@@ -58,8 +54,6 @@ class Interpreter:
                 if (operator.domain, operator.op_type) == ("", "Constant"):
                     results = self._constants[operator] = {name: read_only(each) for name, each in results.items()}
             values.update(results)
-            if observer:
-                observer(operator.node, values)
             for name in expired:
                 del values[name]
         if self._lends:
