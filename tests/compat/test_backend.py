@@ -39,3 +39,13 @@ def test_what_is_supported():
     assert not backend.is_compatible(parse("g (x) => (y) { y = local.Nothing(x) }"))
     with pytest.raises(sx.Error, match="CUDA"):
         backend.prepare(CHAIN, "CUDA")
+
+
+def test_new_operators_count_as_supported():
+    class Nothing(sx.Operator):
+        domain = "local"
+
+        def reference(self, x):
+            return x
+
+    assert backend.is_compatible(parse("g (x) => (y) { y = local.Nothing(x) }"), new_ops=[Nothing])

@@ -39,6 +39,12 @@ def test_dimensions_are_expressions_and_the_proto_is_left_alone():
     onnx.checker.check_model(inferred, full_check=True)
 
 
+def test_axes_that_are_called_minus_one_are_not_thereby_equal():
+    model = parse('(float["-1", "-1"] x) => (float[?, ?] y) { y = Transpose(x) }')
+    (y,) = sx.infer_shapes(model).graph.output
+    assert [dim.dim_param for dim in y.type.tensor_type.shape.dim] == ["x_dim1", "x_dim0"]
+
+
 def test_strides_give_floors():
     found = infer("""(float[1, 1, height] x) => (y) { y = MaxPool <kernel_shape = [1], strides = [2]> (x) }""")
     assert [evaluate(found["y"][2], {"height": height}) for height in (1, 2, 7)] == [1, 1, 4]

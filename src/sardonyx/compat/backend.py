@@ -47,7 +47,7 @@ class Backend(base.Backend):
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         """Whether the device, the opsets and all the operators are supported."""
         try:
-            cls._evaluator(model, device, {"engine": "reference"})
+            cls._evaluator(model, device, {**kwargs, "engine": "reference"})
         except UnsupportedError:
             return False
         return True

@@ -40,16 +40,9 @@ def declare_inputs(graph: onnx.GraphProto, overrides: InputShapes) -> None:
     known = {**_symbols(names), **sizes}
     for name, declared in inputs.items():
         for axis, dim in enumerate(tensor_part(declared).shape.dim):
-            if dim.dim_param in sizes:
-                dim.dim_value = sizes[dim.dim_param]
-            elif dim.dim_param not in ("", "?"):
-                if isinstance(size := parse(dim.dim_param, known), int):
-                    if size >= 0:
-                        dim.dim_value = size
-                elif sizes and size is not None:
-                    dim.dim_param = str(size)
+            _substitute(dim, sizes, known)
             # The items of a sequence may differ along an open axis, which one name would deny.
-            elif (dim.dim_value < 0 or not dim.HasField("dim_value")) and not declared.HasField("sequence_type"):
+            if _is_open(dim) and not declared.HasField("sequence_type"):
                 dim.dim_param = f"{identifier(name)}_dim{axis}"
                 while dim.dim_param in names:
                     dim.dim_param += "_"
@@ -68,6 +61,21 @@ def input_types(graph: onnx.GraphProto) -> dict[str, ValueType]:
         if isinstance(declared, TensorType) and declared.shape:
             types[name] = type(declared)(declared.dtype, tuple(meanings.get(dim, dim) for dim in declared.shape))
     return types
+
+
+def _substitute(dim: onnx.TensorShapeProto.Dimension, sizes: Mapping[str, int], known: Mapping[str, Dim]) -> None:
+    """Put the given `sizes` into a named dimension. A name that is just a number becomes that number."""
+    size = sizes[dim.dim_param] if dim.dim_param in sizes else parse(dim.dim_param, known)
+    if isinstance(size, int):
+        if 0 <= size < dims.UNREACHABLE:
+            dim.dim_value = size
+    elif sizes and size is not None:
+        dim.dim_param = str(size)
+
+
+def _is_open(dim: onnx.TensorShapeProto.Dimension) -> bool:
+    """Exporters write "?" and "-1" for any size, so two such axes need not be equal."""
+    return dim.dim_value < 0 if dim.HasField("dim_value") else dim.dim_param in ("", "?", "-1")
 
 
 def _symbols(names: set[str]) -> dict[str, Dim]:

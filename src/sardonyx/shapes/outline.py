@@ -1,4 +1,4 @@
-"""Reading a model for its structure alone, and writing types back into it."""
+"""Reading a model for its structure alone, and finding the types that it declares."""
 
 from __future__ import annotations
 

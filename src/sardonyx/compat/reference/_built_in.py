@@ -22,7 +22,7 @@ from sardonyx.graph.ir import Graph, Node
 from sardonyx.graph.opsets import NEWEST
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry, built_ins
-from sardonyx.ops.schema import find_schema
+from sardonyx.ops.schema import Schema, find_schema
 
 REGISTRY = Registry()
 _PLAIN_RUNNER = ReferenceDevice(REGISTRY, check_types=False).runner
@@ -41,15 +41,14 @@ def version_for(domain: str, op_type: str, declared: int, node: onnx.NodeProto |
     """
     newest = NEWEST.get(domain, declared)
     for version in range(min(declared, newest), newest + 1):
-        if (schema := find_schema(domain, op_type, version)) and (
-            node is None
-            or (
-                all(each.name in schema.defaults for each in node.attribute)
-                and schema.source.min_input <= len(node.input) <= schema.source.max_input
-            )
-        ):
+        if (schema := find_schema(domain, op_type, version)) and (node is None or _admits(schema, node)):
             return version
     return min(declared, newest) if node is None else version_for(domain, op_type, declared)
+
+
+def _admits(schema: Schema, node: onnx.NodeProto) -> bool:
+    has_attributes = all(each.name in schema.defaults for each in node.attribute)
+    return has_attributes and schema.source.min_input <= len(node.input) <= schema.source.max_input
 
 
 @cache
@@ -155,11 +154,10 @@ class BuiltIn(OpRun):
         ):
             return names
         schema = find_schema(self.op_domain, *self._identity)
-        required = [formal.is_required for formal in schema.inputs] if schema else []
+        required = {index for index, formal in enumerate(schema.inputs if schema else ()) if formal.is_required}
+        named = dict(enumerate(names))
         return tuple(
-            ""
-            if each is None and not any(required[index : index + 1])
-            else "".join(names[index : index + 1]) or f"#{index}"
+            "" if each is None and index not in required else named.get(index) or f"#{index}"
             for index, each in enumerate(inputs)
         )
 

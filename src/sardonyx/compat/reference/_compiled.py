@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 from sardonyx.compat.reference._built_in import BuiltIn, core_value
 from sardonyx.compat.reference._errors import OperatorError
-from sardonyx.devices.protocol import Device
+from sardonyx.devices.protocol import Device, Executable
 from sardonyx.errors import ModelError, RunError, ShapeError
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.feeds import conform
@@ -57,10 +58,9 @@ class _Stretch:
         self.reads = Graph(nodes, (), ()).captures
         self._inputs = tuple(name for name in self.reads if name not in constants)
         held = {name: core_value(constants[name]) for name in self.reads if name in constants}
-        try:
+        self._executable: Executable | None = None
+        with suppress(ModelError, ShapeError):
             self._executable = device.compile(Graph(nodes, self._inputs, self._outputs, held))
-        except (ModelError, ShapeError):
-            self._executable = None  # type: ignore[assignment]
 
     def run(self, results: dict[str, Any]) -> bool:
         """False if the device refuses the graph. It is stricter than the nodes, which then get their own say."""

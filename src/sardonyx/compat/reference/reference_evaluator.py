@@ -238,7 +238,13 @@ class ReferenceEvaluator:
         is_composed = not domain and node.op_type in _facts.COMPOSED and any(not key[0] for key in self.new_ops_)
         try:
             return load_op(
-                domain, node.op_type, version, None, node, input_types, own is not None or is_composed, make_evaluator
+                domain,
+                node.op_type,
+                version,
+                node=node,
+                input_types=input_types,
+                expand=own is not None or is_composed,
+                evaluator_cls=make_evaluator,
             )
         except RuntimeContextError:
             return partial(OpFunctionContextDependant, make_evaluator=make_evaluator)

@@ -14,6 +14,7 @@ import onnx
 from sardonyx.compat.shape_inference._errors import InferenceError, ValidationError, raising
 from sardonyx.compat.shape_inference._merging import bare_name, merge_into
 from sardonyx.compat.shape_inference._walk import ConventionalWalk
+from sardonyx.data.atomic import replacing
 from sardonyx.graph import dims
 from sardonyx.graph.from_proto import read_opsets, read_type
 from sardonyx.graph.ir import Graph
@@ -73,7 +74,8 @@ def infer_shapes_path(
     with raising(ValidationError):
         proto = read_proto(model_path)
     _annotate(proto, Path(model_path).parent, check_type, strict_mode, data_prop)
-    Path(os.fspath(output_path) or model_path).write_bytes(proto.SerializeToString())
+    with replacing(Path(os.fspath(output_path) or model_path)) as temporary:
+        temporary.write_bytes(proto.SerializeToString())
 
 
 def infer_node_outputs(
