@@ -59,6 +59,14 @@ def test_mask_for_one_key_repeats_in_opset_23_and_is_padded_later(device):
     assert_same(padded, [value[:, :, :1].repeat(3, axis=2)])
 
 
+@pytest.mark.parametrize("length", [-1, 3])
+def test_a_length_outside_the_cache_is_refused(length, device):
+    heads = np.ones((1, 1, 2, 4), np.float32)
+    sample = Sample("Attention", [heads, heads, heads, None, None, None, np.array([length])], {"is_causal": 1})
+    with pytest.raises(sx.Error, match=f"nonpad_kv_seqlen must lie between 0 and 2, but is .{length}"):
+        run(sample, device)
+
+
 def test_unused_cache_rows_do_not_reach_the_scores(device):
     query, key, value = inputs()
     expected = run(Sample("Attention", [query, key[:, :, :4], value[:, :, :4]]))

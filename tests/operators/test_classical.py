@@ -52,6 +52,7 @@ def test_an_image_that_cannot_be_decoded_is_empty(device):
         (changed("TreeEnsemble", nodes_truenodeids=[0, 0, 2, 4, 4]), "a tree has a cycle"),
         (changed("TreeEnsemble", leaf_targetids=[0, 1, 2, 0, 0, 1, 3]), "target 3 is out of range"),
         (changed("LinearRegressor", post_transform="TANH"), "post_transform must be one of"),
+        (replace(changed("Normalizer"), inputs=[np.ones((1, 2, 2), "f")]), "a matrix or a vector, but have rank 3"),
         (changed("OneHotEncoder", zeros=0), "'b' is not one of the categories"),
         (Sample("RegexFullMatch", [np.array(["a"], object)], {"pattern": r"(a)\1"}), "not a valid RE2 pattern"),
         (Sample("DFT", [np.ones((2, 4, 3), "f")]), "must be 1 .real. or 2 .complex., but is 3"),

@@ -1,13 +1,14 @@
-"""Checks that the shape rules of many operators share. What is not known passes."""
+"""Checks that the rules of many operators share. What is not known passes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sardonyx.errors import ShapeError
+from sardonyx.errors import ModelError, RunError, ShapeError
 from sardonyx.graph import dims
+from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import Array
+from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType, type_of
 from sardonyx.ops.operator import Operator
 
@@ -49,12 +50,16 @@ def check_broadcasts_to(shape: Shape | None, target: Shape, name: str) -> None:
         raise ShapeError(f"{name} must broadcast to {_spelled(target)}, but has shape {_spelled(shape)}")
 
 
-def agreed_shape(tensor: TensorType, shape: Shape, name: str) -> Shape:
-    """`shape`, which `tensor` must have, with each dimension in the better known of its two forms."""
+def agreed_shape(tensor: TensorType | None, shape: Sequence[Dim | None], name: str) -> Shape:
+    """`shape`, which `tensor` must have, with each dimension in the better known of its two forms. None allows any."""
+    if tensor is None or tensor.shape is None:
+        return tuple(dims.unknown(name) if wanted is None else wanted for wanted in shape)
     check_rank(tensor.shape, len(shape), name)
     return tuple(
-        dims.agree(wanted, given, f"the expected and the actual length of axis {axis} of {name}")
-        for axis, (wanted, given) in enumerate(zip(shape, tensor.shape or shape, strict=True))
+        given
+        if wanted is None
+        else dims.agree(wanted, given, f"the expected and the actual length of axis {axis} of {name}")
+        for axis, (wanted, given) in enumerate(zip(shape, tensor.shape, strict=True))
     )
 
 
@@ -65,6 +70,29 @@ def size_from(operator: Operator, name: str, scalar: TensorType, least: int = 1)
     if dims.at_most(least, size) is False:
         raise ShapeError(f"{name} must be at least {least}, but is {size}")
     return size
+
+
+def require_positive(operator: Operator, *attributes: str) -> None:
+    """Refuse anything but a positive number in those of these attributes that the node has."""
+    for name in attributes:
+        if (number := getattr(operator, name)) is not None and not number > 0:
+            raise ModelError(f"{name} must be positive, but is {number}")
+
+
+def require_together(**inputs: object) -> None:
+    if len({each is None for each in inputs.values()}) > 1:
+        raise ModelError(f"{' and '.join(inputs)} must be given together")
+
+
+def checked(b: Builder, value: Value, is_valid: Value, requirement: str) -> Value:
+    """`value`, in such a way that a run fails unless `is_valid` holds for each of its elements."""
+    if value.constant is not None and is_valid.constant is not None:
+        if not is_valid.constant.all():
+            raise RunError(f"{requirement}, but one is {value.constant[~is_valid.constant][0]}")
+        return value
+    # Every device checks the indices of a look-up. A compiling one then has the reference name the cause.
+    faults = b.ReduceSum(b.cast(~is_valid, INT64), keepdims=0)
+    return b.Gather(b.Unsqueeze(value, [0]), faults)
 
 
 def _spelled(shape: Sequence[Dim]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import TypeAlias
@@ -75,7 +76,9 @@ def _substitute(dim: onnx.TensorShapeProto.Dimension, sizes: Mapping[str, int], 
 
 def _is_open(dim: onnx.TensorShapeProto.Dimension) -> bool:
     """Exporters write "?" and "-1" for any size, so two such axes need not be equal."""
-    return dim.dim_value < 0 if dim.HasField("dim_value") else dim.dim_param in ("", "?", "-1")
+    if dim.HasField("dim_value"):
+        return dim.dim_value < 0
+    return re.fullmatch(r"|\?\d*|-1", str(dim.dim_param)) is not None
 
 
 def _symbols(names: set[str]) -> dict[str, Dim]:

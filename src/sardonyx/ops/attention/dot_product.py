@@ -10,16 +10,10 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import DType
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.attention.heads import (
-    append,
-    merge_heads,
-    per_batch,
-    require_positive,
-    require_together,
-    split_heads,
-)
+from sardonyx.ops.attention.heads import append, merge_heads, per_batch, split_heads
 from sardonyx.ops.attention.scores import Scores, pad_keys
-from sardonyx.ops.composite import Composite, Sizes, rank_of
+from sardonyx.ops.checks import require_positive, require_together
+from sardonyx.ops.composite import Composite, Sizes, bounded, rank_of
 from sardonyx.ops.operator import TypeScope
 from sardonyx.ops.registry import register
 
@@ -156,8 +150,9 @@ class Attention(SoftmaxAttention):
             scores.add(pad_keys(b, bias, key, -math.inf) if mask.rank else bias)
         offset = None if past_key is None else b.size(past_key, 2)
         if lengths is not None:
-            scores.keep_first(per_batch(b, lengths))
-            offset = per_batch(b, lengths) - b.size(query, 2)
+            ends = per_batch(b, bounded(b, "nonpad_kv_seqlen", lengths, b.size(key, 2)))
+            scores.keep_first(ends)
+            offset = ends - b.size(query, 2)
         before, after = (None if size < 0 else size for size in (self.left_window_size, self.right_window_size))
         scores.keep_window(offset, before, 0 if self.is_causal else after)
         stages.append(stage(2))

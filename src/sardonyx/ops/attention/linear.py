@@ -6,8 +6,9 @@ from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.attention.heads import require_positive, reshape
 from sardonyx.ops.attention.scores import scaled
+from sardonyx.ops.building import reshape
+from sardonyx.ops.checks import require_positive
 from sardonyx.ops.composite import Composite, Sizes
 from sardonyx.ops.registry import register
 
@@ -32,8 +33,7 @@ class LinearAttention(Composite):
 
     def validate(self) -> None:
         require_positive(self, "q_num_heads", "kv_num_heads")
-        if self.update_rule not in _RULES:
-            raise ModelError(f"update_rule must be one of {', '.join(_RULES)}, but is {self.update_rule!r}")
+        self.choice("update_rule", _RULES)
         if self.v_num_heads < 0 or (self.v_num_heads and self.q_num_heads != self.kv_num_heads):
             raise ModelError(f"v_num_heads is {self.v_num_heads}: it must be 0, or positive with equal other counts")
         if self.output_heads % self.kv_num_heads:

@@ -6,7 +6,8 @@ from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.attention.heads import reshape, unpack_heads
+from sardonyx.ops.attention.heads import unpack_heads
+from sardonyx.ops.building import reshape
 from sardonyx.ops.composite import Composite, Sizes, rank_of
 from sardonyx.ops.registry import register
 

@@ -11,7 +11,8 @@ import math
 from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import DType
-from sardonyx.ops.attention.heads import positions, reshape
+from sardonyx.ops.building import along, reshape
+from sardonyx.ops.rows import indices_along
 
 
 def scaled(b: Builder, x: Value, scale: float | None, head_size: Value) -> Value:
@@ -68,7 +69,7 @@ class Scores:
         if before is None and after is None:
             return
         b, keys = self._b, self.key_positions()
-        queries = b.Unsqueeze(positions(b, b.size(self._query, 2)), [1])
+        queries = along(b, indices_along(b, self._query, 2), 1)
         if offset is not None:
             queries = queries + self._grouped(offset)
         # A distance cannot overflow, as a position plus a huge bound would.
@@ -78,7 +79,7 @@ class Scores:
             self._keep(keys <= queries if after == 0 else keys - queries <= after)
 
     def key_positions(self) -> Value:
-        return positions(self._b, self._b.size(self._key, 2))
+        return indices_along(self._b, self._key, 2)
 
     def softmax(self, *, zero_hidden_rows: bool = False) -> None:
         """Turn the scores into weights. A query that sees no key gets NaN, unless zeros are asked for."""

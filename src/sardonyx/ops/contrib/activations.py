@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from sardonyx.graph.builder import Builder, Value
@@ -12,7 +13,7 @@ from sardonyx.ops.registry import register
 
 
 class GeluForm(Contrib):
-    input_names = ("X", "bias")
+    input_names: ClassVar[Sequence[str]] = ("X", "bias")
     output_names = ("Y",)
     approximation: ClassVar = "none"
 
@@ -26,7 +27,7 @@ class GeluForm(Contrib):
 
 @register
 class Gelu(GeluForm):
-    input_names = ("X",)  # type: ignore[assignment]
+    input_names = ("X",)
 
 
 @register

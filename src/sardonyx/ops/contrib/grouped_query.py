@@ -8,20 +8,15 @@ from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.attention.heads import (
-    merge_heads,
-    per_batch,
-    positions,
-    require_positive,
-    require_together,
-    reshape,
-    split_heads,
-)
+from sardonyx.ops.attention.heads import merge_heads, per_batch, split_heads
 from sardonyx.ops.attention.rotary import Rotation, check_pairs, rotate
 from sardonyx.ops.attention.scores import Scores, pad_keys
+from sardonyx.ops.building import along, count_up, reshape
+from sardonyx.ops.checks import require_positive, require_together
 from sardonyx.ops.composite import Sizes, bounded, rank_of
 from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import indices_along
 
 T = TypeVar("T", TensorType, Value)
 _TOKENS = ("batch", "sequence")
@@ -51,7 +46,7 @@ class RotaryEmbedding(Contrib, Rotation):
 
     def build(self, b: Builder, x: Value, position_ids: Value, cos: Value, sin: Value) -> Value:
         if position_ids.rank < 2:
-            position_ids = b.Unsqueeze(b.cast(position_ids, dtypes.INT64) + positions(b, b.size(x, -2)), [0])
+            position_ids = b.Unsqueeze(b.cast(position_ids, dtypes.INT64) + indices_along(b, x, -2), [0])
         return self.turn(b, x, b.Gather(cos, position_ids), b.Gather(sin, position_ids))
 
 
@@ -162,7 +157,7 @@ class GroupQueryAttention(Contrib):
         query, key, value = self.split_inputs(b, given)
         total = reshape(b, b.cast(given.total_sequence_length, dtypes.INT64), 1)
         starts, ends = self.span(b, given, total)
-        places = starts + b.Unsqueeze(positions(b, b.size(query, 2)), [1])
+        places = starts + along(b, indices_along(b, query, 2), 1)
         if self.do_rotary:
             query, key = self.rotate(b, given, [query, key], b.Squeeze(places, [1, 3]), total)
         key, value = (
@@ -230,5 +225,5 @@ class GroupQueryAttention(Contrib):
         rows = b.Max(total, b.size(past, 2))
         grown = b.Pad(past, [0, rows - b.size(past, 2)], None, [2])
         # Unused rows of a buffer may hold anything, and a weight of zero would not hide a NaN.
-        kept = b.Where(b.Unsqueeze(positions(b, rows), [1]) < starts, grown, 0.0)
+        kept = b.Where(count_up(b, b.Squeeze(rows, [0]), 1) < starts, grown, 0.0)
         return b.ScatterElements(kept, b.Expand(places, b.shape(new)), new, axis=2)

@@ -9,21 +9,14 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.attention.heads import (
-    SWAP_HEADS_AND_SEQUENCE,
-    append,
-    merge_heads,
-    per_batch,
-    positions,
-    require_positive,
-    require_together,
-    reshape,
-    split_heads,
-)
+from sardonyx.ops.attention.heads import SWAP_HEADS_AND_SEQUENCE, append, merge_heads, per_batch, split_heads
 from sardonyx.ops.attention.scores import Scores
+from sardonyx.ops.building import reshape
+from sardonyx.ops.checks import require_positive, require_together
 from sardonyx.ops.composite import Sizes, rank_of
 from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import indices_along
 
 
 class PaddedAttention(Contrib):
@@ -246,7 +239,7 @@ class MultiHeadAttention(PaddedAttention):
         offset = b.constant([0], dtypes.INT64) if past_key is None else b.size(past_key, 2)
         if self.unidirectional and not dims.equal(query.dims[2], key.dims[2]):
             # ONNX Runtime takes the last query for the newest token, which sees every key.
-            is_last = b.Equal(positions(b, b.size(query, 2)), b.size(query, 2) - 1)
+            is_last = b.Equal(indices_along(b, query, 2), b.size(query, 2) - 1)
             offset = offset + b.Unsqueeze(b.Where(is_last, b.size(key, 2), 0), [1])
         key, value = append(b, past_key, key), append(b, past_value, value)
         scores = self.masked_scores(b, query, key, offset, mask, attention_bias)

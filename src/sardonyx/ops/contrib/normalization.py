@@ -8,10 +8,11 @@ from sardonyx.errors import ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.types import TensorType, normalize_axis
-from sardonyx.ops.attention.heads import positions, require_together
+from sardonyx.ops.checks import require_together
 from sardonyx.ops.composite import Sizes
 from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import indices_along
 
 
 class Normalization(Contrib):
@@ -139,7 +140,7 @@ class EmbedLayerNormalization(Normalization):
         position_ids: Value | None = None,
     ) -> tuple[Value, ...]:
         if position_ids is None:
-            position_ids = positions(b, b.size(ids, 1))
+            position_ids = indices_along(b, ids, 1)
         total = b.Gather(words, ids) + b.Gather(places, position_ids)
         if segments is not None:
             total = total + b.Gather(segments, segment_ids)

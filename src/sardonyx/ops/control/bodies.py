@@ -13,6 +13,7 @@ from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import FLOAT32, Array
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, normalize_axis
+from sardonyx.ops.checks import check_one_element
 from sardonyx.ops.operator import RunScope, TypeScope
 
 
@@ -25,8 +26,7 @@ def check_arity(graph: Graph, attribute: str, inputs: int, outputs: int) -> None
 
 
 def is_true(condition: Array) -> bool:
-    if condition.size != 1:
-        raise ShapeError(f"a condition must have one element, but has shape {list(condition.shape)}")
+    check_one_element(condition.shape, "a condition")
     return bool(condition.item())
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from sardonyx.errors import ShapeError
 from sardonyx.graph.builder import Builder, Value
@@ -13,6 +14,8 @@ from sardonyx.ops.control.backward import WantedCaptures, walk_back, write_body
 from sardonyx.ops.control.bodies import check_arity, is_true, known_truth
 from sardonyx.ops.operator import Backward, Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
+
+Result = TypeVar("Result")
 
 
 @register
@@ -31,16 +34,7 @@ class If(Operator):
         return tuple(scope.run(self.branch(is_true(condition)), []))
 
     def infer(self, condition: TensorType, *, scope: TypeScope) -> tuple[ValueType, ...]:
-        if (truth := known_truth(condition)) is not None:
-            return tuple(scope.infer(self.branch(truth), []))
-        possible, contradictions = [], []
-        for branch in (self.then_branch, self.else_branch):
-            try:
-                possible.append(scope.infer(branch, []))
-            except ShapeError as error:  # A run that succeeds has taken the other branch.
-                contradictions.append(error)
-        if not possible:
-            raise contradictions[0]
+        possible = self._for_possible_branches(condition, lambda branch: scope.infer(branch, []))
         return tuple(either(options, str(self.node)) for options in zip(*possible, strict=True))
 
     def gradient(self, b: Builder, back: Backward, condition: Value) -> tuple[Value | None, ...]:
@@ -50,16 +44,21 @@ class If(Operator):
         def backward(branch: Graph) -> Graph:
             return write_body(b, [], lambda: walk_back(back, b.inline(branch, []), back.grads, outer.values))
 
-        truth = known_truth(condition.type)
-        possible, contradictions = [], []
-        for branch in (self.then_branch, self.else_branch) if truth is None else (self.branch(truth),):
-            try:
-                possible.append(backward(branch))
-            except ShapeError as error:  # A run that succeeds takes the other branch, so that one can stand in.
-                contradictions.append(error)
-        if not possible:
-            raise contradictions[0]
+        possible = self._for_possible_branches(condition.type, backward)  # A sole one stands in for the other.
         if not outer.values:
             return ()
         grads = b.multi("If", condition, outputs=len(outer.values), then_branch=possible[0], else_branch=possible[-1])
         return (None, *outer.spread(grads))
+
+    def _for_possible_branches(self, condition: ValueType, work: Callable[[Graph], Result]) -> list[Result]:
+        """The result of `work` for each branch that a successful run may take."""
+        truth = known_truth(condition)
+        results, contradictions = [], []
+        for branch in (self.then_branch, self.else_branch) if truth is None else (self.branch(truth),):
+            try:
+                results.append(work(branch))
+            except ShapeError as error:  # A run that succeeds has taken the other branch.
+                contradictions.append(error)
+        if not results:
+            raise contradictions[0]
+        return results

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
+from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import BOOL, INT64, Array
@@ -25,6 +25,7 @@ from sardonyx.graph.types import (
     either,
     type_of,
 )
+from sardonyx.ops.checks import check_one_element
 from sardonyx.ops.control.backward import WantedCaptures, split, walk_back, write_body
 from sardonyx.ops.control.bodies import (
     check_arity,
@@ -35,6 +36,7 @@ from sardonyx.ops.control.bodies import (
     stacked_type,
     with_declarations,
 )
+from sardonyx.ops.control.record import Record
 from sardonyx.ops.gradients import add, is_continuous, or_zeros, zeros_like
 from sardonyx.ops.operator import Backward, Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
@@ -76,8 +78,8 @@ class Loop(Operator):
     def reference(
         self, limit: Array | None, condition: Array | None = None, *carried: Any, scope: RunScope
     ) -> tuple[Any, ...]:
-        if limit is not None and limit.size != 1:
-            raise ShapeError(f"the trip count must have one element, but has shape {list(limit.shape)}")
+        if limit is not None:
+            check_one_element(limit.shape, "the trip count")
         iterations = itertools.count() if limit is None else range(limit.item())
         counter_shape, true = self.control_shape(0), np.full(self.control_shape(1), True)
         count, heeds_condition = len(carried), self.heeds_condition
@@ -117,7 +119,7 @@ class Loop(Operator):
     def gradient(self, b: Builder, back: Backward, *inputs: Value | None) -> tuple[Value | None, ...]:
         """One loop records the state before each trip. A second, in reverse, repeats each trip and walks back."""
         count, outer = self.carried_count, WantedCaptures(b, self.node, back)
-        record = _Record(self, b, (*inputs, None)[:2])
+        record = Record(self, b, (*inputs, None)[:2])
         states = [index for index, each in enumerate(record.types) if is_continuous(each)]
         flows = {index: grad for index, grad in enumerate(back.grads) if index >= count and grad is not None}
         carried = [*(or_zeros(back.grads[i], record.final[i]) for i in states), *map(zeros_like, outer.values)]
@@ -140,7 +142,8 @@ class Loop(Operator):
         body = write_body(b, [TensorType(INT64, ()), TensorType(BOOL, ()), *types], trip)
         results = b.multi("Loop", record.trips, np.array(True), *carried, outputs=len(carried), body=body)
         by_state = dict(zip(states, results, strict=False))
-        return (*map(by_state.get, range(-2, len(inputs) - 2)), *outer.spread(results[len(states) :]))
+        of_controls = [None] * (len(inputs) - count)
+        return (*of_controls, *map(by_state.get, range(count)), *outer.spread(results[len(states) :]))
 
     def _most_trips(self, limit: TensorType | None) -> Dim | None:
         if limit is None or limit.value is None:
@@ -162,16 +165,7 @@ class Loop(Operator):
         while True:
             results = scope.infer(self.body, self.body_types(state))
             widened = [either(pair, str(self.node)) for pair in zip(state, results[1:], strict=False)]
-            # Joining gives a changing size a new symbol each time, so compare only what else is claimed.
-            before, after = (
-                [
-                    None if isinstance(fact, dims.Expression) and fact not in lasting else fact
-                    for each in types
-                    for fact in _facts(each)
-                ]
-                for types in (state, widened)
-            )
-            if before == after:
+            if _claims(state, lasting) == _claims(widened, lasting):
                 return results
             for old, new in zip(state, widened, strict=True):
                 if isinstance(old, SequenceType) and old.items == ():  # Its first items bring their sizes along.
@@ -184,57 +178,10 @@ def _loop_depth(graph: Graph) -> int:
     return max(depths, default=0)
 
 
-class _Record:
-    """A loop run again, to keep its state before each trip.
-
-    A tensor is stacked or, if its shape changes, kept in a sequence. ONNX has no way to keep a series of
-    sequences, so for those the loop is replayed up to the trip; few rules read them, and unread nodes are dropped.
-    """
-
-    def __init__(self, loop: Loop, b: Builder, controls: Sequence[Value | None]) -> None:
-        self._loop, self._b = loop, b
-        self._initial = [b.value(name) for name in loop.node.inputs[2:]]
-        self._final_types = [b.value(name).type for name in loop.node.outputs]
-        self.types = [self.covering_type(index) for index in range(len(self._initial))]
-        tensors = [index for index, each in enumerate(self.types) if isinstance(each, TensorType)]
-        self._stacked = [
-            i for i in tensors if self.types[i] == self._initial[i].type and self._initial[i].tensor.shape is not None
-        ]
-        self._listed = [index for index in tensors if index not in self._stacked]
-        lists = [b.SequenceEmpty(dtype=dtypes.to_code(self._initial[index].dtype)) for index in self._listed]
-
-        def trip(iteration: Value, _: Value, *given: Value) -> list[Value]:
-            state, (trips,), kept = split(given, len(self.types), 1)
-            goes_on, *results = self.run_body(iteration, state)
-            kept = [b.SequenceInsert(each, state[index]) for each, index in zip(kept, self._listed, strict=True)]
-            return [goes_on, *results[: len(state)], trips + 1, *kept, *(state[index] for index in self._stacked)]
-
-        list_types = [SequenceType(self.covering_type(index)) for index in self._listed]
-        body = write_body(b, loop.body_types([*self.types, TensorType(INT64, ()), *list_types]), trip)
-        results = b.multi("Loop", *controls, *self._initial, 0, *lists, outputs=len(body.outputs) - 1, body=body)
-        self.final, (self.trips,), kept = split(results, len(self.types), 1)
-        self._kept = dict(zip((*self._listed, *self._stacked), kept, strict=True))
-
-    def covering_type(self, index: int) -> ValueType:
-        """A type that holds for a carried value in every trip."""
-        return either([self._initial[index].type, self._final_types[index]], str(self._loop.node))
-
-    def run_body(self, iteration: Value, state: Sequence[Value]) -> list[Value]:
-        b, loop = self._b, self._loop
-        true = b.constant(np.full(loop.control_shape(1), True))
-        return b.inline(loop.body, [b.Reshape(iteration, list(loop.control_shape(0))), true, *state])
-
-    def state_before(self, iteration: Value) -> list[Value]:
-        b, count = self._b, len(self.types)
-        state = self._initial.copy()
-        if len(self._kept) < count:
-            body = write_body(
-                b, self._loop.body_types(self.types), lambda i, _, *given: self.run_body(i, given)[: count + 1]
-            )
-            state = b.multi("Loop", iteration, np.array(True), *state, outputs=count, body=body)
-        for index, kept in self._kept.items():
-            state[index] = (b.Gather if index in self._stacked else b.SequenceAt)(kept, iteration)
-        return [b.declare(self.covering_type(index), each.name) for index, each in enumerate(state)]
+def _claims(types: Sequence[ValueType], lasting: Collection[Dim]) -> list[object]:
+    """The facts of `types`, blind to symbols that are not `lasting`: joining renames a changing size each time."""
+    facts = (fact for each in types for fact in _facts(each))
+    return [None if isinstance(fact, dims.Expression) and fact not in lasting else fact for fact in facts]
 
 
 def _facts(value_type: ValueType) -> Iterator[object]:

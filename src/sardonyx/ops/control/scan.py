@@ -32,7 +32,8 @@ class Scan(Operator):
     num_scan_inputs: int
 
     def validate(self) -> None:
-        given, outputs = len(self.node.inputs) - self.is_outdated, len(self.node.outputs)
+        lengths = 1 if self.is_outdated else 0  # In opset 8, the first input is the sequences' lengths.
+        given, outputs = len(self.node.inputs) - lengths, len(self.node.outputs)
         if not 1 <= self.num_scan_inputs <= given:
             raise ModelError(f"num_scan_inputs is {self.num_scan_inputs}, but there are {given} inputs")
         self.state_count = given - self.num_scan_inputs
@@ -116,20 +117,7 @@ class Scan(Operator):
         """One scan records the state before each step. A second, in reverse, repeats each step and walks back."""
         count, outer = self.state_count, WantedCaptures(b, self.node, back)
         body_types = self.body_types([each.tensor for each in inputs])
-        recorded = (
-            b.multi(
-                "Scan",
-                *inputs,
-                outputs=2 * count,
-                body=write_body(b, body_types, lambda *given: [*b.inline(self.body, given)[:count], *given[:count]]),
-                num_scan_inputs=self.num_scan_inputs,
-                scan_input_axes=self.input_axes,
-                scan_input_directions=self.input_directions,
-            )[count:]
-            if count
-            else []
-        )
-
+        recorded = self._states_before_each_step(b, inputs, body_types) if count else []
         states = [index for index in range(count) if is_continuous(inputs[index].type)]
         series = [index for index in range(count, len(inputs)) if back.needed[index]]
         flows = {index: grad for index, grad in enumerate(back.grads) if index >= count and grad is not None}
@@ -162,6 +150,20 @@ class Scan(Operator):
         first, totals, stacks = split(results, len(states), len(outer.values))
         by_input = dict(zip((*states, *series), (*first, *stacks), strict=True))
         return (*map(by_input.get, range(len(inputs))), *outer.spread(totals))
+
+    def _states_before_each_step(
+        self, b: Builder, inputs: Sequence[Value], body_types: Sequence[TensorType]
+    ) -> list[Value]:
+        count = self.state_count
+        return b.multi(
+            "Scan",
+            *inputs,
+            outputs=2 * count,
+            body=write_body(b, body_types, lambda *given: [*b.inline(self.body, given)[:count], *given[:count]]),
+            num_scan_inputs=self.num_scan_inputs,
+            scan_input_axes=self.input_axes,
+            scan_input_directions=self.input_directions,
+        )[count:]
 
     def upgrade(self, b: Builder, lengths: Value | None, *inputs: Value) -> tuple[Value, ...]:
         """Scan-8 has a batch axis in front of everything: it is a scan over the batch, of a scan over time."""

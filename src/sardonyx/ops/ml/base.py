@@ -44,6 +44,11 @@ def check_lengths(**tables: Array) -> None:
         raise ModelError(f"these must have one length: {lengths}")
 
 
+def check_rows(what: str, x: TensorType) -> None:
+    if x.shape is not None and x.rank not in (1, 2):
+        raise ShapeError(f"{what} must be a matrix or a vector, but have rank {x.rank}")
+
+
 class Predictor(MLOperator):
     """A model that gives scores for each row of features. A vector is one row."""
 
@@ -66,8 +71,7 @@ class Predictor(MLOperator):
     def row_count(self, x: TensorType) -> Dim:
         if x.shape is None:
             return self.unknown()
-        if x.rank not in (1, 2):
-            raise ShapeError(f"the features must be a matrix or a vector, but have rank {x.rank}")
+        check_rows("the features", x)
         if self.feature_count is not None:
             dims.agree(x.dims[-1], self.feature_count, "the input's and the model's numbers of features")
         return x.dims[0] if x.rank == 2 else 1

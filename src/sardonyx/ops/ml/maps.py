@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from sardonyx.errors import RunError, ShapeError
+from sardonyx.errors import RunError
 from sardonyx.graph import dims
 from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array, DType
 from sardonyx.graph.types import MapType, SequenceType, TensorType, ValueType, type_of
-from sardonyx.ops.ml.base import MLOperator
+from sardonyx.ops.checks import require_positive
+from sardonyx.ops.ml.base import MLOperator, check_rows
 from sardonyx.ops.registry import register
 
 _CASTS = {"TO_FLOAT": FLOAT32, "TO_STRING": STRING, "TO_INT64": INT64}
@@ -43,6 +44,8 @@ class CastMap(MLOperator):
     def validate(self) -> None:
         self.dtype = _CASTS[self.choice("cast_to", _CASTS)]
         self.is_sparse = self.choice("map_form", ("DENSE", "SPARSE")) == "SPARSE"
+        if self.is_sparse:
+            require_positive(self, "max_map")
 
     def reference(self, mapping: dict[int, Any]) -> Array:
         keys = sorted(mapping)
@@ -76,8 +79,7 @@ class ZipMap(MLOperator):
         return [dict(zip(keys, row, strict=True)) for row in np.atleast_2d(x).tolist()]
 
     def infer(self, x: TensorType) -> SequenceType:
+        check_rows("the scores", x)
         if x.shape is not None:
-            if x.rank not in (1, 2):
-                raise ShapeError(f"the scores must be a matrix or a vector, but have rank {x.rank}")
             dims.agree(x.dims[-1], len(self.keys), "the numbers of columns and of labels")
         return SequenceType(MapType(self.keys.dtype, TensorType(FLOAT32, ())))

@@ -11,7 +11,7 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, FLOAT64, Array
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.ml.base import MLOperator
+from sardonyx.ops.ml.base import MLOperator, check_rows
 from sardonyx.ops.registry import register
 
 _NORMS = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}
@@ -52,11 +52,11 @@ class Normalizer(MLOperator):
         self.reduction = _NORMS[self.choice("norm", _NORMS)]
 
     def infer(self, x: TensorType) -> TensorType:
-        if x.shape is not None and x.rank not in (1, 2):
-            raise ShapeError(f"the features must be a matrix or a vector, but have rank {x.rank}")
+        check_rows("the features", x)
         return x.with_dtype(FLOAT32)
 
     def decompose(self, b: Builder, x: Value) -> Value:
+        self.infer(x.tensor)
         x = _as_float(b, x)
         norm = b.op(self.reduction, x, [-1])
         return b.cast(x / b.Where(b.Equal(norm, 0.0), 1.0, norm), FLOAT32)
@@ -108,6 +108,7 @@ class ArrayFeatureExtractor(MLOperator):
         return x.with_shape((*(x.dims[:-1] or (1,)), self.unknown() if indices.shape is None else indices.size))
 
     def decompose(self, b: Builder, x: Value, indices: Value) -> Value:
+        self.infer(x.tensor, indices.tensor)
         flat = b.Reshape(indices, b.Unsqueeze(b.Size(indices), [0]), allowzero=1)
         return b.Gather(b.Unsqueeze(x, [0]) if x.rank == 1 else x, flat, axis=-1)
 

@@ -36,8 +36,10 @@ class TreeModel(Predictor):
         return None  # Trees are piecewise constant.
 
 
-@register
-class TreeEnsemble(TreeModel):
+class TreeRegression(TreeModel):
+    """Trees whose votes for each target are aggregated. Without `n_targets`, the votes tell how many there are."""
+
+    targets_attribute: str
     n_targets: int | None
 
     def validate(self) -> None:
@@ -46,7 +48,12 @@ class TreeEnsemble(TreeModel):
 
     @property
     def score_count(self) -> int:
-        return self.n_targets or int(self.table("leaf_targetids").max(initial=0)) + 1
+        return self.n_targets or int(self.table(self.targets_attribute).max(initial=0)) + 1
+
+
+@register
+class TreeEnsemble(TreeRegression):
+    targets_attribute = "leaf_targetids"
 
     @cached_property
     def forest(self) -> Forest:
@@ -125,17 +132,9 @@ class NumberedTrees(TreeModel):
 
 
 @register
-class TreeEnsembleRegressor(NumberedTrees):
+class TreeEnsembleRegressor(NumberedTrees, TreeRegression):
     votes = "target"
-    n_targets: int | None
-
-    def validate(self) -> None:
-        super().validate()
-        self.aggregate = self.choice("aggregate_function", AGGREGATES)
-
-    @property
-    def score_count(self) -> int:
-        return self.n_targets or int(self.table("target_ids").max(initial=0)) + 1
+    targets_attribute = "target_ids"
 
     def reference(self, x: Array) -> Array:
         return self.transform(self.forest.scores(self.rows(x), self.aggregate) + self.base).astype(FLOAT32)

@@ -12,9 +12,11 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.attention.heads import positions
+from sardonyx.ops.building import along
+from sardonyx.ops.checks import require_positive
 from sardonyx.ops.composite import Composite, Sizes, bounded, check_counts
 from sardonyx.ops.recurrent.arithmetic import Activation, Arithmetic, OnArrays, OnValues, read_activations
+from sardonyx.ops.rows import indices_along
 
 #: For each direction of a layer, whether it runs backwards.
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
@@ -63,14 +65,9 @@ class Layer(Composite):
         return arithmetic.activate(activation, x if self.clip is None else arithmetic.clip(x, self.clip))
 
     def validate(self) -> None:
-        if self.direction not in _DIRECTIONS:
-            raise ModelError(f"direction must be one of {', '.join(_DIRECTIONS)}, but is {self.direction!r}")
-        if self.layout not in (0, 1):
-            raise ModelError(f"layout must be 0 or 1, but is {self.layout}")
-        for name in ("hidden_size", "clip"):
-            if self.attributes[name] is not None and not self.attributes[name] > 0:
-                raise ModelError(f"{name} must be positive, but is {self.attributes[name]}")
-        self.directions = _DIRECTIONS[self.direction]
+        self.directions = _DIRECTIONS[self.choice("direction", _DIRECTIONS)]
+        self.choice("layout", ("0", "1"))
+        require_positive(self, "hidden_size", "clip")
         count = len(self.default_activations)
         names = self.activations or self.default_activations * len(self.directions)
         # RNN's schema has a default for two directions, which files repeat for one.
@@ -170,7 +167,7 @@ def _scan(
     """One direction's outputs at every step, and then its final states."""
     sequences = [projected]
     if lengths is not None:
-        sequences.append(b.Unsqueeze(positions(b, b.size(projected, 0)), [1, 2]) < lengths)
+        sequences.append(along(b, indices_along(b, projected, 0), 2) < lengths)
 
     def step(*values: Value) -> list[Value]:
         states, (now, *active) = values[: len(initial)], values[len(initial) :]

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sardonyx.errors import ModelError, ShapeError
+from sardonyx.errors import ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import agreed_shape, require_positive
 from sardonyx.ops.kinds import Convolution
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 from sardonyx.ops.spatial.adjoints import Adjoints
-from sardonyx.ops.spatial.checks import expect_shape
 from sardonyx.ops.spatial.geometry import Geometry, Sliding, numbers
 
 #: The reference unfolds a batch in parts of about this many elements, which stay in the cache.
@@ -32,22 +32,25 @@ class Filtering(Sliding):
 
     def validate(self) -> None:
         super().validate()
-        if self.group < 1:
-            raise ModelError(f"group must be at least 1, but is {self.group}")
+        require_positive(self, "group")
 
     def layout(self, x: TensorType, w: TensorType, bias: TensorType | None) -> tuple[Geometry, Shape]:
         """The windows and the output's shape, once the inputs are found to fit each other."""
         batch, channels, *sizes = self.image_shape(x, None if w.shape is None else w.rank)
         if self.kernel_shape and len(self.kernel_shape) != len(sizes):
             raise ShapeError(f"kernel_shape {list(self.kernel_shape)} does not fit {len(sizes)} spatial axes")
-        whole, part, *kernel = expect_shape(w, (None, None, *(self.kernel_shape or [None] * len(sizes))), "W")
+        whole, part, *kernel = agreed_shape(w, (None, None, *(self.kernel_shape or [None] * len(sizes))), "W")
         if dims.equal(whole % self.group, 0) is False:
             raise ShapeError(f"the weights' {whole} channels do not divide into {self.group} groups")
         taken, given = (whole, part * self.group) if self.transposed else (part * self.group, whole)
         dims.agree(channels, taken, "the input's channels and those that the weights take")
-        (given,) = expect_shape(bias, [given], "the bias")
+        (given,) = agreed_shape(bias, [given], "the bias")
         geometry = self.under(sizes, kernel) if self.transposed else self.over(sizes, kernel)
         return geometry, (batch, given, *(geometry.sizes if self.transposed else geometry.counts))
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        windows = inputs[0] if self.transposed else outputs[0]
+        return 2 * windows.size * dims.product(inputs[1].dims[1:])
 
 
 class _Convolving(Filtering):
@@ -68,10 +71,6 @@ class _Convolving(Filtering):
 
     def lower(self, x: TensorType, w: TensorType, bias: TensorType | None = None) -> Convolution:
         return Convolution(self.layout(x, w, bias)[0].window, self.group, self.transposed)
-
-    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
-        windows = inputs[0] if self.transposed else outputs[0]
-        return 2 * windows.size * dims.product(inputs[1].dims[1:])
 
     def gradient(
         self, b: Builder, back: Backward, x: Value, w: Value, bias: Value | None = None

@@ -20,7 +20,6 @@ from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType, Unknown, static
 from sardonyx.ops.kinds import Window
 from sardonyx.ops.operator import Operator
-from sardonyx.ops.spatial.checks import check_choice, check_image
 
 
 @dataclass(frozen=True)
@@ -151,12 +150,13 @@ class Sliding(Operator):
     strides: tuple[int, ...] = ()
 
     def validate(self) -> None:
-        check_choice("auto_pad", self.auto_pad or "NOTSET", ("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"))
+        self.auto_pad = self.auto_pad or "NOTSET"
+        self.choice("auto_pad", ("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"))
         least = {"dilations": 1, "kernel_shape": 1, "strides": 1, "output_padding": 0, "output_shape": 0, "pads": 0}
         for name, bound in least.items():
             if min(values := getattr(self, name), default=bound) < bound:
                 raise ModelError(f"{name} must be at least {bound}, but are {list(values)}")
-        if any(self.pads) and self.auto_pad not in ("NOTSET", ""):
+        if any(self.pads) and self.auto_pad != "NOTSET":
             raise ModelError(f"pads {list(self.pads)} cannot be combined with auto_pad {self.auto_pad}")
 
     @property
@@ -228,6 +228,11 @@ def numbers(shape: Sequence[Dim]) -> tuple[int, ...]:
 
 def are_static(shape: Sequence[Dim]) -> TypeGuard[Sequence[int]]:
     return all(isinstance(dim, int) for dim in shape)
+
+
+def check_image(shape: Sequence[Dim]) -> None:
+    if len(shape) < 3:
+        raise ShapeError(f"the input needs a batch, channels and a spatial axis, but has shape {list(shape)}")
 
 
 def _per_axis(name: str, values: tuple[int, ...], length: int, default: int) -> tuple[int, ...]:

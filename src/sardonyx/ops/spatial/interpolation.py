@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT64, DType
+from sardonyx.ops.building import along, length
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,6 @@ class Pixels:
             yield self.at(batch, [tap.index for tap in corner]) * along(self._b, weight, 1)
 
 
-def total(terms: Iterable[Value]) -> Value:
-    return functools.reduce(operator.add, terms)
-
-
 def is_within(index: Value, size: Value) -> Value:
     return (index >= 0) & (index < size)
 
@@ -86,21 +83,6 @@ def is_within(index: Value, size: Value) -> Value:
 def clamp(b: Builder, value: Value, size: Value) -> Value:
     """`value`, moved into an axis of this size."""
     return b.Min(b.Max(value, b.like(0, value)), size - 1)
-
-
-def length(b: Builder, value: Value, axis: int) -> Value:
-    """The length of an axis, as a scalar."""
-    return b.Squeeze(b.size(value, axis), [0])
-
-
-def along(b: Builder, vector: Value, trailing: int) -> Value:
-    """`vector`, shaped to broadcast along the axis that has so many others after it."""
-    return b.Unsqueeze(vector, range(-trailing, 0)) if trailing else vector
-
-
-def positions(b: Builder, count: Value, trailing: int = 0, dtype: DType = INT64) -> Value:
-    """0, 1, ... below the scalar `count`; see `along`."""
-    return along(b, b.cast(b.Range(0, count, 1), dtype), trailing)
 
 
 def fractional(dtype: DType) -> DType:

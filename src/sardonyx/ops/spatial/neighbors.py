@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from sardonyx.errors import ModelError, ShapeError
+from sardonyx.errors import ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import UNREACHABLE
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.building import along, total
+from sardonyx.ops.checks import agreed_shape, require_positive
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.spatial.checks import check_choice, expect_shape
-from sardonyx.ops.spatial.interpolation import along, length, positions, total
+from sardonyx.ops.rows import indices_along, widened
 
 #: A causal kernel up to this long becomes a sum of slices, which fuses with its activation.
 _MOST_UNROLLED = 16
@@ -24,8 +25,7 @@ class LRN(Operator):
     size: int
 
     def validate(self) -> None:
-        if self.size < 1:
-            raise ModelError(f"size must be at least 1, but is {self.size}")
+        require_positive(self, "size")
 
     def infer(self, x: TensorType) -> TensorType:
         if x.shape is not None and x.rank < 2:
@@ -33,7 +33,8 @@ class LRN(Operator):
         return x.plain()
 
     def decompose(self, b: Builder, x: Value) -> Value:
-        wide = b.cast(x, dtypes.working(x.dtype))
+        self.infer(x.tensor)
+        wide = widened(b, x)
         squares = b.Pad(wide * wide, [(self.size - 1) // 2, self.size // 2], None, [1])
         energy = total(_shifts(b, squares, 1, self.size))
         return b.cast(wide / (self.bias + self.alpha / self.size * energy) ** self.beta, x.dtype)
@@ -45,19 +46,18 @@ class CausalConvWithState(Operator):
     dilation: int = 1
 
     def validate(self) -> None:
-        check_choice("activation", self.activation, ("none", "silu", "swish"))
-        if self.dilation < 1:
-            raise ModelError(f"dilation must be at least 1, but is {self.dilation}")
+        self.choice("activation", ("none", "silu", "swish"))
+        require_positive(self, "dilation")
 
     def infer(
         self, x: TensorType, w: TensorType, bias: TensorType | None = None, past: TensorType | None = None
     ) -> tuple[TensorType, TensorType]:
-        batch, channels, steps = expect_shape(x, [None] * 3, "the input")
-        channels, _, kernel = expect_shape(w, (channels, 1, None), "the weights")
+        batch, channels, steps = agreed_shape(x, [None] * 3, "the input")
+        channels, _, kernel = agreed_shape(w, (channels, 1, None), "the weights")
         if dims.at_most(1, kernel) is False:
             raise ShapeError("the kernel is empty")
-        expect_shape(bias, [channels], "the bias")
-        state = expect_shape(past, (batch, channels, (kernel - 1) * self.dilation), "the past state")
+        agreed_shape(bias, [channels], "the bias")
+        state = agreed_shape(past, (batch, channels, (kernel - 1) * self.dilation), "the past state")
         return x.with_shape((batch, channels, steps)), x.with_shape(state)
 
     def decompose(
@@ -74,7 +74,7 @@ class CausalConvWithState(Operator):
             shifts = _shifts(b, samples, 2, kernel, self.dilation)
             y = total(shift * b.Gather(w, tap, axis=2) for tap, shift in enumerate(shifts))
         else:
-            places = positions(b, length(b, x, 2), 1) + positions(b, length(b, w, 2)) * self.dilation
+            places = along(b, indices_along(b, x, 2), 1) + indices_along(b, w, 2) * self.dilation
             y = b.ReduceSum(b.Gather(samples, places, axis=2) * w, [3], keepdims=0)
         if bias is not None:
             y += along(b, b.cast(bias, dtype), 1)

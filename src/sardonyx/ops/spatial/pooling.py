@@ -14,11 +14,12 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import require_positive
 from sardonyx.ops.kinds import Pooling
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.rows import widened
 from sardonyx.ops.spatial.adjoints import Adjoints
-from sardonyx.ops.spatial.checks import check_choice
 from sardonyx.ops.spatial.geometry import Geometry, Sliding, numbers
 
 #: MaxPool's gradient has a few nodes for each tap up to here (3 x 3 x 3), and scatters by index beyond.
@@ -57,7 +58,7 @@ class MaxPool(_Pool):
 
     def validate(self) -> None:
         super().validate()
-        check_choice("storage_order", self.storage_order, (0, 1))
+        self.choice("storage_order", ("0", "1"))
 
     def reference(self, x: Array) -> Array | tuple[Array, Array]:
         geometry, wide = self.geometry(x), dtypes.widen(x)
@@ -150,14 +151,13 @@ class _Norm(Operator):
 
     def validate(self) -> None:
         super().validate()
-        if not self.p > 0:
-            raise ModelError(f"p must be positive, but is {self.p}")
+        require_positive(self, "p")
 
     def total(self, b: Builder, powers: Value) -> Value:
         raise NotImplementedError
 
     def decompose(self, b: Builder, x: Value) -> Value:
-        wide = b.cast(x, dtypes.working(x.dtype))
+        wide = widened(b, x)
         if self.p == 1:
             return b.cast(self.total(b, b.Abs(wide)), x.dtype)
         total = self.total(b, wide * wide if self.p == 2 else b.Abs(wide) ** float(self.p))
@@ -167,9 +167,9 @@ class _Norm(Operator):
         return b.cast(b.Where(is_positive, b.Sqrt(safe) if self.p == 2 else safe ** (1 / self.p), total), x.dtype)
 
     def upgrade(self, b: Builder, x: Value) -> Value:
-        return (
-            b.op(self.op_type, x, **{**self.attributes, "p": int(self.p)}) if self.p % 1 == 0 else self.decompose(b, x)
-        )
+        if self.p % 1 != 0:
+            return self.decompose(b, x)
+        return b.op(self.op_type, x, **{**self.attributes, "p": int(self.p)})
 
 
 @register

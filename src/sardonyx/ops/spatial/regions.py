@@ -11,10 +11,12 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, INT64, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.building import along, count_up, length, total
+from sardonyx.ops.checks import agreed_shape, check_inputs, checked
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.spatial.checks import check_choice, checked, expect_shape
-from sardonyx.ops.spatial.interpolation import Pixels, Tap, along, clamp, length, linear_taps, positions, total
+from sardonyx.ops.rows import indices_along, widened
+from sardonyx.ops.spatial.interpolation import Pixels, Tap, clamp, is_within, linear_taps
 
 
 @register
@@ -31,27 +33,26 @@ class RoiAlign(Operator):
     spatial_scale: float
 
     def validate(self) -> None:
-        check_choice("mode", self.mode, ("avg", "max"))
-        transformations = "half_pixel", "output_half_pixel"
-        check_choice("coordinate_transformation_mode", self.coordinate_transformation_mode, transformations)
+        self.choice("mode", ("avg", "max"))
+        transformation = self.choice("coordinate_transformation_mode", ("half_pixel", "output_half_pixel"))
+        self.is_aligned = transformation == "half_pixel"
         self.bins = self.output_height, self.output_width
         if min(self.bins) < 1:
             raise ModelError(f"the output's height and width must be at least 1, but are {list(self.bins)}")
         if self.sampling_ratio < 0:
             raise ModelError(f"sampling_ratio cannot be negative, but is {self.sampling_ratio}")
-        self.is_aligned = self.coordinate_transformation_mode == "half_pixel"
 
     def upgrade(self, b: Builder, x: Value, rois: Value, batch: Value) -> Value:
         return b.RoiAlign(x, rois, batch, coordinate_transformation_mode="output_half_pixel", **self.attributes)
 
     def infer(self, x: TensorType, rois: TensorType, batch: TensorType) -> TensorType:
-        channels = expect_shape(x, [None] * 4, "the input")[1]
-        count, _ = expect_shape(rois, (*expect_shape(batch, [None], "batch_indices"), 4), "rois")
+        channels = agreed_shape(x, [None] * 4, "the input")[1]
+        count, _ = agreed_shape(rois, (*agreed_shape(batch, [None], "batch_indices"), 4), "rois")
         return x.with_shape((count, channels, *self.bins))
 
     def reference(self, x: Array, rois: Array, batch: Array) -> Array:
         """One region at a time: the decomposition pads all regions to the samples of the largest."""
-        self.infer(*(TensorType(shape=each.shape) for each in (x, rois, batch)))
+        check_inputs(self, x, rois, batch)
         _check_regions(rois, batch, len(x))
         images = np.ascontiguousarray(dtypes.widen(x).transpose(0, 2, 3, 1))
         corners = dtypes.widen(rois) * self.spatial_scale - (0.5 if self.is_aligned else 0)
@@ -81,23 +82,23 @@ class RoiAlign(Operator):
     def decompose(self, b: Builder, x: Value, rois: Value, batch: Value) -> Value:
         """Works on the axes (region, bin row, bin column, sample row, sample column, channel)."""
         self.infer(x.tensor, rois.tensor, batch.tensor)
-        image = b.cast(x, dtypes.working(x.dtype))
+        image = widened(b, x)
         rois = b.cast(rois, image.dtype)
-        corners = checked(b, rois, b.Abs(rois) < math.inf) * self.spatial_scale - (0.5 if self.is_aligned else 0)
+        rois = checked(b, rois, b.Abs(rois) < math.inf, "the corners of regions must be finite")
+        corners = rois * self.spatial_scale - (0.5 if self.is_aligned else 0)
         axes, counts, masks = [], [], []
         for axis, bins in enumerate(self.bins):
             start, end = (along(b, b.Gather(corners, column - axis, axis=1), 4) for column in (1, 3))
             step = (end - start if self.is_aligned else b.Max(end - start, 1.0)) / bins
             count = b.like(self.sampling_ratio, image) if self.sampling_ratio else b.Max(b.Ceil(step), 0.0)
             most = b.cast(b.Max(b.ReduceMax(count, keepdims=0), 1.0), INT64)
-            sample = positions(b, most, 1 - axis, image.dtype)
+            sample = count_up(b, most, 1 - axis, image.dtype)
             counts.append(b.Max(count, 1.0))
             masks.append(sample < count)
-            place = start + positions(b, b.constant(bins, INT64), 3 - axis, image.dtype) * step
+            place = start + count_up(b, b.constant(bins, INT64), 3 - axis, image.dtype) * step
             axes.append(self._taps(b, place + (sample + 0.5) * step / counts[-1], masks[-1], length(b, x, axis + 2)))
-        # Gathering from the range refuses a bad index, which the flat position of a pixel could hide.
-        images = length(b, x, 0)
-        batch = b.Gather(positions(b, images), b.Where(batch < 0, batch - images, batch))
+        # The flat position of a pixel could hide a bad index.
+        batch = checked(b, batch, is_within(batch, length(b, x, 0)), "batch indices must be those of the images")
         terms = Pixels(b, image).weighted(along(b, batch, 4), axes)
         if self.mode == "avg":
             y = b.ReduceSum(total(terms) / along(b, counts[0] * counts[1], 1), [3, 4], keepdims=0)
@@ -128,11 +129,11 @@ class MaxRoiPool(Operator):
             raise ModelError(f"pooled_shape must be a positive height and width, but is {list(self.pooled_shape)}")
 
     def infer(self, x: TensorType, rois: TensorType) -> TensorType:
-        channels = expect_shape(x, [None] * 4, "the input")[1]
-        return x.with_shape((expect_shape(rois, (None, 5), "rois")[0], channels, *self.pooled_shape))
+        channels = agreed_shape(x, [None] * 4, "the input")[1]
+        return x.with_shape((agreed_shape(rois, (None, 5), "rois")[0], channels, *self.pooled_shape))
 
     def reference(self, x: Array, rois: Array) -> Array:
-        self.infer(TensorType(shape=x.shape), TensorType(shape=rois.shape))
+        check_inputs(self, x, rois)
         rois = dtypes.widen(rois)
         batch, corners = rois[:, 0].astype(INT64), rois[:, 1:] * self.spatial_scale
         _check_regions(rois, batch, len(x))
@@ -148,7 +149,7 @@ class MaxRoiPool(Operator):
 
     def gradient(self, b: Builder, back: Backward, x: Value, rois: Value) -> tuple[Value, None]:
         """Finds each bin's first maximum again: within each row of the image, and then among the rows."""
-        rois = b.cast(rois, dtypes.working(rois.dtype))
+        rois = widened(b, rois)
         batch = b.cast(b.Gather(rois, 0, axis=1), INT64)
         in_rows, in_columns = (self._membership(b, rois, length(b, x, axis + 2), axis) for axis in range(2))
         # Axes: (region, channel, bin column, row, column), then (region, channel, bin row, bin column, row).
@@ -156,7 +157,7 @@ class MaxRoiPool(Operator):
         peaks = b.Where(b.Unsqueeze(in_rows, [1, 3]), b.Unsqueeze(b.ReduceMax(pixels, [4], keepdims=0), [2]), -math.inf)
         row = b.ArgMax(peaks, axis=4, keepdims=0)
         column = b.GatherElements(b.Transpose(b.ArgMax(pixels, axis=4, keepdims=0), perm=[0, 1, 3, 2]), row, axis=2)
-        plane = along(b, batch, 3) * length(b, x, 1) + positions(b, length(b, x, 1), 2)
+        plane = along(b, batch, 3) * length(b, x, 1) + along(b, indices_along(b, x, 1), 2)
         place = (plane * length(b, x, 2) + row) * length(b, x, 3) + column
         grad = b.Where(b.ReduceMax(peaks, [4], keepdims=0) > -math.inf, back.grad, 0.0)
         zeros, place, grad = (b.Reshape(each, [-1]) for each in (b.full_like(x, 0), place, grad))
@@ -167,8 +168,8 @@ class MaxRoiPool(Operator):
         corners = (along(b, b.Gather(rois, column - axis, axis=1), 2) * self.spatial_scale for column in (2, 4))
         start, end = (b.Sign(corner) * b.Floor(b.Abs(corner) + 0.5) for corner in corners)
         step = b.Max(end - start + 1, 1.0) / self.pooled_shape[axis]
-        index = positions(b, b.constant(self.pooled_shape[axis], INT64), 1, rois.dtype)
-        pixel = positions(b, size, 0, rois.dtype) - start
+        index = count_up(b, b.constant(self.pooled_shape[axis], INT64), 1, rois.dtype)
+        pixel = count_up(b, size, 0, rois.dtype) - start
         return (pixel >= b.Floor(index * step)) & (pixel < b.Ceil((index + 1) * step))
 
 

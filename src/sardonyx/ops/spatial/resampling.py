@@ -10,18 +10,8 @@ from dataclasses import dataclass
 
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, INT64, STRING
-from sardonyx.ops.spatial.interpolation import (
-    Tap,
-    along,
-    clamp,
-    cubic_far,
-    cubic_near,
-    cubic_taps,
-    is_within,
-    linear_taps,
-    positions,
-    total,
-)
+from sardonyx.ops.building import along, count_up, total
+from sardonyx.ops.spatial.interpolation import Tap, clamp, cubic_far, cubic_near, cubic_taps, is_within, linear_taps
 
 ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
 _CENTERED = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"
@@ -85,7 +75,7 @@ class Method:
 
     def _source(self, b: Builder, stretch: Stretch) -> Value:
         """Where each element of the result lies on the input's axis."""
-        target = positions(b, stretch.count, dtype=stretch.scale.dtype)
+        target = count_up(b, stretch.count, dtype=stretch.scale.dtype)
         source = self._transformed(b, stretch, target)
         return source if stretch.stays is None else b.Where(stretch.stays, target, source)
 
@@ -157,7 +147,7 @@ def _copying(b: Builder, stretch: Stretch, tap: Tap, share: float) -> Tap:
     """On an axis that stays, all taps read the element itself: a weight of zero would not hide a neighbour's NaN."""
     if stretch.stays is None:
         return tap
-    own = positions(b, stretch.count)
+    own = count_up(b, stretch.count)
     return Tap(b.Where(stretch.stays, own, tap.index), b.Where(stretch.stays, share, tap.weight))
 
 

@@ -14,11 +14,12 @@ from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import FLOAT32, INT64, DType
 from sardonyx.graph.opsets import NEWEST
 from sardonyx.graph.types import TensorType, Unknown, normalize_axes
+from sardonyx.ops.building import length
+from sardonyx.ops.checks import agreed_shape, checked
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.spatial.checks import check_choice, checked, expect_shape
 from sardonyx.ops.spatial.geometry import are_static
-from sardonyx.ops.spatial.interpolation import fractional, length
+from sardonyx.ops.spatial.interpolation import fractional
 from sardonyx.ops.spatial.resampling import ROUNDINGS, TRANSFORMATIONS, Method, Stretch
 
 #: A scale with a numerator up to here, such as 2, 3/2 or 1/8, times the size of an image is exact in float32.
@@ -42,11 +43,10 @@ class Resize(Operator):
     nearest_mode: str = "floor"
 
     def validate(self) -> None:
-        check_choice("mode", self.mode, ("nearest", "linear", "cubic"))
-        check_choice("coordinate_transformation_mode", self.coordinate_transformation_mode, TRANSFORMATIONS)
-        check_choice("nearest_mode", self.nearest_mode, ROUNDINGS)
-        policies = "stretch", "not_larger", "not_smaller"
-        check_choice("keep_aspect_ratio_policy", self.keep_aspect_ratio_policy, policies)
+        self.choice("mode", ("nearest", "linear", "cubic"))
+        self.choice("coordinate_transformation_mode", TRANSFORMATIONS)
+        self.choice("nearest_mode", ROUNDINGS)
+        self.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
 
     @property
     def crops(self) -> bool:
@@ -86,10 +86,10 @@ class Resize(Operator):
             return tuple(map(self._scaled, before, factors))
         if sizes is None:
             raise ShapeError("either scales or sizes must be given")
-        expect_shape(sizes, [len(before)], "sizes")
+        agreed_shape(sizes, [len(before)], "sizes")
         wanted = sizes.elements()
         for old, new in zip(before, wanted, strict=True):
-            if isinstance(new, int) and (new < 0 or (new > 0 and old == 0)):
+            if dims.at_most(0, new) is False or (old == 0 and dims.equal(new, 0) is False):
                 raise ShapeError(f"sizes {list(before)} cannot be resized to {list(wanted)}")
         if self.keep_aspect_ratio_policy == "stretch":
             return wanted
@@ -151,7 +151,7 @@ class Resize(Operator):
         sizes_are_exact = scales is None and self.keep_aspect_ratio_policy == "stretch"
         counts, scales = self._counts_and_scales(b, b.Gather(b.shape(x), axes), scales, sizes, dtype)
         if self.crops and roi is not None and roi.tensor.shape != (0,):
-            expect_shape(roi.tensor, [2 * len(axes)], "roi")
+            agreed_shape(roi.tensor, [2 * len(axes)], "roi")
         else:
             roi = b.constant([0] * len(axes) + [1] * len(axes), dtype)
 
@@ -178,9 +178,12 @@ class Resize(Operator):
         """`_sizes` as a graph, with the scale of each axis. `scales` is None if the node goes by sizes."""
         if scales is not None:
             if scales.constant is None:
-                scales = checked(b, scales, (scales > 0) & (scales < np.inf))
+                scales = checked(b, scales, (scales > 0) & (scales < np.inf), "scales must be positive and finite")
             return b.cast(b.cast(before, FLOAT32) * scales, INT64), scales
         assert sizes is not None
+        if sizes.tensor.value is None:
+            is_reachable = b.Or(b.Equal(sizes, 0), (sizes > 0) & (before > 0))
+            sizes = checked(b, sizes, is_reachable, "sizes cannot be negative, nor positive for an empty axis")
         if self.keep_aspect_ratio_policy == "stretch":
             return sizes, b.cast(sizes, dtype) / b.Max(b.cast(before, dtype), 1.0)
         ratios = b.cast(sizes, FLOAT32) / b.Max(b.cast(before, FLOAT32), 1.0)
@@ -205,14 +208,14 @@ class Upsample(Operator):
     width_scale: float
 
     def validate(self) -> None:
-        check_choice("mode", self.mode, ("nearest", "linear", "bilinear"))
+        self.choice("mode", ("nearest", "linear", "bilinear"))
 
     def upgrade(self, b: Builder, x: Value, scales: Value | None = None) -> Value:
         if scales is None:
             given = self.attributes["scales"] if self.node.version >= 7 else (1, 1, self.height_scale, self.width_scale)
             scales = b.constant(given, FLOAT32)
         if scales.constant is None:
-            scales = checked(b, scales, scales >= 1)
+            scales = checked(b, scales, scales >= 1, "scales must be at least 1")
         elif not np.all(scales.constant >= 1):
             raise ModelError(f"scales must be at least 1, but are {scales.constant.tolist()}")
         mode = self.mode.removeprefix("bi")
@@ -227,7 +230,7 @@ def _goes_by_scales(scales: TensorType, sizes: TensorType | None, count: int) ->
         raise Unknown("which of scales and sizes is empty")
     if lacks_scales or lacks_sizes is False:
         return False
-    expect_shape(scales, [count], "scales")
+    agreed_shape(scales, [count], "scales")
     return True
 
 

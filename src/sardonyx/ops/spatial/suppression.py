@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from sardonyx.errors import RunError
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.checks import agreed_shape, check_inputs, check_one_element
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.spatial.checks import check_choice, expect_shape
 
 
 @register
@@ -17,11 +19,11 @@ class NonMaxSuppression(Operator):
     center_point_box: int
 
     def validate(self) -> None:
-        check_choice("center_point_box", self.center_point_box, (0, 1))
+        self.choice("center_point_box", ("0", "1"))
 
     def infer(self, boxes: TensorType, scores: TensorType, *limits: TensorType | None) -> TensorType:
-        batch, count, _ = expect_shape(boxes, (None, None, 4), "boxes")
-        expect_shape(scores, (batch, None, count), "scores")
+        batch, count, _ = agreed_shape(boxes, (None, None, 4), "boxes")
+        agreed_shape(scores, (batch, None, count), "scores")
         return TensorType(INT64, (self.unknown(), 3))
 
     def reference(
@@ -32,9 +34,9 @@ class NonMaxSuppression(Operator):
         iou_threshold: Array | None = None,
         score_threshold: Array | None = None,
     ) -> Array:
-        self.infer(TensorType(shape=boxes.shape), TensorType(shape=scores.shape))
-        limit = 0 if most is None else most.item()
-        tolerated = 0 if iou_threshold is None else iou_threshold.item()
+        check_inputs(self, boxes, scores)
+        limit = 0 if most is None else _number("max_output_boxes_per_class", most)
+        tolerated = 0 if iou_threshold is None else _number("iou_threshold", iou_threshold)
         if not 0 <= tolerated <= 1:
             raise RunError(f"iou_threshold must lie between 0 and 1, but is {tolerated}")
         first, second = boxes[..., :2], boxes[..., 2:]
@@ -42,13 +44,21 @@ class NonMaxSuppression(Operator):
             lows, highs = first - second / 2, first + second / 2
         else:
             lows, highs = np.minimum(first, second), np.maximum(first, second)
-        is_candidate = np.ones(scores.shape, bool) if score_threshold is None else scores > score_threshold.item()
+        if score_threshold is None:
+            is_candidate = np.ones(scores.shape, bool)
+        else:
+            is_candidate = scores > _number("score_threshold", score_threshold)
         selected: list[tuple[int, int, int]] = []
         for image, label in np.argwhere(is_candidate.any(2)):
             candidates = np.flatnonzero(is_candidate[image, label])
             ranked = candidates[np.argsort(-scores[image, label, candidates], kind="stable")]
             selected += ((image, label, box) for box in _survivors(lows[image], highs[image], ranked, limit, tolerated))
         return np.array(selected, INT64).reshape(-1, 3)
+
+
+def _number(name: str, tensor: Array) -> Any:
+    check_one_element(tensor.shape, name)
+    return tensor.item()
 
 
 def _survivors(lows: Array, highs: Array, ranked: Array, limit: int, tolerated: float) -> list[int]:

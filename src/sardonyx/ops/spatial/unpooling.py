@@ -12,20 +12,20 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType, static
+from sardonyx.ops.building import count_up, length
+from sardonyx.ops.checks import agreed_shape, checked
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
-from sardonyx.ops.spatial.checks import expect_shape
 from sardonyx.ops.spatial.geometry import Geometry, Sliding, numbers
-from sardonyx.ops.spatial.interpolation import length, positions
 
 
 @register
 class MaxUnpool(Sliding):
     def infer(self, x: TensorType, indices: TensorType, shape: TensorType | None = None) -> TensorType:
-        batch, channels, *counts = expect_shape(indices, self.image_shape(x), "the indices")
+        batch, channels, *counts = agreed_shape(indices, self.image_shape(x), "the indices")
         if shape is None:
             return x.with_shape((batch, channels, *self.under(counts, self.kernel_shape).sizes))
-        expect_shape(shape, [len(counts) + 2], "output_shape")
+        agreed_shape(shape, [len(counts) + 2], "output_shape")
         dims.agree(len(self.kernel_shape), len(counts), "the numbers of kernel sizes and of spatial axes")
         return x.with_shape(self.unknown_shape(len(counts) + 2) if shape.value is None else _sizes(shape))
 
@@ -37,6 +37,7 @@ class MaxUnpool(Sliding):
                 [slide.size - slide.stride * count for slide, count in zip(geometry, x.dims[2:], strict=True)]
             )
             shape = b.shape(x) * b.constant((1, 1, *geometry.strides), INT64) + b.constant((0, 0, *growth), INT64)
+        indices = checked(b, indices, indices >= 0, "indices cannot be negative")
         zeros, indices, x = (b.Reshape(each, [-1]) for each in (b.Expand(b.like(0, x), shape), indices, x))
         return b.Reshape(b.ScatterElements(zeros, indices, x), shape, allowzero=1)
 
@@ -52,15 +53,15 @@ class Col2Im(Sliding):
         return geometry, shape[1] // area
 
     def reference(self, columns: Array, sizes: Array, block: Array) -> Array:
-        shape = expect_shape(TensorType(shape=columns.shape), [None] * 3, "the input")
+        shape = agreed_shape(TensorType(shape=columns.shape), [None] * 3, "the input")
         geometry, channels = self.layout(shape, _sizes(TensorType.holding(sizes)), block.tolist())
         patches = dtypes.widen(columns).reshape(len(columns), static(channels), *block, *numbers(geometry.counts))
         return geometry.fold(patches).astype(columns.dtype, copy=False)
 
     def infer(self, columns: TensorType, sizes: TensorType, block: TensorType) -> TensorType:
-        shape = expect_shape(columns, [None] * 3, "the input")
+        shape = agreed_shape(columns, [None] * 3, "the input")
         implied = len(self.strides) or len(self.dilations) or len(self.pads) // 2 or None
-        (rank,) = expect_shape(block, expect_shape(sizes, [implied], "image_shape"), "block_shape")
+        (rank,) = agreed_shape(block, agreed_shape(sizes, [implied], "image_shape"), "block_shape")
         image = self.unknown_shape(static(rank)) if sizes.value is None else _sizes(sizes)
         channels = self.unknown() if block.value is None else self.layout(shape, image, block.elements())[1]
         return columns.with_shape((shape[0], channels, *image))
@@ -73,7 +74,7 @@ class Col2Im(Sliding):
         for axis in reversed(range(rank)):
             kernel = b.Gather(block, axis)
             count = (length(b, patches, axis + 2) - (kernel - 1) * dilations[axis] - 1) / strides[axis] + 1
-            places = positions(b, kernel, 1) * dilations[axis] + positions(b, count) * strides[axis]
+            places = count_up(b, kernel, 1) * dilations[axis] + count_up(b, count) * strides[axis]
             patches = b.Gather(patches, places, axis=axis + 2)
         order = [0, 1, *range(2, 2 * rank + 2, 2), *range(3, 2 * rank + 2, 2)]
         return b.Reshape(b.Transpose(patches, perm=order), b.shape(columns), allowzero=1)

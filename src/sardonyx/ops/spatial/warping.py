@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from sardonyx.errors import ModelError, ShapeError, UnsupportedError
+from sardonyx.errors import ShapeError, UnsupportedError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import FLOAT64, INT64, DType
 from sardonyx.graph.types import TensorType, static
+from sardonyx.ops.building import along, count_up, length, total
+from sardonyx.ops.checks import agreed_shape, require_positive
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.spatial.checks import check_choice, check_image, expect_shape
+from sardonyx.ops.rows import indices_along
 from sardonyx.ops.spatial.convolution import Filtering
-from sardonyx.ops.spatial.interpolation import (
-    Pixels,
-    Tap,
-    along,
-    clamp,
-    cubic_taps,
-    fractional,
-    length,
-    linear_taps,
-    positions,
-    total,
-)
+from sardonyx.ops.spatial.geometry import check_image
+from sardonyx.ops.spatial.interpolation import Pixels, Tap, clamp, cubic_taps, fractional, linear_taps
 
 
 @register
@@ -36,19 +25,19 @@ class GridSample(Operator):
     padding_mode: str
 
     def validate(self) -> None:
-        check_choice("mode", self.mode, ("nearest", "linear", "cubic", "bilinear", "bicubic"))
-        check_choice("padding_mode", self.padding_mode, ("zeros", "border", "reflection"))
+        self.choice("mode", ("nearest", "linear", "cubic", "bilinear", "bicubic"))
+        self.choice("padding_mode", ("zeros", "border", "reflection"))
         self.mode = self.mode.removeprefix("bi")
 
     def upgrade(self, b: Builder, x: Value, grid: Value) -> Value:
-        expect_shape(x.tensor, [None] * 4, "the input")
+        agreed_shape(x.tensor, [None] * 4, "the input")
         return b.GridSample(x, grid, **{**self.attributes, "mode": self.mode})
 
     def infer(self, x: TensorType, grid: TensorType) -> TensorType:
         shape = self.unknown_shape(grid.rank) if x.shape is None else x.shape
         check_image(shape)
         rank = len(shape) - 2
-        batch, *sizes, _ = expect_shape(grid, (shape[0], *[None] * rank, rank), "the grid")
+        batch, *sizes, _ = agreed_shape(grid, (shape[0], *[None] * rank, rank), "the grid")
         return x.with_shape((batch, shape[1], *sizes))
 
     def decompose(self, b: Builder, x: Value, grid: Value) -> Value:
@@ -61,7 +50,7 @@ class GridSample(Operator):
         # The grid names the innermost axis first.
         sizes = [length(b, x, axis + 2) for axis in range(rank)]
         axes = [(self._place(b, b.Gather(grid, -1 - axis, axis=-1), size), size) for axis, size in enumerate(sizes)]
-        pixels, batch = Pixels(b, image), positions(b, length(b, x, 0), rank)
+        pixels, batch = Pixels(b, image), along(b, indices_along(b, x, 0), rank)
         if interpolates:
             y = total(pixels.weighted(batch, [self._taps(b, place, size, image.dtype) for place, size in axes]))
         else:
@@ -93,15 +82,15 @@ class AffineGrid(Operator):
     align_corners: int
 
     def infer(self, theta: TensorType, size: TensorType) -> TensorType:
-        (entries,) = expect_shape(size, [None], "size")
-        rank = entries - 2 if isinstance(entries, int) else static(expect_shape(theta, [None] * 3, "theta")[1])
+        (entries,) = agreed_shape(size, [None], "size")
+        rank = entries - 2 if isinstance(entries, int) else static(agreed_shape(theta, [None] * 3, "theta")[1])
         if rank not in (2, 3):
             raise ShapeError(f"a grid has 2 or 3 spatial axes, not {rank}")
         dims.agree(entries, rank + 2, "the length of size and the image's rank")
         batch, _, *sizes = self.unknown_shape(rank + 2) if size.value is None else size.elements()
         if any(isinstance(each, int) and each < 0 for each in sizes):
             raise ShapeError(f"size {list(size.elements())} cannot be negative")
-        batch, *_ = expect_shape(theta, (None if size.value is None else batch, rank, rank + 1), "theta")
+        batch, *_ = agreed_shape(theta, (None if size.value is None else batch, rank, rank + 1), "theta")
         return theta.with_shape((batch, *sizes, rank))
 
     def decompose(self, b: Builder, theta: Value, size: Value) -> Value:
@@ -111,7 +100,7 @@ class AffineGrid(Operator):
         for column in reversed(range(rank)):
             count = b.Gather(size, rank + 1 - column)
             extent = b.cast(count, dtype)
-            centered = 2 * positions(b, count, column + 1, dtype) + 1 - extent
+            centered = 2 * count_up(b, count, column + 1, dtype) + 1 - extent
             grid += b.Gather(matrices, column, axis=-1) * (
                 centered / (b.Max(extent - 1, 1.0) if self.align_corners else extent)
             )
@@ -124,8 +113,7 @@ class DeformConv(Filtering):
 
     def validate(self) -> None:
         super().validate()
-        if self.offset_group < 1:
-            raise ModelError(f"offset_group must be at least 1, but is {self.offset_group}")
+        require_positive(self, "offset_group")
 
     def infer(
         self,
@@ -139,12 +127,9 @@ class DeformConv(Filtering):
         if x.shape is not None and dims.equal(x.shape[1] % self.offset_group, 0) is False:
             raise ShapeError(f"{x.shape[1]} channels do not divide into {self.offset_group} offset groups")
         taps = self.offset_group * dims.product(geometry.kernel)
-        expect_shape(offset, (batch, taps * len(counts), *counts), "the offsets")
-        expect_shape(mask, (batch, taps, *counts), "the mask")
+        agreed_shape(offset, (batch, taps * len(counts), *counts), "the offsets")
+        agreed_shape(mask, (batch, taps, *counts), "the mask")
         return x.with_shape((batch, filters, *counts))
-
-    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
-        return 2 * outputs[0].size * dims.product(inputs[1].dims[1:])
 
     def decompose(
         self, b: Builder, x: Value, w: Value, offset: Value, bias: Value | None = None, mask: Value | None = None
@@ -163,12 +148,12 @@ class DeformConv(Filtering):
         shifts = regroup(offset, kernel, rank, counts)
         axes = []
         for axis, slide in enumerate(geometry):
-            tap = positions(b, length(b, w, axis + 2), 2 * rank - 1 - axis)
-            window = positions(b, length(b, offset, axis + 2), rank - 1 - axis)
+            tap = along(b, indices_along(b, w, axis + 2), 2 * rank - 1 - axis)
+            window = along(b, indices_along(b, offset, axis + 2), rank - 1 - axis)
             regular = b.cast(tap * slide.dilation + window * slide.stride - static(slide.before), dtype)
             position = regular + b.Gather(shifts, axis, axis=rank + 1)
             axes.append(linear_taps(b, _near_image(b, position, b.cast(length(b, x, axis + 2), dtype))))
-        seen = total(Pixels(b, image).weighted(positions(b, length(b, image, 0), 2 * rank), axes))
+        seen = total(Pixels(b, image).weighted(along(b, indices_along(b, image, 0), 2 * rank), axes))
         if mask is not None:
             seen *= along(b, regroup(mask, kernel, counts), 1)
         depth = b.size(w, 1)
