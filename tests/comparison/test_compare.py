@@ -211,3 +211,8 @@ def test_no_false_alarm_on_resnet(tmp_path):
         report = sx.compare(tmp_path / "resnet.onnx", engines=("reference", engine))
         assert report.agree, report
         assert len(report.values) > 100
+
+
+def test_a_model_without_outputs_cannot_agree():
+    with pytest.raises(sx.Error, match="nothing to compare"):
+        sx.compare(parse("(float[1] x) => () {}"))

@@ -101,3 +101,19 @@ def test_nodes_out_of_order_and_weights_listed_as_inputs(device):
     evaluator = sx.Evaluator(model, device)
     assert evaluator.input_names == ["x"]
     assert_same(evaluator.run(None, {"x": X}), [-2 * X])
+
+
+def test_more_data_files_than_a_process_may_have_open(tmp_path):
+    resource = pytest.importorskip("resource", reason="only Unix limits open files this way")
+    names = [f"w{index}" for index in range(400)]
+    model = parse(f"g () => (float[1] y) {{ y = Sum({', '.join(names)}) }}")
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.float32([1]), name) for name in names)
+    onnx.save(
+        model, path := tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0
+    )
+    usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, most))
+    try:
+        assert sx.Evaluator(path, "reference").run(None, {})[0] == 400
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (usual, most))

@@ -22,6 +22,8 @@ def open_case(source: ModelSource, feeds: Mapping[str, Any] | None, new_ops: Seq
     """The feeds are generated if there are none, and converted here so that no engine has to."""
     loaded, model = load(source), read_proto(source)
     check_closed(graph := loaded.graph)
+    if not graph.outputs:
+        raise InputError("the model has no outputs, so there is nothing to compare")
     if folder := folder_of(source):
         TensorReader(folder).bring_inline(model)
     feeds = random_feeds(loaded, new_ops=new_ops) if feeds is None else feeds

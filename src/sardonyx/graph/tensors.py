@@ -18,13 +18,16 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.dtypes import Array
 from sardonyx.host import available_memory
 
+#: A map keeps its file open. Some exporters write a file for each tensor, more than a process may have open.
+_MOST_MAPS = 64
+
 
 class TensorReader:
     """Reads the tensors of one model as read-only arrays. External data must lie inside `folder`."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
-        self._maps: dict[str, mmap.mmap | bytes] = {}
+        self._files: dict[str, mmap.mmap | bytes] = {}
 
     def dense(self, tensor: onnx.TensorProto, raw_data: Array | None = None) -> Array:
         """`raw_data` stands in for the tensor's own field, if that was read apart."""
@@ -89,12 +92,12 @@ class TensorReader:
         where = f"external data {location!r} of tensor {tensor.name!r}"
         if self.folder is None:
             raise ModelError(f"{where} cannot be found from a model in memory: pass the model's path")
-        if location not in self._maps:
+        if location not in self._files:
             try:
-                self._maps[location] = _map(self.folder, location, where)
+                self._files[location] = _content(self.folder, location, where, may_map=len(self._files) < _MOST_MAPS)
             except OSError as error:
                 raise ModelError(f"cannot read {where}: {error.strerror}") from error
-        data = memoryview(self._maps[location])
+        data = memoryview(self._files[location])
         start = int(entries.get("offset", 0))
         stop = start + int(entries["length"]) if "length" in entries else start + _byte_count(tensor)
         if not 0 <= start <= stop <= len(data):
@@ -102,7 +105,7 @@ class TensorReader:
         return data[start:stop]
 
 
-def _map(folder: Path, location: str, where: str) -> mmap.mmap | bytes:
+def _content(folder: Path, location: str, where: str, *, may_map: bool) -> mmap.mmap | bytes:
     folder = Path(os.path.realpath(folder))
     path = Path(os.path.realpath(folder / location))
     if not (path.is_relative_to(folder) or _is_cached_blob(folder, location, path)):
@@ -110,7 +113,7 @@ def _map(folder: Path, location: str, where: str) -> mmap.mmap | bytes:
     if not path.is_file():
         raise ModelError(f"{where} is missing from {folder}")
     with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if may_map and path.stat().st_size else file.read()
 
 
 def _is_cached_blob(folder: Path, location: str, target: Path) -> bool:
