@@ -196,6 +196,8 @@ def test_symbolic_size(case, size):
         (sample("Resize", ones(3), None, None, np.array([-2])), r"\[3\] cannot be resized to \[-2\]"),
         (sample("Resize", ones(0), None, None, np.array([2])), r"\[0\] cannot be resized to \[2\]"),
         (sample("MaxUnpool", ones(1, 1, 1), np.array([[[-1]]]), kernel_shape=[2]), "negative, but one is -1"),
+        (sample("AffineGrid", ones(2, 2, 3), np.array([3, 1, 2, 2])), "axis 0 of theta.* 3 and 2"),
+        (sample("AffineGrid", ones(2, 2, 3), np.array([2, 1, -2, 2])), "cannot be negative"),
         (sample("LRN", ones(3), size=3), "needs a batch and channels"),
         (
             sample("NonMaxSuppression", ones(1, 2, 4), ones(1, 1, 2), np.array([1, 2])),

@@ -8,7 +8,7 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, INT64, DType
 from sardonyx.graph.types import TensorType, static
 from sardonyx.ops.building import along, count_up, length, total
-from sardonyx.ops.checks import agreed_shape, require_positive
+from sardonyx.ops.checks import agreed_shape, checked, require_positive
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.rows import indices_along
@@ -95,6 +95,10 @@ class AffineGrid(Operator):
 
     def decompose(self, b: Builder, theta: Value, size: Value) -> Value:
         rank, dtype = self.infer(theta.tensor, size.tensor).rank - 2, dtypes.working(theta.dtype)
+        if size.tensor.value is None:  # Otherwise `infer` has checked it.
+            channels, extents = b.Slice(size, [1], [2]), b.Slice(size, [2], [rank + 2])
+            fitting = b.Concat(b.size(theta, 0), channels, b.Max(extents, 0), axis=0)
+            size = checked(b, size, b.Equal(size, fitting), "sizes cannot be negative, and the first is theta's batch")
         matrices = b.Unsqueeze(b.cast(theta, dtype), range(1, rank + 1))
         grid = b.Gather(matrices, rank, axis=-1)
         for column in reversed(range(rank)):
