@@ -45,6 +45,8 @@ _FLOAT_BITS = {"float": 32, "double": 64}
 BIT, I8, I16, I32, I64 = (Type(f"i{bits}") for bits in (1, 8, 16, 32, 64))
 FLOAT, DOUBLE, POINTER, VOID = map(Type, ("float", "double", "ptr", "void"))
 
+CACHE_LINE = 64
+
 #: A Python number takes the type of the value that it meets.
 Operand: TypeAlias = "Value | float"
 

@@ -6,82 +6,110 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from sardonyx.devices.cpu.codegen.ir import FLOAT, Code, Module, Value
-from sardonyx.devices.cpu.codegen.records import TASK, Record
+from sardonyx.devices.cpu.codegen.ir import CACHE_LINE, FLOAT, I64, POINTER, Code, Module, Value
+from sardonyx.devices.cpu.codegen.records import Record
+
+#: Record, frame, batch, first panel, panel after the last, the same for depth, destination, its bytes per panel.
+PACK = (POINTER, POINTER, I64, I64, I64, I64, I64, POINTER, I64)
+
+_ROWS_AHEAD = 8
 
 
 class PackArguments(NamedTuple):
-    """The depth is a series of runs, as on the left side. A task packs a block of panels for a piece of it."""
+    """The depth is a series of runs, as on the left side."""
 
     source: Any
-    packed: Any
     batches: Any
     run_offsets: Any
-    runs: Any
     run_length: Any
     step: Any
     columns: Any
     column_step: Any
-    panels: Any
-    panels_per_task: Any
-    depth_per_task: Any
 
 
 @dataclass(frozen=True)
 class PackKernel:
+    """Packs a block of panels for a piece of the depth."""
+
     vectors: int
     #: The axis along which the source is contiguous, if any.
     contiguous: Literal["columns", "depth"] | None
 
     def write(self, module: Module, name: str) -> None:
-        code, (record, frame, task, _) = module.function(name, TASK)
+        code, (record, frame, batch, first_panel, end_panel, first, end, packed, panel_bytes) = module.function(
+            name, PACK
+        )
         arguments = Record(record, frame, PackArguments._fields)
-        length, panels = arguments["run_length"], arguments["panels"]
-        depth = arguments["runs"] * length
-        blocks = (panels - 1) // arguments["panels_per_task"] + 1
-        pieces = (depth - 1) // arguments["depth_per_task"] + 1
-        first_panel = task % blocks * arguments["panels_per_task"]
-        first = task // blocks % pieces * arguments["depth_per_task"]
-        end = code.minimum(first + arguments["depth_per_task"], depth)
-        batch = task // blocks // pieces
+        length, step, columns = arguments["run_length"], arguments["step"], arguments["columns"]
         source = arguments.address("source") + arguments.offset("batches", batch)
         width = self.vectors * module.target.lanes
+        whole = code.minimum(end_panel, columns // width) if self.contiguous == "columns" else first_panel
 
         done = code.variable(first)
         with code.repeat_while(lambda: done.value < end):
             within = done.value % length
             count = code.minimum(end - done.value, length - within)
-            run = source + arguments.offset("run_offsets", done.value // length) + within * arguments["step"]
-            for panel in code.loop(first_panel, code.minimum(first_panel + arguments["panels_per_task"], panels)):
-                packed = arguments.address("packed") + ((batch * panels + panel) * depth + done.value) * (width * 4)
+            run = source + arguments.offset("run_offsets", done.value // length) + within * step
+            into = packed + (done.value - first) * (width * 4)
+            if self.contiguous == "columns":
+                self._copy_rows(run + first_panel * (width * 4), step, into, panel_bytes, count, whole - first_panel)
+            for panel in code.loop(whole, end_panel):
                 for column in code.loop(0, width, module.target.lanes):
                     first_column = panel * width + column
                     start = run + first_column * arguments["column_step"]
-                    self._copy(code, arguments, start, packed + column * 4, count, arguments["columns"] - first_column)
+                    place = into + ((panel - first_panel) * panel_bytes + column * 4)
+                    self._copy(code, arguments, start, place, count, columns - first_column)
             done.value += count
+
+    def _copy_rows(
+        self, source: Value, step: Value, packed: Value, panel_bytes: Value, rows: Value, panels: Value
+    ) -> None:
+        """Whole panels, in the order in which the source lies."""
+        code = source.code
+        vector, size = FLOAT.times(code.target.lanes), code.target.vector_bytes
+        row_bytes = self.vectors * size
+        for row in code.loop(0, rows):
+            for panel in code.loop(0, panels):
+                start, into = (
+                    source + (row * step + panel * row_bytes),
+                    packed + (panel * panel_bytes + row * row_bytes),
+                )
+                for offset in range(0, row_bytes, size):
+                    if offset % CACHE_LINE == 0:
+                        code.prefetch(start + (step * _ROWS_AHEAD + offset), level=2)
+                    code.store(into + offset, code.load(start + offset, vector))
 
     def _copy(self, code: Code, arguments: Record, source: Value, packed: Value, rows: Value, columns: Value) -> None:
         """One vector's worth of columns, of which `columns` exist."""
         lanes, step, column_step = code.target.lanes, arguments["step"], arguments["column_step"]
         vector, row_bytes = FLOAT.times(lanes), self.vectors * lanes * 4
         done = code.variable(0)
-        with code.when(columns >= lanes):
-            if self.contiguous == "columns":
-                for row in code.loop(0, rows):
-                    code.store(packed + row * row_bytes, code.load(source + row * step, vector))
-                done.value = rows
-            elif self.contiguous == "depth":
-                done.value = rows & -lanes
-                for row in code.loop(0, done.value, lanes):
-                    square = [code.load(source + (lane * column_step + row * 4), vector) for lane in range(lanes)]
-                    for lane, line in enumerate(_transposed(square)):
-                        code.store(packed + (row + lane) * row_bytes, line)
+        if self.contiguous:
+            with code.when(columns >= lanes):
+                done.value = self._copy_whole_vectors(source, step, column_step, packed, rows)
         mask = code.first_lanes(columns, lanes)
         for row in code.loop(done.value, rows):
             place = source + row * step
             if self.contiguous != "columns":
                 place += code.lane_numbers(lanes) * column_step
             code.store(packed + row * row_bytes, code.load(place, vector, mask))
+
+    def _copy_whole_vectors(self, source: Value, step: Value, column_step: Value, packed: Value, rows: Value) -> Value:
+        """As many rows as go without masks and gathers, and their number."""
+        code = source.code
+        lanes = code.target.lanes
+        vector, row_bytes = FLOAT.times(lanes), self.vectors * lanes * 4
+        if self.contiguous == "columns":
+            for row in code.loop(0, rows):
+                code.store(packed + row * row_bytes, code.load(source + row * step, vector))
+            return rows
+        for row in code.loop(0, rows & -lanes, lanes):
+            places = [source + (lane * column_step + row * 4) for lane in range(lanes)]
+            for place in places:
+                code.prefetch(place + lanes * column_step, level=2)
+            for lane, line in enumerate(_transposed([code.load(place, vector) for place in places])):
+                code.store(packed + (row + lane) * row_bytes, line)
+        return rows & -lanes
 
 
 def _transposed(rows: Sequence[Value]) -> Sequence[Value]:

@@ -10,16 +10,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sardonyx.devices.cpu.codegen.ir import FLOAT, I8, I16, I32, I64, POINTER, VOID, Code, Module, Type, Value, Variable
-from sardonyx.devices.cpu.codegen.records import WORD, Record
+from sardonyx.devices.cpu.codegen.ir import (
+    CACHE_LINE,
+    FLOAT,
+    I8,
+    I16,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Code,
+    Module,
+    Type,
+    Value,
+    Variable,
+)
+from sardonyx.devices.cpu.codegen.records import WORD
 from sardonyx.devices.cpu.target import Target
 
-#: Record, left side, row offsets, rows, first panel, panels, result, its row stride, room for run offsets.
-MULTIPLY = (POINTER, POINTER, POINTER, I64, POINTER, I64, POINTER, I64, POINTER)
-
-CACHE_LINE = 64
 _UNROLL = 4
 _ROWS_AHEAD = 8
 _MULTIPLY_ADD = {
@@ -30,30 +40,33 @@ _MULTIPLY_ADD = {
 _SUMS_IN_FLIGHT = 8
 
 
-class Factors(NamedTuple):
-    """One product. Strides are in bytes, and every element is four bytes wide."""
+class Block(NamedTuple):
+    """The parameters of `MultiplyKernel`. Strides are in bytes, and every element is four bytes wide."""
 
-    multiply: Any
-    left: Any
-    left_batches: Any
-    left_rows: Any
-    left_runs: Any
-    runs: Any
-    run_length: Any
-    step: Any
-    right: Any
-    right_batches: Any
-    columns: Any
-    panel_width: Any
-    #: The depth is taken in blocks: either several whole runs, or a piece of one.
-    runs_per_block: Any
-    piece_length: Any
-    epilogue: Any
-    epilogue_arguments: Any
+    left: Value
+    row_offsets: Value
+    rows: Value
+    run_offsets: Value
+    runs: Value
+    length: Value
+    step: Value
+    right: Value
+    panels: Value
+    panel_stride: Value
+    result: Value
+    result_stride: Value
+    accumulate: Value
+    #: How many rows will meet the same panels next. Their offsets follow in the table.
+    next_rows: Value
+    #: The panel that comes after the last, if no rows do.
+    next_right: Value
+    #: Pairs of an address and a row stride: what the epilogue will touch for this block.
+    streams: Value
+    stream_count: Value
 
 
-class _Strip(NamedTuple):
-    """The parameters of the function that multiplies tiles of one height with one block of one panel."""
+class _Column(NamedTuple):
+    """The parameters of the function that multiplies tiles of one height with one panel."""
 
     left: Value
     row_offsets: Value
@@ -68,9 +81,16 @@ class _Strip(NamedTuple):
     accumulate: Value
     upcoming: Value
     upcoming_step: Value
+    streams: Value
+    stream_count: Value
+    stream_offset: Value
 
 
-_STRIP = (POINTER, POINTER, I64, POINTER, I64, I64, I64, POINTER, POINTER, I64, I64, POINTER, I64)
+_POINTERS = {"left", "row_offsets", "run_offsets", "right", "result", "next_right", "upcoming", "streams"}
+
+
+def _types(fields: Sequence[str]) -> list[Type]:
+    return [POINTER if name in _POINTERS else I64 for name in fields]
 
 
 def widest_panel(target: Target) -> int:
@@ -98,82 +118,102 @@ class MultiplyKernel:
         row_bytes = self.vectors * module.target.vector_bytes
         most = -(-_UNROLL * row_bytes // CACHE_LINE)
         full = {
-            fetches: self._write_strip(module, f"{name}.full.{fetches}", height, fetches)
+            fetches: self._write_column(module, f"{name}.full.{fetches}", height, fetches, is_full=True)
             for fetches in sorted({1, min(4, most), most})
         }
-        short = {rows: self._write_strip(module, f"{name}.{rows}", rows, most) for rows in range(1, height)}
-        code, (record, left, row_offsets, rows, right, panels, result, stride, run_offsets) = module.function(
-            name, MULTIPLY
+        short = {rows: self._write_column(module, f"{name}.{rows}", rows, most) for rows in range(1, height)}
+        code, parameters = module.function(name, _types(Block._fields))
+        block = Block(*parameters)
+        tiles, leftover = block.rows // height, block.rows % height
+
+        # While they multiply, the tiles fetch what is needed next, since it may come from far away: either the
+        # next rows, of which each panel takes a share, or the next panel.
+        fetches_left = block.next_rows > 0
+        all_tiles = (block.rows + height - 1) // height
+        upcoming_step = code.select(
+            fetches_left,
+            self._left_bytes_per_turn(block, height),
+            (all_tiles + (_UNROLL * row_bytes - 1)) // all_tiles,
         )
-        factors = Record(record, record, Factors._fields)
-        runs, length, step = factors["runs"], factors["run_length"], factors["step"]
-        panel_bytes = runs * length * row_bytes
-        tiles, leftover = rows // height, rows % height
-        # The tiles share the work of fetching the next block of the right side, which may come from far away.
-        all_tiles = (rows + height - 1) // height
-        upcoming_step = (all_tiles + (_UNROLL * row_bytes - 1)) // all_tiles
-        full_strip = full[most]
+        full_column = full[most]
         for fetches, function in reversed(full.items()):
-            full_strip = code.select(upcoming_step <= fetches * CACHE_LINE, function, full_strip)
+            full_column = code.select(upcoming_step <= fetches * CACHE_LINE, function, full_column)
+        tile_bytes = block.runs * block.length // _UNROLL * upcoming_step
 
-        for first_run in code.loop(0, runs, factors["runs_per_block"]):
-            run_count = code.minimum(runs - first_run, factors["runs_per_block"])
-            for run in code.loop(0, run_count):
-                code.store(run_offsets + run * WORD, factors.offset("left_runs", first_run + run))
-            for start in code.loop(0, length, factors["piece_length"]):
-                piece = code.minimum(length - start, factors["piece_length"])
-                done, depth = first_run * length + start, run_count * piece
-                after_last = code.select(done + depth < runs * length, (done + depth) * row_bytes, panels * panel_bytes)
-                for panel in code.loop(0, panels):
-                    block = panel * panel_bytes + done * row_bytes
-                    upcoming = right + code.select(panel + 1 < panels, block + panel_bytes, after_last)
-                    strip = _Strip(
-                        left=left + start * step,
-                        row_offsets=row_offsets,
-                        tiles=tiles,
-                        run_offsets=run_offsets,
-                        runs=run_count,
-                        length=piece,
-                        step=step,
-                        right=right + block,
-                        result=result + panel * row_bytes,
-                        result_stride=stride,
-                        accumulate=done,
-                        upcoming=upcoming,
-                        upcoming_step=upcoming_step,
-                    )
-                    code.call(full_strip, VOID, *strip)
-                    strip = strip._replace(
-                        row_offsets=row_offsets + tiles * (height * WORD),
-                        tiles=code.constant(1),
-                        result=strip.result + tiles * height * stride,
-                        upcoming=upcoming + tiles * (depth // _UNROLL) * upcoming_step,
-                    )
-                    for short_rows, short_strip in short.items():
-                        with code.when(leftover.equals(short_rows)):
-                            code.call(short_strip, VOID, *strip)
+        for panel in code.loop(0, block.panels):
+            right = block.right + panel * block.panel_stride
+            upcoming = code.variable(
+                code.select(panel + 1 < block.panels, right + block.panel_stride, block.next_right)
+            )
+            with code.when(fetches_left):
+                upcoming.value = self._share_of_next_rows(block, panel, tiles * tile_bytes)
+            column = _Column(
+                left=block.left,
+                row_offsets=block.row_offsets,
+                tiles=tiles,
+                run_offsets=block.run_offsets,
+                runs=block.runs,
+                length=block.length,
+                step=block.step,
+                right=right,
+                result=block.result + panel * row_bytes,
+                result_stride=block.result_stride,
+                accumulate=block.accumulate,
+                upcoming=upcoming.value,
+                upcoming_step=upcoming_step,
+                streams=block.streams,
+                stream_count=block.stream_count,
+                stream_offset=panel * row_bytes,
+            )
+            with code.when(tiles > 0):
+                code.call(full_column, VOID, *column)
+            column = column._replace(
+                row_offsets=block.row_offsets + tiles * (height * WORD),
+                tiles=code.constant(1),
+                result=column.result + tiles * height * block.result_stride,
+                upcoming=column.upcoming + tiles * tile_bytes,
+            )
+            for rows, function in short.items():
+                with code.when(leftover.equals(rows)):
+                    code.call(function, VOID, *column)
 
-    def _write_strip(self, module: Module, name: str, rows: int, fetches: int) -> Value:
-        """`fetches` is how many lines of the upcoming block each turn of the unrolled loop asks for."""
-        code, parameters = module.function(name, _STRIP, internal=True)
-        strip, target = _Strip(*parameters), module.target
+    def _left_bytes_per_turn(self, block: Block, height: int) -> Value:
+        """The pace at which the panels between them fetch as much of the left side as they multiply."""
+        code = block.left.code
+        per_turn = (block.step * (_UNROLL * height if self.contiguous else _UNROLL) + block.panels - 1) // block.panels
+        return code.minimum(code.maximum(per_turn, _UNROLL * 4) if self.contiguous else per_turn, CACHE_LINE)
+
+    def _share_of_next_rows(self, block: Block, panel: Value, share_bytes: Value) -> Value:
+        """Where a panel's share starts. Of a convolution's runs, the last is the one that is new to the cache."""
+        code = block.left.code
+        row = panel * block.next_rows // block.panels if self.contiguous else block.next_rows - 1
+        start = block.left + code.load(block.row_offsets + (block.rows + row) * WORD)
+        start += code.load(block.run_offsets + (block.runs - 1) * WORD)
+        return start if self.contiguous else start + panel * share_bytes
+
+    def _write_column(self, module: Module, name: str, rows: int, fetches: int, *, is_full: bool = False) -> Value:
+        """`fetches` is how many upcoming lines each turn of the unrolled loop asks for."""
+        code, parameters = module.function(name, _types(_Column._fields), internal=True)
+        column, target = _Column(*parameters), module.target
         vector = (I32 if self.group > 1 else FLOAT).times(target.lanes)
-        step = 4 if self.contiguous else strip.step
+        step = 4 if self.contiguous else column.step
         # A short tile has too few sums to hide their latency, so it keeps several sets and adds them at the end.
         ways = next(ways for ways in (1, 2, 4) if ways == 4 or ways * rows * self.vectors >= _SUMS_IN_FLIGHT)
         if ways * rows * self.vectors + self.vectors + 2 > target.vector_registers:
             ways = max(ways // 2, 1)
-        upcoming = code.variable(strip.upcoming)
+        upcoming = code.variable(column.upcoming)
 
-        for tile in code.loop(0, strip.tiles):
+        for tile in code.loop(0, column.tiles):
+            if is_full:
+                self._fetch_streams(column, tile * rows, rows)
             sums = [[code.variable(code.constant(0, vector)) for _ in range(rows * self.vectors)] for _ in range(ways)]
-            right = code.variable(strip.right)
-            offsets = [code.load(strip.row_offsets + (tile * rows + row) * WORD) for row in range(rows)]
-            for run in code.loop(0, strip.runs):
-                start = strip.left + code.load(strip.run_offsets + run * WORD)
+            right = code.variable(column.right)
+            offsets = [code.load(column.row_offsets + (tile * rows + row) * WORD) for row in range(rows)]
+            for run in code.loop(0, column.runs):
+                start = column.left + code.load(column.run_offsets + run * WORD)
                 lefts = [start + offset for offset in offsets]
-                unrolled = strip.length & -_UNROLL
-                for first, stop, count in ((0, unrolled, _UNROLL), (unrolled, strip.length, 1)):
+                unrolled = column.length & -_UNROLL
+                for first, stop, count in ((0, unrolled, _UNROLL), (unrolled, column.length, 1)):
                     for depth in code.loop(first, stop, count):
                         for turn in range(count):
                             places = [left + (depth + turn) * step for left in lefts]
@@ -181,23 +221,33 @@ class MultiplyKernel:
                         if count == _UNROLL:
                             for line in range(fetches):
                                 code.prefetch(upcoming.value + line * CACHE_LINE, level=2)
-                            upcoming.value += strip.upcoming_step
+                            upcoming.value += column.upcoming_step
 
-            first_row = strip.result + tile * rows * strip.result_stride
+            first_row = column.result + tile * rows * column.result_stride
             places = [
-                first_row + (row * strip.result_stride + column * target.vector_bytes)
+                first_row + (row * column.result_stride + part * target.vector_bytes)
                 for row in range(rows)
-                for column in range(self.vectors)
+                for part in range(self.vectors)
             ]
             for other in sums[1:]:
                 for total, part in zip(sums[0], other, strict=True):
                     total.value += part.value
-            with code.when(strip.accumulate.differs(0)):
+            with code.when(column.accumulate.differs(0)):
                 for total, place in zip(sums[0], places, strict=True):
                     total.value += code.load(place, vector)
             for total, place in zip(sums[0], places, strict=True):
                 code.store(place, total.value)
         return code.address
+
+    def _fetch_streams(self, column: _Column, first_row: Value, rows: int) -> None:
+        """Asked for a tile at a time, these lines arrive during the arithmetic, and the epilogue does not wait."""
+        code = first_row.code
+        for stream in code.loop(0, column.stream_count * (2 * WORD), 2 * WORD):
+            stride = code.load(column.streams + (stream + WORD))
+            start = code.load(column.streams + stream, POINTER) + (column.stream_offset + first_row * stride)
+            for row in range(rows):
+                for line in range(0, self.vectors * code.target.vector_bytes, CACHE_LINE):
+                    code.prefetch(start + (stride * row + line), level=2)
 
     def _add_products(
         self, code: Code, vector: Type, sums: Sequence[Variable], lefts: Sequence[Value], right: Variable

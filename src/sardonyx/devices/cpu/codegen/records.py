@@ -19,8 +19,9 @@ WORD = 8
 #: The slots of a frame. The run's input and output arrays follow.
 ABSOLUTE_SLOT, FAULT_SLOT, ARENA_SLOT = range(3)
 
-#: The parameters of a task: its record, the frame, the task's number and the thread's number.
-TASK = (POINTER, POINTER, I64, I64)
+#: The parameters of a task: its record, the frame, the task's number, the thread's number, and the number of the
+#: task of this step that the thread has just done, or -1.
+TASK = (POINTER, POINTER, I64, I64, I64)
 
 
 class Address(NamedTuple):
@@ -38,7 +39,7 @@ class Record:
         index = self._fields.index(field) if isinstance(field, str) else field
         return self.start.code.load(self.start + index * WORD)
 
-    def nested(self, field: str | int, fields: Sequence[str] = ()) -> Record:
+    def nested(self, field: str | int | Value, fields: Sequence[str] = ()) -> Record:
         return Record(self.start + self[field], self.frame, fields)
 
     def function(self, field: str) -> Value:

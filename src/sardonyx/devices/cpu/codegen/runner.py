@@ -156,7 +156,7 @@ def _walk(code: Code, stretch: Record, work: Value) -> None:
     pool = stretch.function("pool")
     steps = stretch.nested("steps")
     for index in code.loop(0, stretch["count"]):
-        step = Record(steps.start + steps[index], stretch.frame, Step._fields)
+        step = steps.nested(index, Step._fields)
         threads = code.minimum(stretch["threads"], step["tasks"])
         alone = code.variable(threads <= 1)
         with code.when(~alone.value):
@@ -167,7 +167,7 @@ def _walk(code: Code, stretch: Record, work: Value) -> None:
                 _publish(_at(pool, Pool.BUSY), 0)
         with code.when(alone.value):
             for task in code.loop(0, step["tasks"]):
-                _do_task(code, pool, step, task, 0)
+                _do_task(code, pool, step, task, 0, task - 1)
         with code.when(code.load(stretch.frame + FAULT_SLOT * WORD).differs(0)):
             code.leave(code.constant(1))
 
@@ -199,21 +199,23 @@ def _write_work(module: Module, name: str) -> Value:
     code, (pool, thread) = module.function(name, (POINTER, I64), internal=True)
     frame, threads = code.load(_at(pool, Pool.FRAME), POINTER), code.load(_at(pool, Pool.THREADS))
     step = Record(code.load(_at(pool, Pool.STEP), POINTER), frame, Step._fields)
+    previous = code.variable(-1)
     for turn in code.loop(0, threads):
         seat = _seat(pool, (thread + turn) % threads)
         task, end = code.variable(_atomic("add", _at(seat, Seat.NEXT), 1)), code.load(_at(seat, Seat.END))
         with code.repeat_while(lambda: task.value < end):  # noqa: B023
-            _do_task(code, pool, step, task.value, thread)
+            _do_task(code, pool, step, task.value, thread, previous.value)
+            previous.value = task.value
             task.value = _atomic("add", _at(seat, Seat.NEXT), 1)
     return code.address
 
 
-def _do_task(code: Code, pool: Value, step: Record, task: Value, thread: Value | int) -> None:
+def _do_task(code: Code, pool: Value, step: Record, task: Value, thread: Value | int, previous: Value) -> None:
     is_stopped = _observe(_at(pool, Pool.STOP)).equals(code.load(step.frame + ARENA_SLOT * WORD))
     with code.when(is_stopped):
         code.store(step.frame + FAULT_SLOT * WORD, code.constant(1))
     with code.when(~is_stopped):
-        code.call(step.function("function"), VOID, step.nested("arguments").start, step.frame, task, thread)
+        code.call(step.function("function"), VOID, step.nested("arguments").start, step.frame, task, thread, previous)
 
 
 def _pause(code: Code, pool: Value, spins: Value) -> None:

@@ -10,7 +10,6 @@ from functools import partial
 
 import numpy as np
 
-from sardonyx.devices.cpu.codegen.packing import PackKernel
 from sardonyx.devices.cpu.plan.tensors import Tensor
 from sardonyx.devices.cpu.runtime import arena
 from sardonyx.devices.cpu.runtime.program import Program, native_runner
@@ -45,13 +44,11 @@ class PackedWeights:
         self._packed: dict[tuple[int, Hashable], tuple[weakref.ref[Array], weakref.ref[Array]]] = {}
         self._newly_packed: dict[int, tuple[_Layout, Array]] = {}
 
-    def pack(self, source: Tensor, call: Call) -> None:
-        """Make the output of `call`, which packs `source`, a constant."""
+    def pack(self, source: Tensor, call: Call, width: int) -> None:
+        """Make the output of `call`, which packs `source` into panels of `width`, a constant."""
         (output,), view = call.outputs, source.array
-        assert view is not None and source.buffer.constant is not None and isinstance(call.kernel, PackKernel)
-        layout = _Layout(
-            view.shape, view.strides, tuple(map(static, call.sizes)), call.kernel.vectors * self._target.lanes
-        )
+        assert view is not None and source.buffer.constant is not None
+        layout = _Layout(view.shape, view.strides, tuple(map(static, call.sizes)), width)
         key, owner = (view.ctypes.data, layout), _owner(source.buffer.constant)
         known_owner, known = (each() for each in self._packed[key]) if key in self._packed else (None, None)
         if known_owner is owner and known is not None:

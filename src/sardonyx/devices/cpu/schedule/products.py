@@ -7,21 +7,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from sardonyx.devices.cpu.codegen.products import Factors, MultiplyKernel, tile_height, widest_panel
+from sardonyx.devices.cpu.codegen.product_tasks import MOST_STREAMS, Factors, ProductTask, ProductTaskArguments, Stream
+from sardonyx.devices.cpu.codegen.products import MultiplyKernel, tile_height, widest_panel
 from sardonyx.devices.cpu.codegen.records import axes_record
-from sardonyx.devices.cpu.codegen.tasks import ProductTask, ProductTaskArguments
 from sardonyx.devices.cpu.plan.steps import Loop, Product
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes, nominal
-from sardonyx.devices.cpu.schedule.blocking import Machine, depth_blocks, product_blocks
+from sardonyx.devices.cpu.schedule.blocking import Machine
 from sardonyx.devices.cpu.schedule.calls import Call, Entry, address, choose, in_bytes
 from sardonyx.devices.cpu.schedule.loops import fit
-from sardonyx.devices.cpu.schedule.packing import pack_call
+from sardonyx.devices.cpu.schedule.packing import pack_call, packer
+from sardonyx.devices.cpu.schedule.product_blocks import Tiling, block_product, block_whole_rows, depth_blocks
 from sardonyx.devices.cpu.target import Target
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim
 
-#: Given a constant right side and the call that packs it, makes that call now, and fills in its output buffer.
-PackNow = Callable[[Tensor, Call], None]
+#: Given a constant right side, the call that packs it and the panels' width, makes that call now, and fills in its
+#: output buffer.
+PackNow = Callable[[Tensor, Call, int], None]
 
 _BYTE = np.dtype(np.uint8)
 #: A transposed left side is worth packing if it has this many rows, and meets this many columns.
@@ -31,32 +33,38 @@ _WORTH_PACKING = 128
 class ProductScheduler:
     """Makes the calls of one step."""
 
-    def __init__(self, target: Target, machine: Machine, pack_now: PackNow) -> None:
-        self._target, self._machine, self._pack_now = target, machine, pack_now
+    def __init__(self, target: Target, machine: Machine, pack_now: PackNow, *, packs_ahead: bool) -> None:
+        """If it `packs_ahead`, all packing gets calls of its own, which can be moved out of a recurrence."""
+        self._target, self._machine, self._pack_now, self._packs_ahead = target, machine, pack_now, packs_ahead
         self._packing: list[Call] = []
         self._reads: list[Buffer] = []
 
     def calls(self, loop: Loop) -> list[Call]:
         stages = [loop.feeder, loop] if loop.feeder else [loop]
         factors = [self._factors(stage, writes_tile=stage is not loop) for stage in stages]
-        product, space, first = stages[0].product, stages[0].space, factors[0]
+        product, space, first, last = stages[0].product, stages[0].space, factors[0], factors[-1]
         assert product is not None
         batches, rows = dims.product(space[: product.batch_rank]), dims.product(space[product.batch_rank : -1])
         depth = first.runs * first.run_length
-        padded = [dims.ceil_divide(each.columns, each.panel_width) * each.panel_width for each in factors]
-        row_length = dims.maximum(padded[0], padded[-1]) if loop.feeder or loop.reduced else 0
         height = tile_height(self._target, first.panel_width // self._target.lanes, product.group)
-        blocks = choose(
-            product_blocks, self._machine, batches, rows, first.columns, depth, height, first.panel_width, row_length
-        )
+        tiling = Tiling(self._machine, height, first.panel_width, packs=first.pack != 0)
+        if loop.feeder or loop.reduced:
+            padded = [dims.ceil_divide(each.columns, each.panel_width) * each.panel_width for each in factors]
+            second_room = padded[-1] * first.columns * 4 if loop.feeder and last.pack else 0
+            row_length = dims.maximum(padded[0], padded[-1])
+            blocks = choose(block_whole_rows, tiling, batches, rows, first.columns, depth, row_length, second_room)
+        else:
+            blocks = choose(block_product, tiling, batches, rows, first.columns, first.runs, first.run_length)
         scratch = Tensor(Buffer(_BYTE, 0), (), ())
         arguments = ProductTaskArguments(
-            first=first,
-            second=factors[1] if loop.feeder else 0,
+            first=first._replace(room=blocks.room, room_depth=blocks.room_depth),
+            second=last._replace(room=blocks.second_room) if loop.feeder else 0,
             rows=rows,
             row_block=blocks.rows,
             column_block=blocks.columns,
+            strip_rows=blocks.strip_rows,
             rows_first=blocks.rows_first,
+            fetches_streams=blocks.fetches_streams,
             scratch=address(scratch),
             scratch_bytes=blocks.scratch_per_thread,
             tile_stride=blocks.tile_stride,
@@ -86,7 +94,11 @@ class ProductScheduler:
         assert product is not None
         vectors = self._panel_vectors(columns)
         width = vectors * self._target.lanes
-        right = self._packed(product.right, product.batch_rank, vectors)
+        pack, pack_arguments = packer(product.right, product.batch_rank, vectors)
+        # Gathering is too slow to do more than once, as tasks that share their columns would.
+        tasks_pack = product.right.array is None and pack.contiguous is not None and not self._packs_ahead
+        right = product.right if tasks_pack else self._packed(product.right, product.batch_rank, vectors)
+        self._reads.append(right.buffer)
         if not loop.feeder:
             product = self._with_packed_left(product)
             self._reads.append(product.left.buffer)
@@ -96,6 +108,7 @@ class ProductScheduler:
         runs = dims.product(size for size, _ in run_axes)
         blocks = choose(depth_blocks, runs, length)
         epilogue = fit(loop, self._target.lanes, width, writes_tile=writes_tile)
+        streams = () if writes_tile else _streams(loop)
         return Factors(
             multiply=Entry(MultiplyKernel(vectors, step == 4, product.group)),
             left=0 if loop.feeder else address(left),
@@ -105,14 +118,20 @@ class ProductScheduler:
             runs=runs,
             run_length=length,
             step=step,
-            right=address(right),
-            right_batches=axes_record(in_bytes(right, right.axes[:batch_rank])),
             columns=columns,
             panel_width=width,
             runs_per_block=blocks.runs,
             piece_length=blocks.length,
+            right=0 if tasks_pack else address(right),
+            right_batches=0 if tasks_pack else axes_record(in_bytes(right, right.axes[:batch_rank])),
+            pack=Entry(pack) if tasks_pack else 0,
+            pack_arguments=pack_arguments if tasks_pack else 0,
+            room=0,
+            room_depth=runs * length,
             epilogue=Entry(epilogue.kernel),
             epilogue_arguments=epilogue.arguments,
+            streams=streams,
+            stream_count=len(streams),
         )
 
     def _with_packed_left(self, product: Product) -> Product:
@@ -131,8 +150,7 @@ class ProductScheduler:
         if source.array is None:
             self._packing.append(call)
         else:
-            self._pack_now(source, call)
-        self._reads.append(packed.buffer)
+            self._pack_now(source, call, vectors * self._target.lanes)
         return packed
 
     def _panel_vectors(self, columns: Dim) -> int:
@@ -142,3 +160,17 @@ class ProductScheduler:
             return widest
         needed = -(-columns // self._target.lanes)
         return min(range(widest, 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
+
+
+def _streams(loop: Loop) -> tuple[Stream, ...]:
+    """The operands of an epilogue that are worth fetching ahead of it."""
+    tensors = [
+        *(store.tensor for store in loop.stores),
+        *(tensor for each, tensor in loop.loads() if not each.operands),
+    ]
+    streams = []
+    for tensor in dict.fromkeys(tensors):
+        rows = in_bytes(tensor, tensor.axes[:-1])
+        if tensor.dtype.itemsize == 4 and tensor.strides[-1] == 1 and rows and rows[-1][1] != 0:
+            streams.append(Stream(address(tensor), axes_record(rows), rows[-1][1]))
+    return tuple(streams[:MOST_STREAMS])

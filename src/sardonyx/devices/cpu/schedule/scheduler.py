@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sardonyx.devices.cpu.codegen import runner
-from sardonyx.devices.cpu.codegen.packing import PackKernel
+from sardonyx.devices.cpu.codegen.tasks import PackTask
 from sardonyx.devices.cpu.plan.steps import Fallback, Loop, Repeat, Step
 from sardonyx.devices.cpu.schedule.blocking import Machine
 from sardonyx.devices.cpu.schedule.calls import Call, address, stretch_of
@@ -20,24 +20,24 @@ class Scheduler:
         self._machine, self._pool = Machine(threads, target.lanes, target.cache_bytes), pool
         self._target, self._pack_now = target, pack_now
 
-    def schedule(self, steps: Sequence[Step]) -> list[Call | Fallback]:
+    def schedule(self, steps: Sequence[Step], *, repeated: bool = False) -> list[Call | Fallback]:
         scheduled: list[Call | Fallback] = []
         for step in steps:
-            scheduled += [step] if isinstance(step, Fallback) else self._calls(step)
+            scheduled += [step] if isinstance(step, Fallback) else self._calls(step, repeated)
         return scheduled
 
-    def _calls(self, step: Loop | Repeat) -> list[Call]:
+    def _calls(self, step: Loop | Repeat, repeated: bool) -> list[Call]:
         if isinstance(step, Repeat):
             return self._repeat(step)
         if step.product:
-            return ProductScheduler(self._target, self._machine, self._pack_now).calls(step)
+            return ProductScheduler(self._target, self._machine, self._pack_now, packs_ahead=repeated).calls(step)
         return [loop_call(step, self._machine)]
 
     def _repeat(self, step: Repeat) -> list[Call]:
         """Weights that are trained are no constants, but they still need packing only once for all turns."""
         changing = set(step.writes())
-        calls = [call for call in self.schedule([*step.body, *step.ending]) if isinstance(call, Call)]
-        before = [call for call in calls if isinstance(call.kernel, PackKernel) and changing.isdisjoint(call.inputs)]
+        calls = [call for call in self.schedule([*step.body, *step.ending], repeated=True) if isinstance(call, Call)]
+        before = [call for call in calls if isinstance(call.kernel, PackTask) and changing.isdisjoint(call.inputs)]
         turn = [call for call in calls if call not in before]
         repeat = Call(
             runner.RepeatKernel(),
