@@ -5,6 +5,11 @@ import pytest
 
 import sardonyx as sx
 from sardonyx.devices import open_device
+from sardonyx.devices.cpu import execution
+from sardonyx.devices.cpu.compiled import CompiledGraph
+from sardonyx.devices.cpu.runtime import arena
+from sardonyx.devices.cpu.runtime.program import native_runner
+from sardonyx.devices.cpu.runtime.threads import WORKERS
 from sardonyx.graph.load import load
 from sardonyx.ops.registry import Registry
 from tests.cpu.plans import floats
@@ -25,8 +30,8 @@ BODIES = {
 }
 
 
-def compiled(device, body):
-    graph = load(parse(f"(float[n, n] a, float[n, n] b) => (p, q, y) {{ {body} }}")).graph
+def compiled(device, body, outputs="p, q, y"):
+    graph = load(parse(f"(float[n, n] a, float[n, n] b) => ({outputs}) {{ {body} }}")).graph
     return open_device(device, Registry(), None).compile(graph, {"p": "a", "q": "b"})
 
 
@@ -57,3 +62,29 @@ def test_a_run_that_fails_leaves_its_inputs_as_they_were(device):
     with pytest.raises(sx.Error, match="Gather"):
         executable.run([a, b])
     assert (a == 5).all() and (b == 5).all()
+
+
+def test_a_stop_never_leaves_an_update_half_done(monkeypatch):
+    """The run is asked to stop from the start. Steps before the update obey, and the update does not."""
+    native = native_runner()
+
+    def stopped(start, arrays):
+        with WORKERS.stopping(arena.aligned(arrays[0]).ctypes.data):
+            return native(start, arrays)
+
+    monkeypatch.setattr(execution, "stoppable_runner", lambda work: stopped)
+    monkeypatch.setattr(CompiledGraph, "_on_reference", lambda *_: "stopped")
+    a, b = np.ones((2, 3, 3), np.float32)
+    assert compiled("cpu", "y = MatMul(a, b)  p = Neg(y)  q = Add(b, y)").run([a, b]) == "stopped"
+    assert (a == 1).all() and (b == 1).all()
+    compiled("cpu", "p = Neg(a)  q = Add(b, b)", "p, q").run([a, b])
+    assert (a == -1).all() and (b == 2).all()
+
+
+def test_held_inputs_are_updated_for_given_ones_of_any_size(device):
+    graph = load(parse("(float[n] x, float[1] sum) => (new) { t = ReduceSum(x)  new = Add(sum, t) }")).graph
+    total = np.zeros(1, np.float32)
+    run = open_device(device, Registry(), None).compile(graph, {"new": "sum"}).holding([total])
+    for size in (3, 0, 5, 3):
+        run([np.ones(2 * size, np.float32)[::2]])
+    assert total == 11

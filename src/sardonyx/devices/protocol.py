@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from sardonyx.graph.dtypes import Array
 from sardonyx.graph.ir import Graph, Node
 
 
@@ -29,6 +30,10 @@ class Executable(Protocol):
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The graph's outputs, from its inputs followed by its captures. The results are the caller's own."""
+
+    def holding(self, held: Sequence[Array]) -> Callable[[Sequence[Any]], list[Any]]:
+        """`run`, with its last inputs fixed. They are C-contiguous, and may change only in their elements."""
+        return lambda given: self.run([*given, *held])
 
     def explain(self, inputs: Sequence[Any]) -> str:
         """How `run` would go about it."""

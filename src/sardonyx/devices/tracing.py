@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from sardonyx.devices.protocol import Device, StepReport
+from sardonyx.devices.protocol import Device, Executable, StepReport
 from sardonyx.graph.ir import Graph, Node
 from sardonyx.graph.types import type_of
 
 
-class Tracer:
+class Tracer(Executable):
     """Prints each node before it runs, so the last line shows where a run failed. Level 2 adds the values."""
 
     def __init__(self, device: Device, graph: Graph, level: int) -> None:

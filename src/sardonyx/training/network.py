@@ -20,6 +20,7 @@ from sardonyx.ops.gradients import is_continuous
 from sardonyx.ops.optimizers.steps import DOMAIN
 from sardonyx.passes.inference import Inference, TypedBuilder
 from sardonyx.passes.pruning import prune
+from sardonyx.training.aligned import aligned_array
 from sardonyx.training.weights import choose, stored_constants
 
 
@@ -94,7 +95,7 @@ class Network:
 
 
 def _own_copy(array: Array) -> Array:
-    return np.array(array, dtypes.working(array.dtype), order="C")
+    return aligned_array(array.shape, dtypes.working(array.dtype), array)
 
 
 def _inline_functions(graph: Graph, inference: Inference) -> tuple[Graph, Mapping[str, ValueType]]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
@@ -25,15 +23,11 @@ from sardonyx.training.network import Forward, Network
 from sardonyx.training.state import State
 
 
-@dataclass(frozen=True)
 class Program:
     """A compiled graph, with the arrays that it is given after the batch."""
 
-    executable: Executable
-    bound: list[Array]
-
-    def run(self, batch: list[Any]) -> list[Any]:
-        return self.executable.run(batch + self.bound)
+    def __init__(self, executable: Executable, bound: list[Array]) -> None:
+        self.executable, self.bound, self.run = executable, bound, executable.holding(bound)
 
 
 class Programs:

@@ -6,10 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
-
 from sardonyx.graph.dtypes import Array, DType
 from sardonyx.optim import Optimizer
+from sardonyx.training.aligned import aligned_array
 from sardonyx.training.network import Network
 
 #: Each accumulated gradient starts at a multiple of this many elements, to keep vectors aligned.
@@ -49,7 +48,7 @@ class State:
         self.weights = network.weights
         self.statistics = network.statistics
         self.slots = {
-            slot: {name: np.full_like(weight, first) for name, weight in self.weights.items()}
+            slot: {name: aligned_array(weight.shape, weight.dtype, first) for name, weight in self.weights.items()}
             for slot, first in optimizer.slots().items()
         }
         self.counters = Counters()
@@ -65,7 +64,7 @@ class State:
         for name, weight in self.weights.items():
             starts[name] = lengths[weight.dtype]
             lengths[weight.dtype] += -(-weight.size // _ALIGNMENT) * _ALIGNMENT
-        blocks = {dtype: np.zeros(length, dtype) for dtype, length in lengths.items()}
+        blocks = {dtype: aligned_array((length,), dtype, 0) for dtype, length in lengths.items()}
         self.blocks = list(blocks.values())
         return {
             name: blocks[weight.dtype][starts[name] :][: weight.size].reshape(weight.shape)

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sardonyx.devices.cpu.execution import Execution, Fault, Variant, Watcher
-from sardonyx.devices.cpu.plan.fusion import fuse
+from sardonyx.devices.cpu.execution import Execution, Fault, Watcher
 from sardonyx.devices.cpu.plan.planner import Plan, Planner
-from sardonyx.devices.cpu.plan.updates import split_off_updates, update_in_place
 from sardonyx.devices.cpu.report import explanation, watch_steps
-from sardonyx.devices.cpu.runtime.program import Program
 from sardonyx.devices.cpu.signature import Signature, generalize, key_of, with_equalities
+from sardonyx.devices.cpu.variant import Variant, build_variant
 from sardonyx.devices.protocol import StepReport
 from sardonyx.graph.dims import Example
+from sardonyx.graph.dtypes import Array
 from sardonyx.graph.ir import Graph
 from sardonyx.graph.types import UNKNOWN, ValueType
 
@@ -56,13 +55,27 @@ class CompiledGraph:
         except AttributeError:
             key = (inherited, *map(key_of, inputs))
         if (execution := self._executions.get(key)) is None:
-            inputs = [np.asarray(value) if isinstance(value, np.generic) else value for value in inputs]
-            execution = self._prepare(key, inputs, dict(inherited))
+            execution = _remember(self._executions, key, self._prepare(inputs, dict(inherited)))
         try:
             return execution.run(inputs, watcher)
         except Fault:
             pass
-        return self.device.reference.compile(self.graph, self.updates).run(inputs)
+        return self._on_reference(inputs)
+
+    def holding(self, held: Sequence[Array]) -> Callable[[Sequence[Any]], list[Any]]:
+        executions: dict[Any, Execution] = {}
+
+        def run(given: Sequence[Any]) -> list[Any]:
+            key = tuple(map(key_of, given))
+            if (execution := executions.get(key)) is None:
+                execution = _remember(executions, key, self._prepare([*given, *held], {}))
+            try:
+                return execution.run(given, None, held)
+            except Fault:
+                pass
+            return self._on_reference([*given, *held])
+
+        return run
 
     def explain(self, inputs: Sequence[Any]) -> str:
         return explanation(self.device, self.profile(inputs))
@@ -74,16 +87,20 @@ class CompiledGraph:
         self.run(inputs, (), watch_steps(reports))
         return reports
 
-    def _prepare(self, key: Any, inputs: Sequence[Any], inherited: Mapping[str, int]) -> Execution:
+    def next_stage(self, rest: Graph) -> CompiledGraph:
+        return CompiledGraph(self.device, rest, {}, self._stage + 1, lends=True)
+
+    def _on_reference(self, inputs: Sequence[Any]) -> list[Any]:
+        return self.device.reference.compile(self.graph, self.updates).run(inputs)
+
+    def _prepare(self, inputs: Sequence[Any], inherited: Mapping[str, int]) -> Execution:
+        inputs = [np.asarray(value) if isinstance(value, np.generic) else value for value in inputs]
         with _planning:
             for variant in self._candidates(inputs, inherited):
                 if (sizes := variant.signature.sizes_for(inputs, inherited)) is not None:
                     break
             assert sizes is not None
-            if len(self._executions) >= _MOST_EXECUTIONS:
-                del self._executions[next(iter(self._executions))]
-            execution = self._executions[key] = Execution(self, variant, sizes)
-            return execution
+            return Execution(self, variant, sizes)
 
     def _candidates(self, inputs: Sequence[Any], inherited: Mapping[str, int]) -> Iterator[Variant]:
         yield from self._variants
@@ -91,7 +108,7 @@ class CompiledGraph:
         plan, signature = self._plan(self._expected, inputs, inherited)
         if (simpler := with_equalities(signature.types, signature.guards)) != signature.types:
             plan, signature = self._plan(simpler, inputs, inherited)
-        self._variants = [self._build(plan, signature), *self._variants][:_MOST_VARIANTS]
+        self._variants = [build_variant(self, plan, signature), *self._variants][:_MOST_VARIANTS]
         yield self._variants[0]
 
     def _plan(
@@ -106,32 +123,10 @@ class CompiledGraph:
             ).plan()
         return plan, Signature(types, list(example.guards))
 
-    def _build(self, plan: Plan, signature: Signature) -> Variant:
-        device = self.device
-        arrays = {tensor.buffer: position for position, tensor in plan.inputs.items()}
-        replaces = {
-            plan.outputs[output].buffer: old.buffer
-            for output, name in self.updates.items()
-            if not plan.rest
-            and output in plan.outputs
-            and (old := plan.inputs.get(self.names.index(name)))
-            and (old.dtype, old.shape) == (plan.outputs[output].dtype, plan.outputs[output].shape)
-        }
-        kept = {tensor.buffer for tensor in plan.outputs.values()}
-        others, updates = split_off_updates(plan.steps, replaces) if replaces else (plan.steps, [])
-        steps = fuse(others, kept.union(*(step.reads() for step in updates))) + fuse(updates, kept)
-        steps, in_place = update_in_place(steps, replaces) if replaces else (steps, set())
-        fresh = [tensor for tensor in plan.outputs.values() if tensor.buffer not in in_place]
-        arrays |= {buffer: arrays[replaces[buffer]] for buffer in in_place}
-        arrays |= {tensor.buffer: position for position, tensor in enumerate(fresh, len(self.names))}
-        calls = device.scheduler.schedule(steps)
-        device.weights.replace_originals(self.graph.initializers)
-        return Variant(
-            signature,
-            Program(calls, arrays, device.target, device.threads),
-            fresh,
-            {name: arrays[tensor.buffer] for name, tensor in plan.outputs.items()},
-            list(plan.inputs),
-            plan.constants,
-            CompiledGraph(device, plan.rest, {}, self._stage + 1, lends=True) if plan.rest else None,
-        )
+
+def _remember(executions: dict[Any, Execution], key: Any, execution: Execution) -> Execution:
+    with _planning:
+        if len(executions) >= _MOST_EXECUTIONS:
+            del executions[next(iter(executions))]
+        executions[key] = execution
+    return execution

@@ -5,21 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sardonyx.devices.cpu.codegen.runner import ARENA_ALIGNMENT
 from sardonyx.devices.cpu.plan.steps import Fallback
-from sardonyx.devices.cpu.plan.tensors import Tensor
 from sardonyx.devices.cpu.runtime import arena
 from sardonyx.devices.cpu.runtime.program import Binding, Program, Stretch, native_runner
 from sardonyx.devices.cpu.runtime.stopping import stoppable_runner
 from sardonyx.devices.cpu.runtime.threads import WORKERS
 from sardonyx.devices.cpu.schedule.calls import Call
-from sardonyx.devices.cpu.signature import Signature
+from sardonyx.devices.cpu.variant import Variant
 from sardonyx.devices.reference.interpreter import owned, read_only
 from sardonyx.errors import LimitError
 from sardonyx.graph.dtypes import Array
@@ -33,22 +30,6 @@ Watcher = Callable[[Call | Fallback, Binding], AbstractContextManager[Any]]
 
 class Fault(Exception):
     """The plan cannot vouch for this run: an index is out of range, say. The reference takes over."""
-
-
-@dataclass(frozen=True)
-class Variant:
-    """One plan for a graph."""
-
-    signature: Signature
-    program: Program
-    #: The arrays that each run allocates. They follow the inputs.
-    fresh: Sequence[Tensor]
-    #: For the values that kernels deliver, their position among all those arrays.
-    delivered: Mapping[str, int]
-    #: The positions of the inputs that kernels can read.
-    readable: Sequence[int]
-    constants: Mapping[str, Any]
-    rest: CompiledGraph | None
 
 
 class Execution:
@@ -71,28 +52,18 @@ class Execution:
             for output, position in self._updates
             if variant.delivered.get(self._outputs[output]) != position
         ]
-        parts = variant.program.parts
-        #: Where the outputs are among the run's arrays, if one native call does everything.
-        self._direct: list[int] | None = None
-        if (
-            len(parts) == 1
-            and not isinstance(parts[0], Fallback)
+        is_one_call = (
+            len(variant.program.parts) == len(stretches) == 1
             and len(variant.readable) == len(self._names)
             and sorted(self._outputs) == sorted(variant.delivered)
             and not (variant.rest or self._late_updates)
-        ):
-            self._direct = [1 + variant.delivered[name] for name in self._outputs]
-            (self._native,) = self._runners.values()
+        )
+        #: If one native call does everything: that call, and where the outputs are among the run's arrays.
+        self._native = self._runners[stretches[0].position] if is_one_call else None
+        self._positions = [1 + variant.delivered[name] for name in self._outputs] if is_one_call else []
 
-    def run(self, inputs: Sequence[Any], watcher: Watcher | None) -> list[Any]:
-        idle = self._device.idle_arenas
-        try:
-            memory = idle.pop()
-            if len(memory) < self._arena_size + ARENA_ALIGNMENT:
-                del memory
-                memory = arena.allocate(self._arena_size)
-        except IndexError:
-            memory = arena.allocate(self._arena_size)
+    def run(self, inputs: Sequence[Any], watcher: Watcher | None, held: Sequence[Array] = ()) -> list[Any]:
+        """`held` are further inputs, which are known to be C-contiguous arrays."""
         if WORKERS.threads < self._device.threads:  # After a fork.
             WORKERS.grow(self._device.threads)
         try:
@@ -101,19 +72,16 @@ class Execution:
             raise LimitError(
                 f"there is not enough memory for results of shapes {[shape for shape, _ in self._fresh]}"
             ) from error
+        memory = arena.take(self._device.idle_arenas, self._arena_size)
         try:
-            if self._direct is None or watcher:
-                return self._run_in_parts(inputs, memory, fresh, watcher)
-            arrays = (
-                memory,
-                *[each if each.flags.c_contiguous else each.copy() for each in map(np.asarray, inputs)],
-                *fresh,
-            )
+            if self._native is None or watcher:
+                return self._run_in_parts([*inputs, *held], memory, fresh, watcher)
+            arrays = (memory, *[np.asarray(each, order="C") for each in inputs], *held, *fresh)
             if self._native(self._binding.start, arrays):
                 raise Fault
-            return [arrays[position] for position in self._direct]
+            return [arrays[position] for position in self._positions]
         finally:
-            idle.append(memory)
+            self._device.idle_arenas.append(memory)
 
     def _run_in_parts(
         self, inputs: Sequence[Any], memory: Array, fresh: list[Array], watcher: Watcher | None

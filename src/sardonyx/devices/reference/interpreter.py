@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sardonyx.devices.protocol import StepReport
+from sardonyx.devices.protocol import Executable, StepReport
 from sardonyx.devices.reference.nodes import NodeRunner
 from sardonyx.graph.ir import Graph
 from sardonyx.ops.operator import Operator
@@ -27,7 +27,7 @@ class ReferenceDevice:
         return Interpreter(self, graph, {}, lends=True)
 
 
-class Interpreter:
+class Interpreter(Executable):
     def __init__(
         self, device: ReferenceDevice, graph: Graph, updates: Mapping[str, str], *, lends: bool = False
     ) -> None:

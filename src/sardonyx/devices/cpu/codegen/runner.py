@@ -53,13 +53,14 @@ class Seat(IntEnum):
     NUMBER = 4
 
 
-class Step(NamedTuple):
+class StepRecord(NamedTuple):
     function: Any
     tasks: Any
     arguments: Any
+    may_stop: Any
 
 
-class Stretch(NamedTuple):
+class StretchRecord(NamedTuple):
     """Steps that run without a return to Python."""
 
     pool: Any
@@ -90,7 +91,7 @@ class RunnerKernel:
         arena = frame + ARENA_SLOT * WORD
         code.store(arena, (code.load(arena) + (ARENA_ALIGNMENT - 1)) & -ARENA_ALIGNMENT)
 
-        _walk(code, Record(record, frame, Stretch._fields), work)
+        _walk(code, Record(record, frame, StretchRecord._fields), work)
         code.leave(code.constant(0))
 
 
@@ -110,7 +111,7 @@ class RepeatKernel:
         arguments = Record(record, frame, RepeatArguments._fields)
         for turn in code.loop(0, arguments["turns"]):
             code.store(arguments.address("counter"), turn)
-            _walk(code, arguments.nested("stretch", Stretch._fields), work)
+            _walk(code, arguments.nested("stretch", StretchRecord._fields), work)
         code.leave(code.constant(0))
 
 
@@ -156,7 +157,7 @@ def _walk(code: Code, stretch: Record, work: Value) -> None:
     pool = stretch.function("pool")
     steps = stretch.nested("steps")
     for index in code.loop(0, stretch["count"]):
-        step = steps.nested(index, Step._fields)
+        step = steps.nested(index, StepRecord._fields)
         threads = code.minimum(stretch["threads"], step["tasks"])
         alone = code.variable(threads <= 1)
         with code.when(~alone.value):
@@ -198,7 +199,7 @@ def _share(code: Code, pool: Value, step: Record, threads: Value, work: Value) -
 def _write_work(module: Module, name: str) -> Value:
     code, (pool, thread) = module.function(name, (POINTER, I64), internal=True)
     frame, threads = code.load(_at(pool, Pool.FRAME), POINTER), code.load(_at(pool, Pool.THREADS))
-    step = Record(code.load(_at(pool, Pool.STEP), POINTER), frame, Step._fields)
+    step = Record(code.load(_at(pool, Pool.STEP), POINTER), frame, StepRecord._fields)
     previous = code.variable(-1)
     for turn in code.loop(0, threads):
         seat = _seat(pool, (thread + turn) % threads)
@@ -212,6 +213,7 @@ def _write_work(module: Module, name: str) -> Value:
 
 def _do_task(code: Code, pool: Value, step: Record, task: Value, thread: Value | int, previous: Value) -> None:
     is_stopped = _observe(_at(pool, Pool.STOP)).equals(code.load(step.frame + ARENA_SLOT * WORD))
+    is_stopped &= step["may_stop"].differs(0)
     with code.when(is_stopped):
         code.store(step.frame + FAULT_SLOT * WORD, code.constant(1))
     with code.when(~is_stopped):

@@ -8,7 +8,7 @@ import numpy as np
 
 from sardonyx import scalar
 from sardonyx.devices.cpu.plan.steps import Loop, Product, Step, Store, load, reduce, term
-from sardonyx.devices.cpu.plan.tensors import Tensor, merged_axes, nominal, size_of
+from sardonyx.devices.cpu.plan.tensors import Tensor, merged_axes, nominal
 from sardonyx.devices.cpu.target import Target
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
@@ -76,7 +76,7 @@ class Emitter:
     def arranged(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """`tensor`, or a copy of it, with its elements side by side in `order`."""
         order = range(len(tensor.shape)) if order is None else order
-        if merged_axes(tensor.permuted(order).axes) in ([], [(size_of(tensor), 1)]):
+        if merged_axes(tensor.permuted(order).axes) in ([], [(tensor.size, 1)]):
             return tensor
         if (array := tensor.array) is not None:
             return Tensor.of_array(array.transpose(order).copy().transpose(np.argsort(order)))
@@ -85,7 +85,7 @@ class Emitter:
     def reshaped(self, tensor: Tensor, shape: Shape) -> Tensor:
         if (view := tensor.reshaped(shape)) is not None:
             return view
-        require(dims.equal(size_of(tensor), dims.product(shape)), "the size of a reshaped tensor")
+        require(dims.equal(tensor.size, dims.product(shape)), "the size of a reshaped tensor")
         return self.arranged(tensor).with_axes(Tensor.fresh(tensor.dtype, shape).axes)
 
     def padded(self, tensor: Tensor, before: Shape, shape: Shape, fill: float, order: Sequence[int]) -> Tensor:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from sardonyx.devices.cpu.plan.recomputation import recompute
 from sardonyx.devices.cpu.plan.rounding import multiply_by_reciprocals, widen_means
 from sardonyx.devices.cpu.plan.steps import Loop, Product, Repeat, Step
-from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes, nominal, size_of
+from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes, nominal
 from sardonyx.graph import dims
 
 #: Bounds the time to compile one kernel, and the registers that it wants.
@@ -121,7 +121,7 @@ def _can_reduce(producer: Loop, axes: frozenset[int]) -> bool:
 def _suits_whole_rows(product: Product) -> bool:
     """A task that takes whole rows reads all of the right side. With large weights, threads should split those."""
     return product.right.buffer.constant is None and (
-        product.batch_rank > 0 or nominal(size_of(product.right)) <= _SMALL_WEIGHTS
+        product.batch_rank > 0 or nominal(product.right.size) <= _SMALL_WEIGHTS
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, summing_type
 from sardonyx.devices.cpu.plan.steps import Loop, Store, load, reduce
-from sardonyx.devices.cpu.plan.tensors import Tensor, nominal, size_of
+from sardonyx.devices.cpu.plan.tensors import Tensor, nominal
 from sardonyx.graph import dims
 
 #: Elements that make a reduction large.
@@ -22,7 +22,7 @@ def reduce_axes(emitter: Emitter, source: Tensor, axes: Collection[int], combine
     reduced = [axis for axis in order if axis in axes]
     if not reduced:
         return source
-    total = size_of(source)
+    total = source.size
     if reduced == order and isinstance(total, int) and total > _LARGE:
         lengths = (*range(8192, 255, -32), *range(8191, 255, -1))
         length = next((length for length in lengths if total % length == 0), None)

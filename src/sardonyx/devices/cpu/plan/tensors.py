@@ -13,6 +13,7 @@ import numpy as np
 from sardonyx.graph import algebra, dims
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import INT64, Array, DType
+from sardonyx.graph.types import static
 
 _NOMINAL_SYMBOL, _NOMINAL_CALL = 64, 47
 
@@ -65,6 +66,10 @@ class Tensor(NamedTuple):
         return self.buffer.dtype
 
     @property
+    def size(self) -> Dim:
+        return dims.product(self.shape)
+
+    @property
     def axes(self) -> list[tuple[Dim, Dim]]:
         """The size and stride of each axis."""
         return list(zip(self.shape, self.strides, strict=True))
@@ -75,8 +80,7 @@ class Tensor(NamedTuple):
         known = self.buffer.constant
         if known is None or not all(isinstance(dim, int) for dim in (self.offset, *self.shape, *self.strides)):
             return None
-        shape, strides = (2, *self.shape), [step * known.itemsize for step in (self.offset, *self.strides)]
-        return np.lib.stride_tricks.as_strided(known, shape, strides, writeable=False)[1, ...]  # type: ignore[arg-type]
+        return strided_view(known, [*map(static, self.shape)], [*map(static, self.strides)], static(self.offset))
 
     def with_axes(self, axes: Iterable[tuple[Dim, Dim]], shift: Dim = 0) -> Tensor:
         axes = list(axes)
@@ -125,6 +129,13 @@ class Tensor(NamedTuple):
         return self.offset == 0 and (runs or [(1, 1)]) == [(self.buffer.size, 1)]
 
 
+def strided_view(origin: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+    """Read-only, and counted in elements from the first of `origin`, which need not be contiguous."""
+    # NumPy takes no offset here, so a leading axis makes that one step.
+    steps = [step * origin.itemsize for step in (offset, *strides)]
+    return np.lib.stride_tricks.as_strided(origin, (2, *shape), steps, writeable=False)[1, ...]
+
+
 def merged_axes(axes: Iterable[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
     """The fewest axes that visit the same places in the same order."""
     runs: list[tuple[Dim, Dim]] = []
@@ -164,7 +175,3 @@ def _quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 def count_of(shape: Sequence[Dim], start: Dim = 0, axis: int | None = None) -> Tensor:
     """`start`, plus the index along `axis` if one is given."""
     return Tensor(COUNTING, (), (), start).with_axes((size, int(each == axis)) for each, size in enumerate(shape))
-
-
-def size_of(tensor: Tensor) -> Dim:
-    return dims.product(tensor.shape)

@@ -51,6 +51,18 @@ def lay_out(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> tuple[list[i
     return offsets, max(map(operator.add, offsets, sizes), default=0)
 
 
+def take(idle: list[Array], size: int) -> Array:
+    """An idle arena, or a larger one in its place."""
+    try:
+        memory = idle.pop()
+    except IndexError:
+        return allocate(size)
+    if len(memory) >= size + ARENA_ALIGNMENT:
+        return memory
+    del memory  # So that the two are never held at once.
+    return allocate(size)
+
+
 def allocate(size: int) -> Array:
     """At least `size` bytes after the first aligned address."""
     try:

@@ -15,7 +15,7 @@ import numpy as np
 from sardonyx.devices.cpu.codegen import runner
 from sardonyx.devices.cpu.codegen.records import ABSOLUTE_SLOT, ARENA_SLOT
 from sardonyx.devices.cpu.plan.steps import Fallback
-from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor
+from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, strided_view
 from sardonyx.devices.cpu.runtime import arena, jit
 from sardonyx.devices.cpu.runtime.table import Table
 from sardonyx.devices.cpu.runtime.threads import WORKERS
@@ -152,13 +152,14 @@ class Binding:
         buffer, shape = tensor.buffer, self.shape_of(tensor)
         if 0 in shape:
             return np.empty(shape, tensor.dtype)
-        offset, *strides = (self.value_of(each) * tensor.dtype.itemsize for each in (tensor.offset, *tensor.strides))
+        offset, *strides = map(self.value_of, (tensor.offset, *tensor.strides))
         if buffer.constant is not None:
-            return np.lib.stride_tricks.as_strided(buffer.constant, (2, *shape), (offset, *strides))[1, ...]
+            return strided_view(buffer.constant, shape, strides, offset)
         if buffer in self.shape_values:
             memory = self.shape_values[buffer]
         elif buffer in self.program.arrays:
             memory = arrays[1 + self.program.arrays[buffer]]
         else:
             memory = arena.aligned(arrays[0])[self.offsets[buffer] :]
-        return np.ndarray(shape, tensor.dtype, memory, offset, strides)
+        size = tensor.dtype.itemsize
+        return np.ndarray(shape, tensor.dtype, memory, offset * size, [stride * size for stride in strides])

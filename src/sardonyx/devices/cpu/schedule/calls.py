@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from sardonyx.devices.cpu.codegen.ir import Kernel
 from sardonyx.devices.cpu.codegen.records import Address
-from sardonyx.devices.cpu.codegen.runner import Step, Stretch
+from sardonyx.devices.cpu.codegen.runner import StepRecord, StretchRecord
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes
 from sardonyx.graph.dims import Dim, Expression, Shape
 from sardonyx.graph.ir import Node
@@ -59,6 +59,8 @@ class Call:
     operations: Dim = 0
     #: Memory that only this call uses, with sizes in bytes.
     scratch: Mapping[Buffer, Dim | Chosen] = field(default_factory=dict)
+    #: Whether a time limit or Ctrl-C may skip its tasks.
+    may_stop: bool = True
 
     def reads(self) -> Sequence[Buffer]:
         return self.inputs
@@ -76,10 +78,9 @@ def in_bytes(tensor: Tensor, axes: Iterable[tuple[Dim, Dim]]) -> list[tuple[Dim,
     return [(size, stride * tensor.dtype.itemsize) for size, stride in merged_axes(axes)]
 
 
-def stretch_of(calls: Sequence[Call], pool: int, threads: int) -> Stretch:
-    return Stretch(
-        pool, threads, len(calls), tuple(Step(Entry(call.kernel), call.tasks, call.arguments) for call in calls)
-    )
+def stretch_of(calls: Sequence[Call], pool: int, threads: int) -> StretchRecord:
+    steps = tuple(StepRecord(Entry(call.kernel), call.tasks, call.arguments, call.may_stop) for call in calls)
+    return StretchRecord(pool, threads, len(calls), steps)
 
 
 def choose(chooser: Callable[..., Choice], *arguments: Any) -> Choice:
