@@ -195,9 +195,8 @@ def test_two_ranks_equal_the_doubled_batch(batch, files, tmp_path):
 
 
 def test_a_failing_rank_ends_the_job(files):
-    program = (
-        """import sys; from mpi4py import MPI; main(sys.argv[1:] + ["--target", "absent"] * MPI.COMM_WORLD.rank)"""
-    )
+    program = """import sys; from mpi4py import MPI; from sardonyx.cli import main
+main(sys.argv[1:] + ["--target", "absent"] * MPI.COMM_WORLD.rank)"""
     assert two_ranks(program, *files, "--distributed").returncode == 2
 
 
