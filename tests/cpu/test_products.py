@@ -1,0 +1,71 @@
+"""Products of seeded random sizes, in every way that they are blocked and packed. NumPy judges, in float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+import sardonyx as sx
+from sardonyx.devices.cpu import device as cpu
+from sardonyx.devices.cpu.target import host_target
+from tests.cpu.plans import fallbacks, floats
+from tests.support.matching import relative_error
+from tests.support.models import parse
+
+pytestmark = pytest.mark.usefixtures("no_faults")
+
+
+@pytest.fixture(autouse=True, params=[(32, 1), (32, 2), (1024, 2)], ids="{0[0]} kB, {0[1]} threads".format)
+def machine(request, monkeypatch):
+    """A small cache makes many blocks of small matrices."""
+    kilobytes, threads = request.param
+    monkeypatch.setattr(cpu, "chosen_target", lambda: replace(host_target(), cache_bytes=kilobytes << 10))
+    monkeypatch.setattr(cpu, "available_cores", lambda: threads)
+
+
+def random_sizes(count, *largest):
+    """Each is as likely to be tiny as large. None is 1, which would be another plan."""
+    generator = np.random.default_rng(largest)
+    spread = np.exp(generator.uniform(np.log(2), np.log(largest), (count, len(largest)))).astype(int)
+    return [*spread.tolist(), largest]
+
+
+def assert_close(evaluator, feeds, expected):
+    assert relative_error(evaluator.run(None, feeds)[0], expected) < 2e-6, [each.shape for each in feeds.values()]
+
+
+@pytest.mark.parametrize("left", ["mk", "km"])
+@pytest.mark.parametrize("right", ["kn", "nk"])
+def test_a_right_side_that_is_fed(left, right):
+    inputs = ", ".join(
+        f"float[b, {', '.join(axes)}] {name}" for name, axes in zip("xwr", (left, right, "mn"), strict=True)
+    )
+    equation = f"b{left},b{right}->bmn"
+    evaluator = sx.Evaluator(parse(f'({inputs}) => (y) {{ p = Einsum<equation = "{equation}">(x, w)  y = Add(p, r) }}'))
+    for b, m, k, n in random_sizes(25, 3, 700, 1100, 300):
+        sizes = {"m": m, "k": k, "n": n}
+        x, w, r = (floats(b, *map(sizes.get, axes)) for axes in (left, right, "mn"))
+        feeds = {"x": x, "w": w, "r": r}
+        assert_close(evaluator, feeds, np.einsum(equation, x.astype(float), w, optimize=True) + r)
+    assert not fallbacks(evaluator, feeds)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(7, 211), (1043, 131)])
+def test_a_right_side_that_is_constant(depth, columns):
+    model, w = parse(f"(float[m, {depth}] x) => (y) {{ p = MatMul(x, w)  y = Relu(p) }}"), floats(depth, columns)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    evaluator = sx.Evaluator(model)
+    for (rows,) in random_sizes(25, 1300):
+        x = floats(rows, depth)
+        assert_close(evaluator, {"x": x}, np.maximum(x.astype(float) @ w, 0))
+
+
+def test_attention_packs_each_heads_keys_and_values():
+    inputs = "float[h, m, d] q, float[h, d, n] k, float[h, n, e] v"
+    evaluator = sx.Evaluator(parse(f"({inputs}) => (y) {{ s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }}"))
+    for h, m, d, n, e in random_sizes(25, 5, 300, 70, 700, 70):
+        feeds = {"q": floats(h, m, d) / d, "k": floats(h, d, n), "v": floats(h, n, e, seed=1)}
+        weights = np.exp(feeds["q"].astype(float) @ feeds["k"])
+        assert_close(evaluator, feeds, weights / weights.sum(-1, keepdims=True) @ feeds["v"])
+    assert "attention" in evaluator.explain(feeds)
