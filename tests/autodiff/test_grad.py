@@ -154,3 +154,10 @@ def test_a_sparse_constant_is_written_back_as_one():
     )
     onnx.checker.check_model(sx.grad(model, "y", ["x"]))
     assert_same(gradient_values(model, "y", ["x"], {"x": [1, 2, 3]}), [np.float32([0, 5, 0])])
+
+
+def test_two_sizes_named_minus_one_may_differ():
+    model = text_model("(float[n] a, float[n] b) => (float[?] y) { y = Add(a, b) }")
+    for each in model.graph.input:
+        each.type.tensor_type.shape.dim[0].dim_param = "-1"
+    assert_same(gradient_values(model, "y", ["b"], {"a": [1, 2, 3], "b": [1]}), [np.float32([3])])

@@ -144,9 +144,13 @@ def _text(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
+def names_no_size(dim_param: str) -> bool:
+    """Exporters write "?" and "-1" for any size, so two such axes need not be equal."""
+    return re.fullmatch(r"|\?\d*|-1", dim_param) is not None
+
+
 def _dim(proto: onnx.TensorShapeProto.Dimension, origin: str) -> dims.Dim:
     if proto.HasField("dim_value") and proto.dim_value >= 0:
         return int(proto.dim_value)
     _check_text(proto.dim_param)
-    is_anonymous = re.fullmatch(r"|\?\d*", proto.dim_param)
-    return dims.unknown(origin) if is_anonymous else dims.symbol(proto.dim_param)
+    return dims.unknown(origin) if names_no_size(proto.dim_param) else dims.symbol(proto.dim_param)

@@ -1,13 +1,15 @@
-"""Small pieces of graph that many decompositions are written with."""
+"""Small pieces of graph that many decompositions and gradients are written with."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import INT64, DType
+from sardonyx.graph.types import normalize_axis
 
 
 def reshape(b: Builder, x: Value, *shape: int | Value) -> Value:
@@ -26,9 +28,49 @@ def length(b: Builder, value: Value, axis: int) -> Value:
 
 def along(b: Builder, vector: Value, trailing: int) -> Value:
     """`vector`, shaped to broadcast along the axis that has so many others after it."""
-    return b.Unsqueeze(vector, range(-trailing, 0)) if trailing else vector
+    return b.Unsqueeze(vector, range(-trailing, 0)) if trailing > 0 else vector
 
 
 def count_up(b: Builder, count: Value, trailing: int = 0, dtype: DType = INT64) -> Value:
     """0, 1, ... below the scalar `count`; see `along`."""
     return along(b, b.cast(b.Range(0, count, 1), dtype), trailing)
+
+
+def widened(b: Builder, x: Value) -> Value:
+    """`x` in its working type."""
+    return b.cast(x, dtypes.working(x.dtype))
+
+
+def count_along(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """How many elements a reduction over `axes` combines, as a scalar of the type of `x`."""
+    if x.tensor.shape is not None and isinstance(count := dims.product(x.dims[axis] for axis in axes), int):
+        return b.like(count, x)
+    return b.cast(b.ReduceProd(b.Gather(b.shape(x), axes), keepdims=0), x.dtype)
+
+
+def sum_along(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    """The sum over `axes`, which are kept with length 1."""
+    return b.ReduceSum(x, axes) if axes else x
+
+
+def mean_along(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return sum_along(b, x, axes) / count_along(b, x, axes)
+
+
+def moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+    """The mean, the deviations from it, and the variance. Two passes keep a large mean from swamping the rest."""
+    mean = mean_along(b, x, axes)
+    deviation = x - mean
+    return mean, deviation, mean_along(b, deviation * deviation, axes)
+
+
+def indices_along(b: Builder, x: Value, axis: int) -> Value:
+    """The vector 0, 1, 2... for one axis of `x`, whose rank need not be known."""
+    known = None if x.tensor.shape is None else x.dims[axis]
+    return b.Range(0, known if isinstance(known, int) else b.Gather(b.shape(x), axis), 1)
+
+
+def positions(b: Builder, x: Value, axis: int) -> Value:
+    """0, 1, 2... along one axis of `x`, shaped to broadcast against it."""
+    axis = normalize_axis(axis, x.rank)
+    return along(b, indices_along(b, x, axis), x.rank - 1 - axis)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import TypeAlias
@@ -12,7 +11,7 @@ import onnx
 from sardonyx.errors import InputError
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim
-from sardonyx.graph.from_proto import read_type
+from sardonyx.graph.from_proto import names_no_size, read_type
 from sardonyx.graph.types import TensorType, ValueType
 from sardonyx.shapes.outline import size_names, tensor_part
 from sardonyx.shapes.spelling import identifier, parse
@@ -75,10 +74,7 @@ def _substitute(dim: onnx.TensorShapeProto.Dimension, sizes: Mapping[str, int], 
 
 
 def _is_open(dim: onnx.TensorShapeProto.Dimension) -> bool:
-    """Exporters write "?" and "-1" for any size, so two such axes need not be equal."""
-    if dim.HasField("dim_value"):
-        return dim.dim_value < 0
-    return re.fullmatch(r"|\?\d*|-1", str(dim.dim_param)) is not None
+    return dim.dim_value < 0 if dim.HasField("dim_value") else names_no_size(str(dim.dim_param))
 
 
 def _symbols(names: set[str]) -> dict[str, Dim]:

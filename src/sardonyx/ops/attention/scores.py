@@ -11,8 +11,7 @@ import math
 from sardonyx.graph import dims
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import DType
-from sardonyx.ops.building import along, reshape
-from sardonyx.ops.rows import indices_along
+from sardonyx.ops.building import along, indices_along, reshape
 
 
 def scaled(b: Builder, x: Value, scale: float | None, head_size: Value) -> Value:

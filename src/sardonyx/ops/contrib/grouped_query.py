@@ -11,12 +11,11 @@ from sardonyx.graph.types import TensorType
 from sardonyx.ops.attention.heads import merge_heads, per_batch, split_heads
 from sardonyx.ops.attention.rotary import Rotation, check_pairs, rotate
 from sardonyx.ops.attention.scores import Scores, pad_keys
-from sardonyx.ops.building import along, count_up, reshape
+from sardonyx.ops.building import along, count_up, indices_along, reshape
 from sardonyx.ops.checks import require_positive, require_together
 from sardonyx.ops.composite import Sizes, bounded, rank_of
 from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import indices_along
 
 T = TypeVar("T", TensorType, Value)
 _TOKENS = ("batch", "sequence")

@@ -11,12 +11,11 @@ from sardonyx.graph.dims import Dim
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.attention.heads import SWAP_HEADS_AND_SEQUENCE, append, merge_heads, per_batch, split_heads
 from sardonyx.ops.attention.scores import Scores
-from sardonyx.ops.building import reshape
+from sardonyx.ops.building import indices_along, reshape
 from sardonyx.ops.checks import require_positive, require_together
 from sardonyx.ops.composite import Sizes, rank_of
 from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import indices_along
 
 
 class PaddedAttention(Contrib):

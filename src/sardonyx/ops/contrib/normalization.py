@@ -8,11 +8,11 @@ from sardonyx.errors import ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.building import indices_along
 from sardonyx.ops.checks import require_together
 from sardonyx.ops.composite import Sizes
 from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import indices_along
 
 
 class Normalization(Contrib):

@@ -8,10 +8,10 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.building import indices_along
 from sardonyx.ops.checks import check_inputs, check_least_rank
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import indices_along
 
 
 @register

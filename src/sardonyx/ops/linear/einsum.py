@@ -18,10 +18,10 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType, Unknown
+from sardonyx.ops.building import positions
 from sardonyx.ops.kinds import Contraction
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import positions
 
 #: One letter for each axis of a tensor.
 Term: TypeAlias = str

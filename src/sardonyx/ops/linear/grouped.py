@@ -12,10 +12,10 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.building import indices_along
 from sardonyx.ops.checks import agreed_shape, check_inputs
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import indices_along
 
 
 @register

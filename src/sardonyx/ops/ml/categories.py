@@ -11,7 +11,7 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array, DType
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.lookup import Lookup
+from sardonyx.ops.keys import KeyTable
 from sardonyx.ops.ml.base import MLOperator, check_lengths
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
@@ -29,7 +29,7 @@ class _Mapping:
 
     def __init__(self, keys: Array, values: Array, default: object) -> None:
         check_lengths(keys=keys, values=values)
-        self._keys, self._find = keys.dtype, Lookup(keys)
+        self._keys, self._find = keys.dtype, KeyTable(keys)
         self._values = np.append(values, np.array(default, values.dtype))  # Position -1 is the default.
 
     def result_type(self, x: TensorType) -> TensorType:
@@ -106,8 +106,8 @@ class OneHotEncoder(Encoder):
         return self.required_table("cats_strings", "cats_int64s")
 
     @cached_property
-    def find(self) -> Lookup:
-        return Lookup(self.categories)
+    def find(self) -> KeyTable:
+        return KeyTable(self.categories)
 
     def reference(self, x: Array) -> Array:
         self.infer(TensorType(x.dtype))

@@ -9,7 +9,7 @@ import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph.dtypes import Array
-from sardonyx.ops.lookup import Lookup
+from sardonyx.ops.keys import KeyTable
 
 #: In the order in which TreeEnsemble numbers them.
 MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER")
@@ -54,14 +54,14 @@ class Branches:
         return bool(self.takes_missing.any())
 
     @cached_property
-    def _memberships(self) -> tuple[Lookup, Lookup]:
+    def _memberships(self) -> tuple[KeyTable, KeyTable]:
         """A number for each value that is in any set, and the (node, that number) pairs, as single integers."""
         nodes, is_end = np.flatnonzero(self.modes == MEMBER), np.isnan(self.sets)
         owners, members = np.cumsum(is_end)[~is_end], self.sets[~is_end]
         if (count := max(is_end.sum(), owners.max(initial=-1) + 1)) != len(nodes):
             raise ModelError(f"membership_values has {count} sets for {len(nodes)} nodes")
-        numbers = Lookup(members)
-        return numbers, Lookup(numbers(members) * len(self.modes) + nodes[owners])
+        numbers = KeyTable(members)
+        return numbers, KeyTable(numbers(members) * len(self.modes) + nodes[owners])
 
     def leaves(self, x: Array) -> Array:
         """The leaf that each row of `x` reaches in each tree."""

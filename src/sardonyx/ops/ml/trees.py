@@ -10,7 +10,7 @@ from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, Array
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.lookup import Lookup
+from sardonyx.ops.keys import KeyTable
 from sardonyx.ops.ml.base import Classifier, Predictor, check_lengths
 from sardonyx.ops.ml.forest import AGGREGATES, MEMBER, MODES, Branches, Forest, check_range
 from sardonyx.ops.operator import Backward
@@ -103,12 +103,12 @@ class NumberedTrees(TreeModel):
         vote_trees, vote_ids, targets, weights = self.parallel(
             *(f"{self.votes}_{name}" for name in ("treeids", "nodeids", "ids", "weights"))
         )
-        modes = Lookup(np.array(MODES[:MEMBER], object))(names)
+        modes = KeyTable(np.array(MODES[:MEMBER], object))(names)
         inner = names != "LEAF"
         if (unknown := names[inner & (modes < 0)]).size:
             raise ModelError(f"{unknown[0]!r} is not a mode of a node")
-        tree_number, id_number = Lookup(trees), Lookup(ids)
-        position = Lookup(tree_number(trees) * (len(ids) + 1) + id_number(ids))
+        tree_number, id_number = KeyTable(trees), KeyTable(ids)
+        position = KeyTable(tree_number(trees) * (len(ids) + 1) + id_number(ids))
 
         def find(in_trees: Array, with_ids: Array) -> Array:
             found = position(tree_number(in_trees) * (len(ids) + 1) + id_number(with_ids))

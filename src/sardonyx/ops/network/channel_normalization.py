@@ -12,11 +12,11 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.building import along, moments, widened
 from sardonyx.ops.checks import agreed_shape, check_inputs, check_least_rank
 from sardonyx.ops.network.layer_normalization import Stashing
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import laid_along, moments, widened
 
 
 def _channels(operator: Operator, x: TensorType, least_rank: int, **parameters: TensorType) -> Dim:
@@ -30,7 +30,7 @@ def _channels(operator: Operator, x: TensorType, least_rank: int, **parameters: 
 
 def _per_channel(b: Builder, parameter: Value, x: Value) -> Value:
     """A vector, in the type of `x` and shaped to run along its second axis."""
-    return laid_along(b, b.cast(parameter, x.dtype), 1, x.rank)
+    return along(b, b.cast(parameter, x.dtype), x.rank - 2)
 
 
 @register

@@ -11,10 +11,10 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, Array, DType
 from sardonyx.graph.types import TensorType, normalize_axes, normalize_axis
+from sardonyx.ops.building import count_along, mean_along, moments, sum_along, widened
 from sardonyx.ops.checks import check_broadcasts_to, check_inputs
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import count_along, mean_along, moments, sum_along, widened
 
 
 class Stashing(Operator):

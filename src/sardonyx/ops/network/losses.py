@@ -11,11 +11,11 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.building import positions, widened
 from sardonyx.ops.checks import agreed_shape, check_inputs, check_least_rank
 from sardonyx.ops.network.softmax import log_softmax
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import positions, widened
 
 
 @dataclass(frozen=True)

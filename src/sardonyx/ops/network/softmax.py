@@ -8,9 +8,9 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.building import widened
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import widened
 
 
 def _shifted(x: Array, axis: int) -> Array:

@@ -12,11 +12,11 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT32, DType
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.building import along, indices_along
 from sardonyx.ops.checks import agreed_shape
 from sardonyx.ops.elementwise.conversion import limits
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import indices_along, laid_along
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -66,7 +66,7 @@ class LinearQuantization(Operator):
         axis = self.data_axis(x.rank)
         if self.block_size:
             return b.Gather(parameter, self.blocks(b, x), axis=axis)
-        return laid_along(b, parameter, axis, x.rank)
+        return along(b, parameter, x.rank - 1 - axis)
 
     def collect(self, b: Builder, grad: Value, parameter: Value) -> Value:
         """The adjoint of `spread`."""
@@ -74,7 +74,7 @@ class LinearQuantization(Operator):
             return b.Reshape(b.ReduceSum(grad), b.shape(parameter))
         axis = self.data_axis(grad.rank)
         if self.block_size:
-            places = b.Expand(laid_along(b, self.blocks(b, grad), axis, grad.rank), b.shape(grad))
+            places = b.Expand(along(b, self.blocks(b, grad), grad.rank - 1 - axis), b.shape(grad))
             zeros = b.Expand(b.like(0, grad), b.shape(parameter))
             return b.ScatterElements(zeros, places, grad, axis=axis, reduction="add")
         others = [each for each in range(grad.rank) if each != axis]

@@ -14,13 +14,13 @@ from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DType
 from sardonyx.graph.opsets import NEWEST
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.building import along
 from sardonyx.ops.checks import check_broadcasts_to
 from sardonyx.ops.kinds import Contraction
 from sardonyx.ops.linear.matmul import MatMul, multiply_matrices, product_contraction, product_shape
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.quantization.linear import as_scalar, is_single
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import laid_along
 from sardonyx.ops.spatial.convolution import Conv
 
 #: A sum of this many products of 8-bit differences stays below 2**24, so float32 holds it exactly.
@@ -38,7 +38,7 @@ def _lined_up(b: Builder, parameter: Value, trailing: int, dtype: DType = FLOAT3
     parameter = b.cast(parameter, dtype)
     if is_single(parameter.tensor):
         return as_scalar(b, parameter)
-    return laid_along(b, parameter, 0, trailing + 1) if parameter.rank == 1 else parameter
+    return along(b, parameter, trailing) if parameter.rank == 1 else parameter
 
 
 def _centred(b: Builder, x: Value, zero_point: Value | None, trailing: int, dtype: DType = FLOAT32) -> Value:

@@ -12,11 +12,10 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.building import along
+from sardonyx.ops.building import along, indices_along
 from sardonyx.ops.checks import require_positive
 from sardonyx.ops.composite import Composite, Sizes, bounded, check_counts
 from sardonyx.ops.recurrent.arithmetic import Activation, Arithmetic, OnArrays, OnValues, read_activations
-from sardonyx.ops.rows import indices_along
 
 #: For each direction of a layer, whether it runs backwards.
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}

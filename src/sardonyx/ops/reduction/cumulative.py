@@ -10,10 +10,10 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, Array
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.building import widened
 from sardonyx.ops.checks import check_inputs, check_one_element
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import widened
 
 
 class Cumulative(Operator):

@@ -11,10 +11,10 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, INT64, Array, DType
 from sardonyx.graph.types import Unknown
+from sardonyx.ops.building import count_along
 from sardonyx.ops.elementwise.arithmetic import truncated_division
 from sardonyx.ops.reduction.family import Reduce
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import count_along
 
 
 class Derived(Reduce):

@@ -11,10 +11,10 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType, Unknown, normalize_axis
+from sardonyx.ops.building import positions, widened
 from sardonyx.ops.checks import check_inputs, size_from
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import positions, widened
 
 
 class ArgExtremum(Operator):

@@ -7,11 +7,10 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import UNREACHABLE
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.building import along, total
+from sardonyx.ops.building import along, indices_along, total, widened
 from sardonyx.ops.checks import agreed_shape, require_positive
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import indices_along, widened
 
 #: A causal kernel up to this long becomes a sum of slices, which fuses with its activation.
 _MOST_UNROLLED = 16

@@ -14,11 +14,11 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType
+from sardonyx.ops.building import widened
 from sardonyx.ops.checks import require_positive
 from sardonyx.ops.kinds import Pooling
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import widened
 from sardonyx.ops.spatial.adjoints import Adjoints
 from sardonyx.ops.spatial.geometry import Geometry, Sliding, numbers
 

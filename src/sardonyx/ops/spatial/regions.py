@@ -11,11 +11,10 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT32, INT64, Array
 from sardonyx.graph.types import TensorType
-from sardonyx.ops.building import along, count_up, length, total
+from sardonyx.ops.building import along, count_up, indices_along, length, total, widened
 from sardonyx.ops.checks import agreed_shape, check_inputs, checked
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import indices_along, widened
 from sardonyx.ops.spatial.interpolation import Pixels, Tap, clamp, is_within, linear_taps
 
 

@@ -7,11 +7,10 @@ from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import FLOAT64, INT64, DType
 from sardonyx.graph.types import TensorType, static
-from sardonyx.ops.building import along, count_up, length, total
+from sardonyx.ops.building import along, count_up, indices_along, length, total
 from sardonyx.ops.checks import agreed_shape, checked, require_positive
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import indices_along
 from sardonyx.ops.spatial.convolution import Filtering
 from sardonyx.ops.spatial.geometry import check_image
 from sardonyx.ops.spatial.interpolation import Pixels, Tap, clamp, cubic_taps, fractional, linear_taps

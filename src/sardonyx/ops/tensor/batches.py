@@ -10,11 +10,11 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Shape
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ops.building import along, positions
 from sardonyx.ops.checks import check_least_rank, check_rank
 from sardonyx.ops.composite import check_counts
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import laid_along, positions
 
 
 def _check_one_each(numbers: Shape | None, batch: dims.Dim, name: str) -> None:
@@ -71,9 +71,9 @@ class TensorScatter(Operator):
         axis = normalize_axis(self.axis, cache.rank)
         places = positions(b, update, axis)
         if starts is not None and self.mode == "linear":
-            places = places + laid_along(b, _refuse_negative(b, starts), 0, cache.rank)
+            places = places + along(b, _refuse_negative(b, starts), cache.rank - 1)
         elif starts is not None:
-            places = b.Mod(places + laid_along(b, starts, 0, cache.rank), b.size(cache, axis))
+            places = b.Mod(places + along(b, starts, cache.rank - 1), b.size(cache, axis))
         return b.ScatterElements(cache, b.Expand(places, b.shape(update)), update, axis=axis)
 
 
@@ -104,7 +104,7 @@ class ReverseSequence(Operator):
 
     def decompose(self, b: Builder, data: Value, lengths: Value) -> Value:
         times = positions(b, data, self.time_axis)
-        ends = laid_along(b, _refuse_negative(b, lengths), self.batch_axis, data.rank)
+        ends = along(b, _refuse_negative(b, lengths), data.rank - 1 - self.batch_axis)
         sources = b.Where(times < ends, ends - 1 - times, times)
         return b.GatherElements(data, b.Expand(sources, b.shape(data)), axis=self.time_axis)
 

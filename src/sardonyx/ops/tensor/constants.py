@@ -14,11 +14,11 @@ from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import Dim
 from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array, DType
 from sardonyx.graph.types import SMALL, TensorType, ValueType, type_of
+from sardonyx.ops.building import indices_along
 from sardonyx.ops.checks import check_one_element, check_rank
 from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-from sardonyx.ops.rows import indices_along
 from sardonyx.ops.tensor.parameters import entries, require_sizes
 
 _LITERAL_TYPES: dict[str, DType] = {"value_int": INT64, "value_float": FLOAT32, "value_string": STRING}

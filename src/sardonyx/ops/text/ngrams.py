@@ -11,21 +11,21 @@ from sardonyx.errors import ModelError, ShapeError
 from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.checks import check_inputs
-from sardonyx.ops.lookup import Lookup
+from sardonyx.ops.keys import KeyTable
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 
 
 class _Grams:
-    """The n-grams of one length, as a trie with a `Lookup` for each level. `first` is the number of the first."""
+    """The n-grams of one length, as a trie with a `KeyTable` for each level. `first` is the number of the first."""
 
     def __init__(self, words: Array, first: int, vocabulary_size: int) -> None:
         self.length, self._first, self._radix = words.shape[1], first, vocabulary_size + 1
-        self._levels: list[Lookup] = []
+        self._levels: list[KeyTable] = []
         prefixes = np.zeros(len(words), INT64)
         for word in words.T:
             keys = prefixes * self._radix + word
-            self._levels.append(Lookup(keys))
+            self._levels.append(KeyTable(keys))
             prefixes = self._levels[-1](keys)
 
     def find(self, words: Array, stride: int) -> tuple[Array, Array]:
@@ -63,10 +63,10 @@ class TfIdfVectorizer(Operator):
         self.width = max(self.ngram_indexes) + 1
 
     @cached_property
-    def tables(self) -> tuple[Lookup, list[_Grams]]:
+    def tables(self) -> tuple[KeyTable, list[_Grams]]:
         """A number for each word, and the n-grams of each wanted length."""
         pool = np.array(self.pool_strings, STRING) if self.pool_strings else np.array(self.pool_int64s, INT64)
-        vocabulary, first, grams = Lookup(pool), 0, []
+        vocabulary, first, grams = KeyTable(pool), 0, []
         for length, (start, stop) in enumerate(itertools.pairwise((*self.ngram_counts, len(pool))), 1):
             count, rest = divmod(stop - start, length)
             if rest or not 0 <= start <= stop <= len(pool) or first + count > len(self.ngram_indexes):

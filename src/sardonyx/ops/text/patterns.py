@@ -13,9 +13,9 @@ from sardonyx.graph import dims
 from sardonyx.graph.dtypes import BOOL, STRING, Array
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.checks import check_inputs
-from sardonyx.ops.contrib.base import Schemaless
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.schemaless import Schemaless
 from sardonyx.ops.text.strings import padded
 
 
@@ -53,6 +53,7 @@ class RegexFullMatch(Operator):
 class Tokenizer(Schemaless):
     """Tokens are what matches `tokenexp`, or what lies between `separators`."""
 
+    domain = "com.microsoft"
     input_names = ("X",)
     output_names = ("Y",)
     mark: int = 0

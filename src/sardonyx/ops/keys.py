@@ -9,7 +9,7 @@ import numpy as np
 from sardonyx.graph.dtypes import INT64, STRING, Array
 
 
-class Lookup:
+class KeyTable:
     """The positions of keys. Of equal keys the last one counts, and NaN is a key like any other."""
 
     def __init__(self, keys: Array) -> None:
