@@ -216,3 +216,59 @@ def test_schedules():
     assert list(map(LinearDecay(1, 6, warmup=2), range(8))) == [0.5, 1, 1, 0.75, 0.5, 0.25, 0, 0]
     assert list(map(CosineDecay(3, 3, 1), range(4))) == pytest.approx([3, 2.5, 1.5, 1])
     assert list(map(StepDecay(1, 2, 0.5), range(5))) == [1, 1, 0.5, 0.5, 0.25]
+
+
+def unranked_layer(declared="float[]"):
+    return text_model(f"({declared} x) => (float[] y) {{ h = MatMul(x, w) y = Add(h, b) }}", w=(5, 3), b=(3,))
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("loss", "target"), [("cross_entropy", LABELS), ("mse", X[:, :3])])
+def test_the_first_batch_settles_an_undeclared_rank(loss, target, accumulate, device):
+    models = unranked_layer(), unranked_layer("float[a, b, 5]")
+    trainer, declared = (sx.Trainer(each, loss, SGD(0.5), device=device, accumulate=accumulate) for each in models)
+    for rows in (2, 3):
+        batch = X.reshape(rows, -1, 5), target.reshape(rows, -1, *target.shape[1:])
+        assert trainer.step(*batch) == pytest.approx(declared.step(*batch))
+    assert_same_weights(trainer.weights, declared.weights, 1e-6)
+    with pytest.raises(sx.Error, match="'x' has rank 2, but had rank 3 in the first batch"):
+        trainer.step(X, target)
+    np.testing.assert_allclose(trainer.predict(X[0]), X[0] @ trainer.weights["w"] + trainer.weights["b"], 1e-5)
+
+
+def test_a_refused_batch_settles_no_rank(device):
+    trainer, fresh = (sx.Trainer(unranked_layer(), device=device) for _ in range(2))
+    with pytest.raises(sx.Error, match="target"):
+        trainer.step(X.reshape(2, 6, 5), LABELS)
+    assert trainer.step(X, LABELS) == fresh.step(X, LABELS)
+
+
+@pytest.mark.parametrize("trainable", [[1], 1, b"w1", [["w1"]]])
+def test_trainable_must_be_text(trainable):
+    with pytest.raises(sx.Error, match="trainable must be names or glob patterns"):
+        sx.Trainer(perceptron(), trainable=trainable)
+
+
+def test_paths_that_name_no_file(tmp_path):
+    trainer = sx.Trainer(perceptron(), device="reference")
+    for method in (trainer.save_checkpoint, trainer.load_checkpoint, trainer.export):
+        with pytest.raises(sx.Error, match="path must be a file's path, not None"):
+            method(None)
+        with pytest.raises(sx.Error, match="it is a folder"):
+            method(tmp_path)
+    with pytest.raises(sx.Error, match="checkpoint must be a file's path, not True"):
+        trainer.fit(X, LABELS, checkpoint=True)
+
+
+@pytest.mark.parametrize("validation", [[X, LABELS], [{"x": X}, LABELS], [[X[:6], LABELS[:6]], [X[6:], LABELS[6:]]]])
+def test_validation_data_in_a_list(validation):
+    trainer = sx.Trainer(perceptron(), device="reference")
+    history = trainer.fit(X, LABELS, validation=validation)
+    assert history.validation_loss == pytest.approx([trainer.evaluate(X, LABELS).loss])
+
+
+def test_evaluation_can_drop_a_short_batch():
+    trainer = sx.Trainer(perceptron(batch=5), device="reference")
+    with pytest.raises(sx.Error, match="drop_last"):
+        trainer.evaluate(X, LABELS)
+    assert trainer.evaluate(X, LABELS, drop_last=True) == trainer.evaluate(X[:10], LABELS[:10])

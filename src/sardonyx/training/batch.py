@@ -28,6 +28,8 @@ class BatchReader:
         self._names = list(network.inputs)
         self._targets: dict[tuple[Any, int], tuple[TensorType, TensorType]] = {}
         self._clean: dict[tuple[Any, ...], TensorType | None] = {}
+        #: The ranks that the first accepted batch had, for the inputs that declare none.
+        self._ranks: dict[str, int] = {}
 
     def read(self, feeds: Any, target: Any) -> tuple[list[Any], TensorType | None]:
         """The model's inputs followed by the target, if there is one; and the target's type in the graph."""
@@ -42,7 +44,10 @@ class BatchReader:
             signature = ()
         if signature in self._clean:
             return values, self._clean[signature]
-        conformed, target_type = self._conform(feeds, target)
+        inputs = self.inputs(feeds)
+        ranks = self._assume_ranks(inputs)
+        conformed, target_type = self._with_target(inputs, target)
+        self._ranks = ranks
         if signature and all(is_plain for *_, is_plain in signature[1:]) and all(map(operator.is_, values, conformed)):
             if len(self._clean) >= _MOST_SIGNATURES:
                 self._clean.clear()
@@ -74,10 +79,31 @@ class BatchReader:
             values.append(conform(name, value, declared))
         return values
 
-    def _conform(self, feeds: Mapping[str, Any], target: Any) -> tuple[list[Any], TensorType | None]:
-        values = self.inputs(feeds)
+    @property
+    def _types(self) -> Mapping[str, ValueType]:
+        return {**self._network.inputs, **self._network.ranked}
+
+    def _assume_ranks(self, values: list[Any]) -> dict[str, int]:
+        """The ranks of the inputs that declare none. Until a batch has been accepted, any will do."""
+        ranks = {
+            name: value.ndim
+            for (name, declared), value in zip(self._network.inputs.items(), values, strict=True)
+            if isinstance(declared, TensorType) and declared.shape is None and isinstance(value, np.ndarray)
+        }
+        for name, rank in self._ranks.items():
+            if ranks.get(name) != rank:
+                raise InputError(
+                    f"input {name!r} has rank {ranks.get(name)}, but had rank {rank} in the first batch. "
+                    "The model declares no rank for it, so all batches must have that of the first"
+                )
+        if ranks and not self._ranks:
+            self._targets.clear()
+            self._network.assume_ranks(ranks)
+        return ranks
+
+    def _with_target(self, values: list[Any], target: Any) -> tuple[list[Any], TensorType | None]:
         sizes: dict[str, int] = {}
-        for (name, declared), value in zip(self._network.inputs.items(), values, strict=True):
+        for (name, declared), value in zip(self._types.items(), values, strict=True):
             _check_sizes(f"input {name!r}", value, declared, sizes)
         if target is None:
             if self._loss.needs_target:
@@ -95,7 +121,7 @@ class BatchReader:
         key = target.dtype, target.ndim
         if key not in self._targets:
             required = self._loss.target_type(self._network.output_type, target)
-            given = {dim for each in self._network.inputs.values() for dim in getattr(each, "shape", None) or ()}
+            given = {dim for each in self._types.values() for dim in getattr(each, "shape", None) or ()}
             shape = [dim if isinstance(dim, int) or dim in given else dims.unknown("target") for dim in required.dims]
             self._targets[key] = required, required.with_shape(shape)
         return self._targets[key]

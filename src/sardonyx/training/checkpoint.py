@@ -42,6 +42,8 @@ def load_checkpoint(path: Path, state: State, optimizer: str, most_pending: int)
     `most_pending` is how many batches' gradients the trainer can hold without making an update.
     """
     try:
+        if path.is_dir():
+            raise InputError("it is a folder, and a checkpoint is one file")
         with safetensors.safe_open(path, "numpy") as file:
             counters, history = _read_metadata(file.metadata() or {}, optimizer)
             arrays = state.arrays(accumulators=bool(counters.pending))

@@ -27,13 +27,20 @@ class Batching:
 
 
 def dataset(learner: Learner, data: Any, target: Any, batching: Batching) -> Arrays | Stream:
-    if target is None and isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], tuple):
+    if target is None and _is_pair(data, learner.loss.needs_target):
         data, target = data
     if target is not None or isinstance(data, Mapping) or hasattr(data, "__array__"):
         return Arrays(learner, learner.reader.named(data), target, batching)
     if not (callable(data) or isinstance(data, Iterable)) or isinstance(data, str | bytes):
         raise InputError(f"data must be arrays or an iterable of batches, not {type(data).__name__}")
     return Stream(learner, data)
+
+
+def _is_pair(data: Any, needs_target: bool) -> bool:
+    """Whether `data` is (feeds, target), and not two batches. A list of two arrays is, if batches need a target."""
+    if isinstance(data, list):
+        return needs_target and len(data) == 2 and not isinstance(data[0], tuple | list)
+    return isinstance(data, tuple) and len(data) == 2 and not isinstance(data[0], tuple)
 
 
 def check_first_batch(learner: Learner, data: Arrays | Stream) -> None:

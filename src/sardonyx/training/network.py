@@ -10,7 +10,7 @@ import numpy as np
 
 from sardonyx.autodiff.recording import alias, builder_for, expansion
 from sardonyx.errors import GradientError, UnsupportedError
-from sardonyx.graph import dtypes
+from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.ir import Graph, Node
@@ -61,6 +61,8 @@ class Network:
         if not (isinstance(output_type, TensorType) and is_continuous(output_type)):
             raise GradientError(f"output {output!r} is {output_type}; choose a floating-point tensor with `output`")
         self.output_type = output_type
+        #: The types that inputs of no declared rank have in a batch.
+        self.ranked: dict[str, TensorType] = {}
 
         stored = stored_constants(graph)
         trained = choose(flat, types, stored, trainable)
@@ -75,8 +77,20 @@ class Network:
             initializers={name: each for name, each in flat.initializers.items() if name not in self.stored_dtypes},
         )
 
-    def forward(self, *, training: bool) -> Forward:
-        b = builder_for(self._graph, self.inference)
+    def assume_ranks(self, ranks: Mapping[str, int]) -> None:
+        """Give ranks to inputs that declare none, since gradient rules need them. The sizes stay open."""
+        self.ranked = {
+            name: TensorType(getattr(self.inputs[name], "dtype", None), tuple(dims.unknown(name) for _ in range(rank)))
+            for name, rank in ranks.items()
+        }
+        output_type = self.forward(training=False).output.type
+        assert isinstance(output_type, TensorType)
+        self.output_type = output_type
+
+    def forward(self, *, training: bool, any_rank: bool = False) -> Forward:
+        """With `any_rank`, the inputs are as the model declares them, whatever ranks have been assumed."""
+        graph = self._graph if any_rank else replace(self._graph, types={**self._graph.types, **self.ranked})
+        b = builder_for(graph, self.inference)
         held = {}
         for name, array in (self.weights | self.statistics).items():
             stored = self.stored_dtypes[name]

@@ -77,11 +77,11 @@ class Programs:
         return draft.compile(self._device, [*self._total(draft, forward), forward.output])
 
     def prediction(self) -> Program:
-        draft, forward = self._forward(None, training=False)
+        draft, forward = self._forward(None, training=False, any_rank=True)
         return draft.compile(self._device, [forward.output])
 
-    def _forward(self, target: TensorType | None, *, training: bool) -> tuple[_Draft, Forward]:
-        forward = self._network.forward(training=training)
+    def _forward(self, target: TensorType | None, *, training: bool, any_rank: bool = False) -> tuple[_Draft, Forward]:
+        forward = self._network.forward(training=training, any_rank=any_rank)
         b = forward.b
         draft = _Draft(b, [b.value(name) for name in self._network.inputs])
         draft.target = None if target is None else b.declare(target)

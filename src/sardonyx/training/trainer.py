@@ -182,7 +182,7 @@ class Trainer:
             target: the targets that go with arrays.
             batch_size: by default 32, or the size that the model fixes. Like `shuffle`, `seed` and `drop_last`,
                 it applies to arrays only.
-            validation: a tuple `(data, target)` of arrays, or batches, to evaluate after each epoch.
+            validation: a pair `(data, target)` of arrays, or batches, to evaluate after each epoch.
             checkpoint: a file to save after each epoch, after each `checkpoint_every` updates, and on Ctrl-C.
             progress: whether to report on standard error; by default, only if that is a terminal.
         """
@@ -191,14 +191,15 @@ class Trainer:
         if checkpoint is None and checkpoint_every:
             raise InputError("checkpoint_every needs a checkpoint path")
         if checkpoint is not None:
-            check_writable(Path(checkpoint))
+            check_writable(_as_path("checkpoint", checkpoint))
         learner = self._learner
         training = dataset(learner, data, target, Batching(batch_size, shuffle, seed, drop_last))
         if validation is not None:
             is_fixed = any(map(fixed_size, learner.network.inputs.values()))
             batching = Batching(batch_size, shuffle=False, drop_last=drop_last and is_fixed)
             validation = dataset(learner, validation, None, batching)
-            check_first_batch(learner, validation)
+            for each in (training, validation):
+                check_first_batch(learner, each)
 
         def save() -> None:
             if checkpoint is not None:
@@ -217,10 +218,13 @@ class Trainer:
             raise InputError("the data has no length, so its batches cannot be counted")
         return -(-batches // self._learner.accumulate)
 
-    def evaluate(self, data: Any, target: Any = None, *, batch_size: int | None = None) -> Evaluation:
+    def evaluate(
+        self, data: Any, target: Any = None, *, batch_size: int | None = None, drop_last: bool = False
+    ) -> Evaluation:
         """The mean loss over `data`, which is as for `fit`, and the accuracy if the targets are labels."""
         _check_counts(1, batch_size=batch_size, may_be_none=True)
-        return evaluate(self._learner, dataset(self._learner, data, target, Batching(batch_size, shuffle=False)))
+        batching = Batching(batch_size, shuffle=False, drop_last=drop_last)
+        return evaluate(self._learner, dataset(self._learner, data, target, batching))
 
     def predict(self, feeds: Any) -> Any:
         """The value of `output` with the present weights."""
@@ -236,13 +240,13 @@ class Trainer:
         if learner.group.size > 1 and learner.state.counters.pending:
             raise InputError("each process holds gradients of its own until the next update: save after that")
         if learner.group.rank == 0:
-            save_checkpoint(Path(path), learner.state, type(learner.optimizer).__name__)
+            save_checkpoint(_as_path("path", path), learner.state, type(learner.optimizer).__name__)
 
     def load_checkpoint(self, path: PathLike) -> None:
         """Go on from a checkpoint. Settings, such as the learning rate, stay this trainer's own."""
         learner = self._learner
         most_pending = learner.accumulate - 1 if learner.group.size == 1 else 0
-        load_checkpoint(Path(path), learner.state, type(learner.optimizer).__name__, most_pending)
+        load_checkpoint(_as_path("path", path), learner.state, type(learner.optimizer).__name__, most_pending)
 
     def export(self, path: PathLike, external_data: bool | None = None) -> None:
         """Write the original model with the present weights. Under MPI, rank 0 writes.
@@ -253,7 +257,13 @@ class Trainer:
         if self._learner.group.rank == 0:
             held = (network.weights | network.statistics).items()
             changed = {name: array.astype(network.stored_dtypes[name], copy=False) for name, array in held}
-            self._template.write(Path(path), changed, external_data)
+            self._template.write(_as_path("path", path), changed, external_data)
+
+
+def _as_path(name: str, path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"{name} must be a file's path, not {path!r:.80}")
+    return Path(path)
 
 
 def _check_counts(least: int, *, may_be_none: bool = False, **counts: int | None) -> None:

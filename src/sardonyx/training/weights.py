@@ -72,7 +72,7 @@ def choose(
     if patterns is None and not real:
         raise InputError("the model has no floating-point weights that the output depends on; name some in `trainable`")
     chosen = set(real) if patterns is None else set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
+    for pattern in () if patterns is None else _listed(patterns):
         matches = [pattern] if pattern in stored else [name for name in real if fnmatchcase(name, pattern)]
         if not matches:
             nearest = difflib.get_close_matches(pattern, real, 3, 0)
@@ -83,6 +83,14 @@ def choose(
     if not chosen:
         raise InputError("`trainable` is empty, so there is nothing to train")
     return [name for name in stored if name in chosen]
+
+
+def _listed(patterns: Iterable[str]) -> list[str]:
+    listed = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes) else [patterns]
+    for pattern in listed:
+        if not isinstance(pattern, str):
+            raise InputError(f"trainable must be names or glob patterns, not {pattern!r:.80}")
+    return list(map(str, listed))
 
 
 class _Uses:
