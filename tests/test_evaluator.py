@@ -12,7 +12,8 @@ import sardonyx as sx
 from sardonyx.graph.load import load
 from sardonyx.ops.kinds import Map
 from tests.support.matching import assert_same
-from tests.support.text_models import inferred_types, parse
+from tests.support.models import parse
+from tests.support.text_models import inferred_types
 
 X, W = np.float32([[1, -2, 3], [-4, 5, -6]]), np.float32([1, 2, 3])
 CHAIN = "g (float[n, 3] x) => (y) <float[3] w = {1, 2, 3}> { product = Mul(x, w) kept = Relu(product) y = Neg(kept) }"
@@ -163,3 +164,28 @@ def test_a_value_cannot_be_both_given_and_computed(model):
 def test_an_argument_of_the_wrong_type_is_named(argument):
     with pytest.raises(sx.Error, match=f"{argument} must be"):
         sx.Evaluator(parse(CHAIN), **{argument: 1.5})
+
+
+def test_a_fed_intermediate_gets_the_element_type_that_it_replaces(device):
+    evaluator = sx.Evaluator(parse(CHAIN), device)
+    assert_same(evaluator.run(None, {"product": X.astype(np.float64)}), [-np.maximum(X, 0)])
+    with pytest.raises(sx.Error, match="'product' must be float32"):
+        evaluator.run(None, {"product": ["text"]})
+    model = parse("g (float[3] x) => (y) { s = SequenceConstruct(x) y = ConcatFromSequence<axis = 0>(s) }")
+    assert_same(sx.Evaluator(model, device).run(None, {"s": [W.astype(np.float64)]}), [W])
+
+
+def test_a_fed_intermediate_bypasses_a_broken_node(device):
+    model = parse("g (float[2] a, float[3] b) => (y) { sum = Add(a, b) y = Neg(sum) }")
+    assert_same(sx.Evaluator(model, device).run(None, {"sum": X}), [-X])
+
+
+def test_a_misspelt_attribute_gets_a_hint():
+    function = onnx.parser.parse_function("""<domain: "local", opset_import: ["" : 21]>
+        f <slope: float = 0.5, unused> (x) => (y) { y = LeakyRelu<alpha: float = @slope>(x) }""")
+    evaluator = sx.Evaluator(function, "reference")
+    assert_same(evaluator.run(None, {"x": X}, {"slope": 1.0, "unused": 3}), [X])
+    with pytest.raises(sx.Error, match="no attribute named 'slop'; did you mean 'slope'"):
+        evaluator.run(None, {"x": X}, {"slop": 1.0})
+    with pytest.raises(sx.Error, match="attributes must be a dict"):
+        evaluator.run(None, {"x": X}, True)

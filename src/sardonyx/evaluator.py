@@ -15,16 +15,17 @@ from sardonyx.autodiff.loading import load_checked
 from sardonyx.devices import open_device
 from sardonyx.devices.protocol import Executable, StepReport
 from sardonyx.devices.tracing import Tracer
-from sardonyx.errors import InputError
+from sardonyx.errors import InputError, ModelError, ShapeError
 from sardonyx.graph.builder import as_attribute
 from sardonyx.graph.feeds import conform
 from sardonyx.graph.ir import Graph
-from sardonyx.graph.load import Source, check_names
+from sardonyx.graph.load import Source, check_attributes, check_names
 from sardonyx.graph.rename import resolve_links
-from sardonyx.graph.types import UNKNOWN, OptionalType, TensorType, ValueType
+from sardonyx.graph.types import UNKNOWN, OptionalType, SequenceType, TensorType, ValueType
 from sardonyx.graph.weights import Weights
 from sardonyx.limits import Limits, exhausted, time_limit
 from sardonyx.ops.operator import Operator
+from sardonyx.passes.inference import Inference
 from sardonyx.passes.pruning import prune
 
 _MOST_REQUESTS = 256
@@ -59,6 +60,7 @@ class Evaluator:
     ) -> None:
         loaded, self._registry = load_checked(model, new_ops or (), limits, opsets, functions or ())
         self._graph, self._defaults = loaded.graph, loaded.defaults
+        self._attribute_names = {*self._defaults, *(model.attribute if isinstance(model, onnx.FunctionProto) else ())}
         self._graph.initializers = Weights(self._graph.initializers)
         self._device = open_device(device, self._registry, threads)
         if not isinstance(verbose, int):
@@ -141,6 +143,8 @@ class Evaluator:
         if request is None:
             if len(self._requests) >= _MOST_REQUESTS:
                 self._requests.clear()
+            if attributes:
+                check_attributes(self._graph, self._attribute_names, attributes)
             given = {name: as_attribute(value) for name, value in (attributes or {}).items()}
             graph = resolve_links(self._graph, {**self._defaults, **given})
             outputs = graph.outputs if output_names is None else tuple(output_names)
@@ -156,17 +160,29 @@ class Evaluator:
         for name in part.captures:
             if not isinstance(graph.types.get(name), OptionalType):
                 raise InputError(f"input {name!r} ({graph.types.get(name, UNKNOWN)}) is missing")
-        types = {name: _fed_type(graph, name) for name in (*part.inputs, *part.captures)}
+        types = _fed_types(graph, (*part.inputs, *part.captures), Inference(self._registry))
         executable = Tracer(self._device, part, self._verbose) if self._verbose else self._device.compile(part)
         return _Request(executable, types, outputs)
 
 
-def _fed_type(graph: Graph, name: str) -> ValueType:
-    """What a value must be to stand in for `name`. An initializer need not be declared to have an element type."""
-    declared = graph.types.get(name, UNKNOWN)
-    return (
-        TensorType(graph.initializers[name].dtype) if declared == UNKNOWN and name in graph.initializers else declared
-    )
+def _fed_types(graph: Graph, names: Sequence[str], inference: Inference) -> dict[str, ValueType]:
+    """What values must be to stand in for `names`: as declared, or else of the element type that they replace."""
+    types = {name: graph.types.get(name, UNKNOWN) for name in names}
+    undeclared = [name for name, declared in types.items() if declared == UNKNOWN]
+    inputs = [name for name in graph.inputs if name not in graph.initializers]
+    if set(undeclared) <= set(inputs):
+        return types
+    try:
+        inferred = inference.graph(prune(graph, inputs, undeclared))
+    except (ModelError, ShapeError):
+        return types  # Feeding a value is a way round a broken node before it.
+    for name in undeclared:
+        match inferred.get(name):
+            case TensorType() as tensor:
+                types[name] = TensorType(tensor.dtype)
+            case SequenceType() as sequence:
+                types[name] = sequence
+    return types
 
 
 class _Request:

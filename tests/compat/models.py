@@ -1,13 +1,14 @@
 """Small models for comparing the two evaluators, with their feeds."""
 
 import numpy as np
-import onnx.parser
+
+from tests.support import models
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 
 
 def parse(text, opset=18):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]>\n{text}')
+    return models.parse(text, opset)
 
 
 HEADER = '<domain: "local", opset_import: ["": 18, "local": 1]>'

@@ -9,7 +9,8 @@ from scipy import special
 import sardonyx as sx
 from tests.operators.sample import Sample, all_samples, fixed
 from tests.support.matching import assert_same
-from tests.support.text_models import assert_gives, parse
+from tests.support.models import parse
+from tests.support.text_models import assert_gives
 
 
 def changed(name, **attributes):

@@ -6,7 +6,8 @@ import pytest
 import sardonyx as sx
 from tests.operators.sample import Draw
 from tests.support.gradients import assert_matches_differences, gradient_values
-from tests.support.text_models import assert_gives, inferred_types, parse
+from tests.support.models import parse
+from tests.support.text_models import assert_gives, inferred_types
 
 draw = Draw(46)
 

@@ -8,8 +8,9 @@ import pytest
 import sardonyx as sx
 from tests.operators.sample import Draw
 from tests.support.matching import assert_same
+from tests.support.models import parse
 from tests.support.oracle import onnxruntime_results
-from tests.support.text_models import assert_gives, inferred_types, parse
+from tests.support.text_models import assert_gives, inferred_types
 
 draw = Draw(45)
 TRUE, FALSE = np.array(True), np.array(False)

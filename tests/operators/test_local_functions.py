@@ -5,7 +5,8 @@ import pytest
 
 import sardonyx as sx
 from tests.operators.sample import Draw
-from tests.support.text_models import assert_gives, parse
+from tests.support.models import parse
+from tests.support.text_models import assert_gives
 
 X = Draw(47).floats(3, 5)
 

@@ -8,7 +8,7 @@ import pytest
 from benchmarks import operations, page, results
 from benchmarks.measuring import WrongResult, check
 from benchmarks.results import Row, Table
-from tests.support.text_models import parse
+from tests.support.models import parse
 
 
 @pytest.mark.parametrize("wrong", [[1, 1.001], [1, np.nan], [1]], ids=["values", "NaN", "shape"])

@@ -7,8 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import sardonyx as sx
 from tests.support.command import run_command
-from tests.support.models import residual_stack
-from tests.support.text_models import parse
+from tests.support.models import parse, residual_stack
 
 
 def text(body, opset=21, after=""):

@@ -1,11 +1,12 @@
 """Ordinary input gives the same result as clean input, and a lossy conversion is refused by name."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import sardonyx as sx
 from tests.support.matching import assert_same
-from tests.support.text_models import parse
+from tests.support.models import parse
 
 CLEAN = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -105,3 +106,10 @@ def test_a_pending_negation_is_not_dropped():
     torch = pytest.importorskip("torch", reason="needs the torch extra")
     with pytest.raises(sx.Error, match="resolve_neg"):
         identity("float").run(None, {"x": torch.tensor([1j]).conj().imag})
+
+
+@pytest.mark.parametrize(("declared", "dtype"), [("bfloat16", ml_dtypes.bfloat16), ("float", np.float32)])
+def test_a_bfloat16_tensor_of_pytorch(declared, dtype, device):
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    tensor = torch.from_numpy(CLEAN).bfloat16().T
+    assert_same(doubler(f"{declared}[4,3]", device).run(None, {"x": tensor}), [(2 * CLEAN.T).astype(dtype)])

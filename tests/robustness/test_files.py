@@ -11,7 +11,7 @@ import sardonyx as sx
 from sardonyx.comparison.preparation import open_case
 from sardonyx.graph.load import load
 from tests.support.matching import assert_same
-from tests.support.text_models import parse
+from tests.support.models import parse
 
 X = np.float32([1, 2, 3])
 TEXT = '# Doubles.\n<ir_version: 10, opset_import: ["" : 21]>\ng (float[3] x) => (float[3] y) {\n  y = Add(x, x)\n}\n'

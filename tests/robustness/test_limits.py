@@ -13,7 +13,7 @@ from sardonyx.errors import LimitError, TimeLimitError
 from sardonyx.host import available_cores, available_memory
 from tests.support.command import run_command
 from tests.support.matching import assert_same
-from tests.support.text_models import parse
+from tests.support.models import parse
 
 X = np.float32([1, -2])
 MEGABYTE = sx.Limits(memory=1 << 20)

@@ -1,13 +1,15 @@
-"""Small models for the tests of the tools."""
+"""Small models, and the one way in which tests read ONNX text."""
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 
-def parse(graph, opset=20):
-    """`graph` is ONNX text from the list of inputs on."""
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> model {graph}')
+def parse(text, opset=21):
+    """A model from the text of its graph, which needs no name, and of its functions, in the domain "local"."""
+    others = (f', "{domain}" : {version}' for domain, version in (("ai.onnx.ml", 3), ("local", 1)) if domain in text)
+    name = "model" if text.lstrip().startswith("(") else ""
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}{"".join(others)}]>\n{name} {text}')
 
 
 def residual_stack(layers):

@@ -1,6 +1,4 @@
-"""Models written in ONNX text, and the checks that apply to any of them."""
-
-import onnx.parser
+"""The checks that apply to any model."""
 
 import sardonyx as sx
 from sardonyx.graph.load import load
@@ -8,12 +6,6 @@ from sardonyx.ops.registry import Registry
 from sardonyx.passes.inference import Inference
 from tests.support.matching import assert_describes, assert_same
 from tests.support.oracle import onnxruntime_results
-
-
-def parse(text, opset=21):
-    """A model from its graph and functions. Functions are in the domain "local"."""
-    imports = f'opset_import: ["" : {opset}, "ai.onnx.ml" : 3, "local" : 1]'
-    return onnx.parser.parse_model(f"<ir_version: 10, {imports}>\n{text}")
 
 
 def inferred_types(source, new_ops=()):

@@ -2,12 +2,13 @@
 
 import numpy as np
 import onnx
-import onnx.parser
+
+from tests.support.models import parse
 
 
 def text_model(text, opset=21, **shapes):
     """A model from the ONNX text of a graph, with a seeded initializer for each shape, or the given array."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]> g {text}')
+    model = parse(text, opset)
     generator = np.random.default_rng(0)
     for name, shape in shapes.items():
         array = generator.normal(0, 0.3, shape).astype(np.float32) if isinstance(shape, tuple) else shape

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from sardonyx.errors import InputError
@@ -70,6 +71,9 @@ def as_array(name: str, value: Any) -> Array:
 
 def _read(value: Any) -> Array:
     if hasattr(value, "__dlpack__"):
+        if not isinstance(value, np.ndarray) and str(getattr(value, "dtype", None)) == "torch.bfloat16":
+            # PyTorch will not hand NumPy this type, but float32 holds each of its values exactly.
+            return np.asarray(value.float()).astype(ml_dtypes.bfloat16)
         # DLPack comes second: through it, NumPy knows no bfloat16, and PyTorch drops a pending negation.
         with suppress(TypeError):
             if hasattr(value, "__array__"):

@@ -13,7 +13,7 @@ import onnx
 from sardonyx.errors import InputError, ModelError
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.from_proto import ProtoReader, read_opsets
-from sardonyx.graph.ir import Graph, Model
+from sardonyx.graph.ir import Graph, Link, Model
 from sardonyx.graph.opsets import NEWEST, check_opsets
 from sardonyx.graph.parsing import parse_bytes, parse_file
 from sardonyx.graph.tensors import TensorReader
@@ -71,9 +71,24 @@ def check_names(graph: Graph, names: Iterable[str]) -> None:
     """Refuse a name, given by the user, that is not one of the graph's values."""
     for name in names:
         if not isinstance(name, str) or name not in graph.defined:
-            nearest = difflib.get_close_matches(str(name), graph.defined, 1)
-            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
-            raise InputError(f"the model has no value named {name!r}{hint}")
+            raise InputError(f"the model has no value named {name!r}{_hint(name, graph.defined)}")
+
+
+def check_attributes(graph: Graph, declared: Iterable[str], given: Mapping[str, Any]) -> None:
+    """Refuse an attribute, given by the user, that is not `declared` and to which no node links."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"attributes must be a dict by name, not {given!r:.80}")
+    values = (value for each in graph.walk() for node in each.nodes for value in node.attributes.values())
+    known = {*declared, *(value.name for value in values if isinstance(value, Link))}
+    for name in given:
+        if name not in known:
+            hint = _hint(name, known) or f"; it has {sorted(known) or 'none'}"
+            raise InputError(f"the model has no attribute named {name!r}{hint}")
+
+
+def _hint(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(str(name), known, 1)
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def folder_of(source: Source) -> Path | None:
