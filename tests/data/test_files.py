@@ -111,3 +111,18 @@ def test_a_refused_value_leaves_the_previous_file(tmp_path):
     with pytest.raises(sx.Error, match="cannot hold"):
         write_values(path, {"x": [np.zeros(1)]})
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"previous")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (" \n", "it is empty"),
+        ('// feeds\n{"x": [1]}', "not valid JSON at line 1, column 1, near '// feeds"),
+        ('```json\n{"x": [1]}\n```', "not valid JSON at line 1, column 1, near '```json"),
+        ('{\n"x": [1],}', r"not valid JSON at line 2, .*\[1\],}"),
+    ],
+)
+def test_what_is_not_json_is_quoted(text, message, tmp_path):
+    (tmp_path / "feeds.json").write_text(text)
+    with pytest.raises(sx.Error, match=message):
+        read_feeds(graph("float[1] x"), [str(tmp_path / "feeds.json")])

@@ -191,7 +191,14 @@ def _read_proto(path: Path, declared: ValueType) -> tuple[str, Any]:
 
 
 def _read_json(path: Path, expected: Mapping[str, ValueType]) -> dict[str, Any]:
-    document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats, parse_float=_finite)
+    try:
+        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats, parse_float=_finite)
+    except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise ValueError("it is empty") from error
+        nearby = error.doc[max(error.pos - 10, 0) : error.pos + 20]
+        place = f"line {error.lineno}, column {error.colno}, near {nearby!r}"
+        raise ValueError(f"it is not valid JSON at {place}: {error.msg}") from error
     if not isinstance(document, dict) or _is_spelled_out(document):
         return {"": _from_json(path.name, document, UNKNOWN)}
     if isinstance(document.get("inputs"), dict) and "inputs" not in expected:
