@@ -256,6 +256,11 @@ class Code:
         values = self.matched(*operands)
         return self.call(f"llvm.{name}.{values[0].type.suffix}", values[0].type, *values)
 
+    def opaque(self, value: Value) -> Value:
+        """The same integer, or x86 vector, but LLVM no longer knows how it came about."""
+        register = "r" if value.type.lanes == 1 else "v"
+        return self.emit(value.type, f'call {value.type} asm "", "={register},0"({value})')
+
     def any(self, bits: Value) -> Value:
         return bits if bits.type.lanes == 1 else self.call(f"llvm.vector.reduce.or.{bits.type.suffix}", BIT, bits)
 

@@ -31,7 +31,9 @@ class PackArguments(NamedTuple):
 class PackKernel:
     """Packs a block of panels for a piece of the depth."""
 
-    vectors: int
+    #: The elements in a row of a panel, and in each of the vectors that it is copied in.
+    width: int
+    lanes: int
     #: The axis along which the source is contiguous, if any.
     contiguous: Literal["columns", "depth"] | None
 
@@ -42,8 +44,10 @@ class PackKernel:
         arguments = Record(record, frame, PackArguments._fields)
         length, step, columns = arguments["run_length"], arguments["step"], arguments["columns"]
         source = arguments.address("source") + arguments.offset("batches", batch)
-        width = self.vectors * module.target.lanes
-        whole = code.minimum(end_panel, columns // width) if self.contiguous == "columns" else first_panel
+        width = self.width
+        # Rows that are shorter than a cache line would leave one half written in every panel.
+        by_rows = self.contiguous == "columns" and width * 4 % CACHE_LINE == 0
+        whole = code.minimum(end_panel, columns // width) if by_rows else first_panel
 
         done = code.variable(first)
         with code.repeat_while(lambda: done.value < end):
@@ -51,10 +55,10 @@ class PackKernel:
             count = code.minimum(end - done.value, length - within)
             run = source + arguments.offset("run_offsets", done.value // length) + within * step
             into = packed + (done.value - first) * (width * 4)
-            if self.contiguous == "columns":
+            if by_rows:
                 self._copy_rows(run + first_panel * (width * 4), step, into, panel_bytes, count, whole - first_panel)
             for panel in code.loop(whole, end_panel):
-                for column in code.loop(0, width, module.target.lanes):
+                for column in code.loop(0, width, self.lanes):
                     first_column = panel * width + column
                     start = run + first_column * arguments["column_step"]
                     place = into + ((panel - first_panel) * panel_bytes + column * 4)
@@ -66,8 +70,8 @@ class PackKernel:
     ) -> None:
         """Whole panels, in the order in which the source lies."""
         code = source.code
-        vector, size = FLOAT.times(code.target.lanes), code.target.vector_bytes
-        row_bytes = self.vectors * size
+        vector, size = FLOAT.times(self.lanes), self.lanes * 4
+        row_bytes = self.width * 4
         for row in code.loop(0, rows):
             for panel in code.loop(0, panels):
                 start, into = (
@@ -81,8 +85,8 @@ class PackKernel:
 
     def _copy(self, code: Code, arguments: Record, source: Value, packed: Value, rows: Value, columns: Value) -> None:
         """One vector's worth of columns, of which `columns` exist."""
-        lanes, step, column_step = code.target.lanes, arguments["step"], arguments["column_step"]
-        vector, row_bytes = FLOAT.times(lanes), self.vectors * lanes * 4
+        lanes, step, column_step = self.lanes, arguments["step"], arguments["column_step"]
+        vector, row_bytes = FLOAT.times(lanes), self.width * 4
         done = code.variable(0)
         if self.contiguous:
             with code.when(columns >= lanes):
@@ -97,10 +101,11 @@ class PackKernel:
     def _copy_whole_vectors(self, source: Value, step: Value, column_step: Value, packed: Value, rows: Value) -> Value:
         """As many rows as go without masks and gathers, and their number."""
         code = source.code
-        lanes = code.target.lanes
-        vector, row_bytes = FLOAT.times(lanes), self.vectors * lanes * 4
+        lanes = self.lanes
+        vector, row_bytes = FLOAT.times(lanes), self.width * 4
         if self.contiguous == "columns":
             for row in code.loop(0, rows):
+                code.prefetch(source + (row * step + 2 * CACHE_LINE), level=2)
                 code.store(packed + row * row_bytes, code.load(source + row * step, vector))
             return rows
         for row in code.loop(0, rows & -lanes, lanes):

@@ -73,6 +73,9 @@ class ProductTaskArguments(NamedTuple):
     row_block: Any
     column_block: Any
     strip_rows: Any
+    #: See `Block`.
+    fetch_stride: Any
+    fetch_pace: Any
     #: Whether neighbouring tasks, which one thread takes in turn, share their columns and not their rows.
     rows_first: Any
     #: Whether the result is too large to be in cache when the epilogue comes to it.
@@ -169,7 +172,9 @@ class _Writer:
                     result=tile,
                     result_stride=self.stride,
                     accumulate=depth.first,
-                    next_rows=code.minimum(self.rows - row - rows, strip_rows),
+                    fetch_stride=self.arguments["fetch_stride"],
+                    fetch_pace=self.arguments["fetch_pace"],
+                    listed_rows=self.rows - row,
                     next_right=next_right,
                     streams=self.streams,
                     stream_count=stream_count,

@@ -30,7 +30,8 @@ from sardonyx.devices.cpu.codegen.ir import (
 from sardonyx.devices.cpu.codegen.records import WORD
 from sardonyx.devices.cpu.target import Target
 
-_UNROLL = 4
+#: Steps of depth in each turn of the innermost loop.
+UNROLL = 4
 _ROWS_AHEAD = 8
 _MULTIPLY_ADD = {
     32: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
@@ -56,21 +57,25 @@ class Block(NamedTuple):
     result: Value
     result_stride: Value
     accumulate: Value
-    #: How many rows will meet the same panels next. Their offsets follow in the table.
-    next_rows: Value
-    #: The panel that comes after the last, if no rows do.
-    next_right: Value
     #: Pairs of an address and a row stride: what the epilogue will touch for this block.
     streams: Value
     stream_count: Value
+    #: 0 if each panel is to meet all rows in turn. Otherwise each row of tiles meets all panels, and meanwhile they
+    #: fetch the next one: each panel starts so many bytes further than the one before, and moves at this pace.
+    fetch_stride: Value
+    fetch_pace: Value
+    #: The rows in the table, which may go on beyond the block.
+    listed_rows: Value
+    #: The panel that comes after the last.
+    next_right: Value
 
 
-class _Column(NamedTuple):
-    """The parameters of the function that multiplies tiles of one height with one panel."""
+class _Line(NamedTuple):
+    """The parameters of the function that multiplies a line of tiles: down one panel, or across all."""
 
+    tiles: Value
     left: Value
     row_offsets: Value
-    tiles: Value
     run_offsets: Value
     runs: Value
     length: Value
@@ -79,11 +84,18 @@ class _Column(NamedTuple):
     result: Value
     result_stride: Value
     accumulate: Value
-    upcoming: Value
-    upcoming_step: Value
     streams: Value
     stream_count: Value
-    stream_offset: Value
+    #: Where the first tile lies in the block, in rows and in bytes, and how far each next one does.
+    row: Value
+    column: Value
+    row_advance: Value
+    column_advance: Value
+    right_advance: Value
+    #: What to fetch meanwhile, since it is needed next and may come from far away; its bytes by tile and by turn.
+    upcoming: Value
+    upcoming_advance: Value
+    upcoming_pace: Value
 
 
 _POINTERS = {"left", "row_offsets", "run_offsets", "right", "result", "next_right", "upcoming", "streams"}
@@ -109,145 +121,129 @@ class MultiplyKernel:
     """Multiplies a block of rows with a block of panels."""
 
     vectors: int
-    contiguous: bool
+    #: The bytes between two steps of depth on the left side, or None if only the run can tell.
+    step: int | None
     #: Numbers in each element: one float32, two int16, or four bytes, unsigned on the left and signed on the right.
     group: int = 1
 
     def write(self, module: Module, name: str) -> None:
         height = tile_height(module.target, self.vectors, self.group)
         row_bytes = self.vectors * module.target.vector_bytes
-        most = -(-_UNROLL * row_bytes // CACHE_LINE)
+        most = -(-UNROLL * row_bytes // CACHE_LINE)
         full = {
-            fetches: self._write_column(module, f"{name}.full.{fetches}", height, fetches, is_full=True)
+            fetches: self._write_line(module, f"{name}.full.{fetches}", height, fetches, is_full=True)
             for fetches in sorted({1, min(4, most), most})
         }
-        short = {rows: self._write_column(module, f"{name}.{rows}", rows, most) for rows in range(1, height)}
+        short = {rows: self._write_line(module, f"{name}.{rows}", rows, most) for rows in range(1, height)}
         code, parameters = module.function(name, _types(Block._fields))
         block = Block(*parameters)
-        tiles, leftover = block.rows // height, block.rows % height
+        tiles = block.rows // height
+        full_rows, zero = tiles * height, code.constant(0)
+        shared = {field: getattr(block, field) for field in _Line._fields if field in Block._fields}
+        line = _Line(**dict.fromkeys(_Line._fields, zero) | shared)
 
-        # While they multiply, the tiles fetch what is needed next, since it may come from far away: either the
-        # next rows, of which each panel takes a share, or the next panel.
-        fetches_left = block.next_rows > 0
+        def finish(last: _Line) -> None:
+            for rows, function in short.items():
+                with code.when((block.rows - full_rows).equals(rows)):
+                    code.call(function, VOID, *last._replace(row=full_rows))
+
+        with code.when(block.fetch_stride.differs(0)):
+            across = line._replace(
+                tiles=block.panels,
+                column_advance=code.constant(row_bytes),
+                right_advance=block.panel_stride,
+                upcoming_advance=block.fetch_stride,
+                upcoming_pace=block.fetch_pace,
+            )
+            # Of a convolution's runs, the last is the one that is new to the cache.
+            last_run = block.left + code.load(block.run_offsets + (block.runs - 1) * WORD)
+            for row in code.loop(0, full_rows, height):
+                next_row = code.load(block.row_offsets + code.minimum(row + height, block.listed_rows - 1) * WORD)
+                code.call(full[1], VOID, *across._replace(row=row, upcoming=last_run + next_row))
+            finish(across._replace(upcoming=last_run, upcoming_advance=zero, upcoming_pace=zero))
+            code.leave()
+
+        # The tiles share the work of fetching the next panel.
         all_tiles = (block.rows + height - 1) // height
-        upcoming_step = code.select(
-            fetches_left,
-            self._left_bytes_per_turn(block, height),
-            (all_tiles + (_UNROLL * row_bytes - 1)) // all_tiles,
-        )
-        full_column = full[most]
+        pace = (all_tiles + (UNROLL * row_bytes - 1)) // all_tiles
+        full_line, advance = full[most], block.runs * block.length // UNROLL * pace
         for fetches, function in reversed(full.items()):
-            full_column = code.select(upcoming_step <= fetches * CACHE_LINE, function, full_column)
-        tile_bytes = block.runs * block.length // _UNROLL * upcoming_step
-
+            full_line = code.select(pace <= fetches * CACHE_LINE, function, full_line)
         for panel in code.loop(0, block.panels):
             right = block.right + panel * block.panel_stride
-            upcoming = code.variable(
-                code.select(panel + 1 < block.panels, right + block.panel_stride, block.next_right)
-            )
-            with code.when(fetches_left):
-                upcoming.value = self._share_of_next_rows(block, panel, tiles * tile_bytes)
-            column = _Column(
-                left=block.left,
-                row_offsets=block.row_offsets,
+            down = line._replace(
                 tiles=tiles,
-                run_offsets=block.run_offsets,
-                runs=block.runs,
-                length=block.length,
-                step=block.step,
                 right=right,
-                result=block.result + panel * row_bytes,
-                result_stride=block.result_stride,
-                accumulate=block.accumulate,
-                upcoming=upcoming.value,
-                upcoming_step=upcoming_step,
-                streams=block.streams,
-                stream_count=block.stream_count,
-                stream_offset=panel * row_bytes,
+                column=panel * row_bytes,
+                row_advance=code.constant(height),
+                upcoming=code.select(panel + 1 < block.panels, right + block.panel_stride, block.next_right),
+                upcoming_advance=advance,
+                upcoming_pace=pace,
             )
             with code.when(tiles > 0):
-                code.call(full_column, VOID, *column)
-            column = column._replace(
-                row_offsets=block.row_offsets + tiles * (height * WORD),
-                tiles=code.constant(1),
-                result=column.result + tiles * height * block.result_stride,
-                upcoming=column.upcoming + tiles * tile_bytes,
-            )
-            for rows, function in short.items():
-                with code.when(leftover.equals(rows)):
-                    code.call(function, VOID, *column)
+                code.call(full_line, VOID, *down)
+            finish(down._replace(tiles=code.constant(1), upcoming=down.upcoming + tiles * advance))
 
-    def _left_bytes_per_turn(self, block: Block, height: int) -> Value:
-        """The pace at which the panels between them fetch as much of the left side as they multiply."""
-        code = block.left.code
-        per_turn = (block.step * (_UNROLL * height if self.contiguous else _UNROLL) + block.panels - 1) // block.panels
-        return code.minimum(code.maximum(per_turn, _UNROLL * 4) if self.contiguous else per_turn, CACHE_LINE)
-
-    def _share_of_next_rows(self, block: Block, panel: Value, share_bytes: Value) -> Value:
-        """Where a panel's share starts. Of a convolution's runs, the last is the one that is new to the cache."""
-        code = block.left.code
-        row = panel * block.next_rows // block.panels if self.contiguous else block.next_rows - 1
-        start = block.left + code.load(block.row_offsets + (block.rows + row) * WORD)
-        start += code.load(block.run_offsets + (block.runs - 1) * WORD)
-        return start if self.contiguous else start + panel * share_bytes
-
-    def _write_column(self, module: Module, name: str, rows: int, fetches: int, *, is_full: bool = False) -> Value:
-        """`fetches` is how many upcoming lines each turn of the unrolled loop asks for."""
-        code, parameters = module.function(name, _types(_Column._fields), internal=True)
-        column, target = _Column(*parameters), module.target
+    def _write_line(self, module: Module, name: str, rows: int, fetches: int, *, is_full: bool = False) -> Value:
+        """`fetches` is how many upcoming cache lines each turn of the unrolled loop asks for."""
+        code, parameters = module.function(name, _types(_Line._fields), internal=True)
+        line, target = _Line(*parameters), module.target
         vector = (I32 if self.group > 1 else FLOAT).times(target.lanes)
-        step = 4 if self.contiguous else column.step
         # A short tile has too few sums to hide their latency, so it keeps several sets and adds them at the end.
         ways = next(ways for ways in (1, 2, 4) if ways == 4 or ways * rows * self.vectors >= _SUMS_IN_FLIGHT)
         if ways * rows * self.vectors + self.vectors + 2 > target.vector_registers:
             ways = max(ways // 2, 1)
-        upcoming = code.variable(column.upcoming)
 
-        for tile in code.loop(0, column.tiles):
+        for tile in code.loop(0, line.tiles):
+            top, column = line.row + tile * line.row_advance, line.column + tile * line.column_advance
             if is_full:
-                self._fetch_streams(column, tile * rows, rows)
+                self._fetch_streams(line, top, column, rows)
             sums = [[code.variable(code.constant(0, vector)) for _ in range(rows * self.vectors)] for _ in range(ways)]
-            right = code.variable(column.right)
-            offsets = [code.load(column.row_offsets + (tile * rows + row) * WORD) for row in range(rows)]
-            for run in code.loop(0, column.runs):
-                start = column.left + code.load(column.run_offsets + run * WORD)
+            right = code.variable(line.right + tile * line.right_advance)
+            upcoming = code.variable(line.upcoming + tile * line.upcoming_advance)
+            offsets = [code.load(line.row_offsets + (top + row) * WORD) for row in range(rows)]
+            for run in code.loop(0, line.runs):
+                start = line.left + code.load(line.run_offsets + run * WORD)
                 lefts = [start + offset for offset in offsets]
-                unrolled = column.length & -_UNROLL
-                for first, stop, count in ((0, unrolled, _UNROLL), (unrolled, column.length, 1)):
+                unrolled, walked = line.length & -UNROLL, code.variable(0)
+                for first, stop, count in ((0, unrolled, UNROLL), (unrolled, line.length, 1)):
                     for depth in code.loop(first, stop, count):
                         for turn in range(count):
-                            places = [left + (depth + turn) * step for left in lefts]
+                            offset = (depth + turn) * self.step if self.step else walked.value
+                            places = [left + offset for left in lefts]
                             self._add_products(code, vector, sums[turn % ways], places, right)
-                        if count == _UNROLL:
-                            for line in range(fetches):
-                                code.prefetch(upcoming.value + line * CACHE_LINE, level=2)
-                            upcoming.value += column.upcoming_step
+                            if not self.step:  # LLVM would work out every place ahead, and spill them all.
+                                walked.value = code.opaque(offset + line.step)
+                        if count == UNROLL:
+                            for fetch in range(fetches):
+                                code.prefetch(upcoming.value + fetch * CACHE_LINE, level=2)
+                            upcoming.value += line.upcoming_pace
 
-            first_row = column.result + tile * rows * column.result_stride
+            first_row = line.result + (top * line.result_stride + column)
             places = [
-                first_row + (row * column.result_stride + part * target.vector_bytes)
+                first_row + (row * line.result_stride + part * target.vector_bytes)
                 for row in range(rows)
                 for part in range(self.vectors)
             ]
             for other in sums[1:]:
                 for total, part in zip(sums[0], other, strict=True):
                     total.value += part.value
-            with code.when(column.accumulate.differs(0)):
+            with code.when(line.accumulate.differs(0)):
                 for total, place in zip(sums[0], places, strict=True):
                     total.value += code.load(place, vector)
             for total, place in zip(sums[0], places, strict=True):
                 code.store(place, total.value)
         return code.address
 
-    def _fetch_streams(self, column: _Column, first_row: Value, rows: int) -> None:
+    def _fetch_streams(self, line: _Line, top: Value, column: Value, rows: int) -> None:
         """Asked for a tile at a time, these lines arrive during the arithmetic, and the epilogue does not wait."""
-        code = first_row.code
-        for stream in code.loop(0, column.stream_count * (2 * WORD), 2 * WORD):
-            stride = code.load(column.streams + (stream + WORD))
-            start = code.load(column.streams + stream, POINTER) + (column.stream_offset + first_row * stride)
+        code = top.code
+        for stream in code.loop(0, line.stream_count * (2 * WORD), 2 * WORD):
+            stride = code.load(line.streams + (stream + WORD))
+            start = code.load(line.streams + stream, POINTER) + (top * stride + column)
             for row in range(rows):
-                for line in range(0, self.vectors * code.target.vector_bytes, CACHE_LINE):
-                    code.prefetch(start + (stride * row + line), level=2)
+                for offset in range(0, self.vectors * code.target.vector_bytes, CACHE_LINE):
+                    code.prefetch(start + (stride * row + offset), level=2)
 
     def _add_products(
         self, code: Code, vector: Type, sums: Sequence[Variable], lefts: Sequence[Value], right: Variable
@@ -285,5 +281,4 @@ def _add_integer_products(code: Code, group: int, total: Value, left: Value, rig
         pairs = code.call(of_bytes, I16.times(lanes * 2), *sides)
         sides = [pairs, code.constant(1, pairs.type)]
     total += code.call(of_words, total.type, *sides)
-    # The empty assembly stops LLVM from regrouping the additions into trees, which spill registers.
-    return code.emit(total.type, f'call {total.type} asm "", "=v,0"({total})')
+    return code.opaque(total)  # LLVM would regroup the additions into trees, which spill registers.

@@ -67,6 +67,11 @@ def axes_record(axes: Sequence[tuple[Any, Any]]) -> tuple[Any, ...]:
     return (len(axes), *(word for axis in reversed(axes) for word in axis))
 
 
+def innermost_stride(record: tuple[Any, ...]) -> Any:
+    """Of an `axes_record`."""
+    return record[2]
+
+
 def raise_fault(frame: Value) -> None:
     """Stop the run after this step. The reference device then repeats it, and explains or overcomes the fault."""
     frame.code.store(frame + FAULT_SLOT * WORD, frame.code.constant(1))

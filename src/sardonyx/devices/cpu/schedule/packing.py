@@ -14,13 +14,13 @@ from sardonyx.graph import dims
 from sardonyx.graph.dtypes import FLOAT32
 
 
-def packer(source: Tensor, batch_rank: int, vectors: int) -> tuple[PackKernel, PackArguments]:
+def packer(source: Tensor, batch_rank: int, width: int, lanes: int) -> tuple[PackKernel, PackArguments]:
     """`source` has batch axes, depth axes and columns."""
     *depth_axes, (columns, column_stride) = source.axes[batch_rank:]
     *run_axes, (length, step) = in_bytes(source, depth_axes) or [(1, 0)]
     column_step = column_stride * source.dtype.itemsize
     contiguous: Literal["columns", "depth"] | None = "columns" if column_step == 4 else "depth" if step == 4 else None
-    return PackKernel(vectors, contiguous), PackArguments(
+    return PackKernel(width, lanes if width % lanes == 0 else width, contiguous), PackArguments(
         source=address(source),
         batches=axes_record(in_bytes(source, source.axes[:batch_rank])),
         run_offsets=axes_record(run_axes),
@@ -31,12 +31,14 @@ def packer(source: Tensor, batch_rank: int, vectors: int) -> tuple[PackKernel, P
     )
 
 
-def pack_call(source: Tensor, batch_rank: int, vectors: int, machine: Machine) -> tuple[Tensor, Call]:
+def pack_call(source: Tensor, batch_rank: int, width: int, machine: Machine) -> tuple[Tensor, Call]:
     """The result has the batch axes, panel, depth and lane. A batch that only repeats another is packed once."""
     distinct = [(1 if stride == 0 else size, stride) for size, stride in source.axes[:batch_rank]]
-    kernel, arguments = packer(source.with_axes([*distinct, *source.axes[batch_rank:]]), batch_rank, vectors)
+    kernel, arguments = packer(
+        source.with_axes([*distinct, *source.axes[batch_rank:]]), batch_rank, width, machine.lanes
+    )
     batches, depth = dims.product(size for size, _ in distinct), dims.product(source.shape[batch_rank:-1])
-    width, columns = vectors * machine.lanes, source.shape[-1]
+    columns = source.shape[-1]
     panels = dims.ceil_divide(columns, width)
     packed = Tensor.fresh(FLOAT32, (*(size for size, _ in distinct), panels, depth, width))
 

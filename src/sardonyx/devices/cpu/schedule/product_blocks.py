@@ -5,7 +5,9 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
+from sardonyx.devices.cpu.codegen.ir import CACHE_LINE
 from sardonyx.devices.cpu.codegen.product_tasks import MOST_ROWS, MOST_RUNS, TABLE_BYTES
+from sardonyx.devices.cpu.codegen.products import UNROLL
 from sardonyx.devices.cpu.schedule.blocking import Machine, ceil, round_up, task_count
 
 #: The depth of a block. Shallower ones load and store the result more often; deeper ones gain nothing.
@@ -17,7 +19,7 @@ _MANY_ROWS = 256
 #: With fewer panels, a strip of the left side cannot be fetched in the time that the one before it takes.
 _FEWEST_PANELS = 3
 #: A strip has this many tiles times depth, so that calls cost little, unless its result would outgrow these bytes.
-_STRIP_DEPTH, _STRIP_BYTES = 384, 16 << 10
+_STRIP_DEPTH, _STRIP_BYTES = 1024, 16 << 10
 
 
 class Tiling(NamedTuple):
@@ -34,6 +36,8 @@ class ProductBlocks(NamedTuple):
     rows: int
     columns: int
     strip_rows: int
+    fetch_stride: int
+    fetch_pace: int
     rows_first: int
     fetches_streams: int
     tile_stride: int
@@ -62,8 +66,13 @@ def depth_blocks(runs: int, length: int) -> DepthBlocks:
 
 
 @lru_cache(maxsize=1024)
-def block_product(tiling: Tiling, batches: int, rows: int, columns: int, runs: int, length: int) -> ProductBlocks:
-    """A block of one side stays in the second-level cache, while the other side passes by."""
+def block_product(
+    tiling: Tiling, batches: int, rows: int, columns: int, runs: int, length: int, row_stride: int, step: int
+) -> ProductBlocks:
+    """A block of one side stays in the second-level cache, while the other side passes by.
+
+    The left side has `runs` of `length`, with `step` bytes between their elements and `row_stride` between rows.
+    """
     if min(batches, rows, columns) <= 0:
         return _NOTHING
     machine, height, width, packs = tiling
@@ -91,7 +100,11 @@ def block_product(tiling: Tiling, batches: int, rows: int, columns: int, runs: i
 
     row_block, column_block = ceil(tiles, row_blocks) * height, ceil(panels, column_blocks) * width
     stride, strip_rows = _tile_stride(column_block), row_block
+    fetch_stride = fetch_pace = 0
     if right_stays:
+        fetch_stride, fetch_pace = _left_fetch(
+            height, column_block // width, block_runs, block_length, row_stride, step
+        )
         strip_tiles = min(ceil(_STRIP_DEPTH, block_depth), _STRIP_BYTES // (height * stride))
         strip_rows = min(max(strip_tiles, 1) * height, row_block)
     room = TABLE_BYTES + (row_block if block_depth < depth else strip_rows) * stride
@@ -102,6 +115,8 @@ def block_product(tiling: Tiling, batches: int, rows: int, columns: int, runs: i
         rows=row_block,
         columns=column_block,
         strip_rows=strip_rows,
+        fetch_stride=fetch_stride,
+        fetch_pace=fetch_pace,
         rows_first=columns > rows or right_stays,
         fetches_streams=_outgrows_cache(machine, batches * rows * columns),
         tile_stride=stride,
@@ -141,6 +156,8 @@ def block_whole_rows(
         rows=row_block,
         columns=panels * width,
         strip_rows=row_block,
+        fetch_stride=0,
+        fetch_pace=0,
         rows_first=False,
         fetches_streams=_outgrows_cache(machine, batches * rows * columns),
         tile_stride=stride,
@@ -156,6 +173,16 @@ def _wanted_tasks(tiling: Tiling, batches: int, rows: int, panels: int, depth: i
     """For each batch."""
     vectors = max(rows, _FEWEST_ROWS) * panels * depth * tiling.width // tiling.machine.lanes
     return ceil(task_count(tiling.machine, batches * vectors // 2), batches)
+
+
+def _left_fetch(height: int, panels: int, runs: int, length: int, row_stride: int, step: int) -> tuple[int, int]:
+    """How the panels share the fetching of the next rows: the bytes between their shares, and in each turn."""
+    if panels < _FEWEST_PANELS:
+        return 0, 0
+    if row_stride > length * step:
+        return row_stride, UNROLL * 4
+    share = ceil(max(height * row_stride, length * step), panels)
+    return share, min(ceil(share * UNROLL, runs * length), CACHE_LINE)
 
 
 def _most_even(

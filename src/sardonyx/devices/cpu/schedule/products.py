@@ -9,7 +9,7 @@ import numpy as np
 
 from sardonyx.devices.cpu.codegen.product_tasks import MOST_STREAMS, Factors, ProductTask, ProductTaskArguments, Stream
 from sardonyx.devices.cpu.codegen.products import MultiplyKernel, tile_height, widest_panel
-from sardonyx.devices.cpu.codegen.records import axes_record
+from sardonyx.devices.cpu.codegen.records import axes_record, innermost_stride
 from sardonyx.devices.cpu.plan.steps import Loop, Product
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes, nominal
 from sardonyx.devices.cpu.schedule.blocking import Machine
@@ -54,7 +54,17 @@ class ProductScheduler:
             row_length = dims.maximum(padded[0], padded[-1])
             blocks = choose(block_whole_rows, tiling, batches, rows, first.columns, depth, row_length, second_room)
         else:
-            blocks = choose(block_product, tiling, batches, rows, first.columns, first.runs, first.run_length)
+            blocks = choose(
+                block_product,
+                tiling,
+                batches,
+                rows,
+                first.columns,
+                first.runs,
+                first.run_length,
+                innermost_stride(first.left_rows),
+                first.step,
+            )
         scratch = Tensor(Buffer(_BYTE, 0), (), ())
         arguments = ProductTaskArguments(
             first=first._replace(room=blocks.room, room_depth=blocks.room_depth),
@@ -63,6 +73,8 @@ class ProductScheduler:
             row_block=blocks.rows,
             column_block=blocks.columns,
             strip_rows=blocks.strip_rows,
+            fetch_stride=blocks.fetch_stride,
+            fetch_pace=blocks.fetch_pace,
             rows_first=blocks.rows_first,
             fetches_streams=blocks.fetches_streams,
             scratch=address(scratch),
@@ -93,14 +105,14 @@ class ProductScheduler:
         product, columns = loop.product, loop.space[-1]
         assert product is not None
         vectors = self._panel_vectors(columns)
-        width = vectors * self._target.lanes
-        pack, pack_arguments = packer(product.right, product.batch_rank, vectors)
+        width, height = vectors * self._target.lanes, tile_height(self._target, vectors, product.group)
+        pack, pack_arguments = packer(product.right, product.batch_rank, width, self._target.lanes)
         # Gathering is too slow to do more than once, as tasks that share their columns would.
         tasks_pack = product.right.array is None and pack.contiguous is not None and not self._packs_ahead
-        right = product.right if tasks_pack else self._packed(product.right, product.batch_rank, vectors)
+        right = product.right if tasks_pack else self._packed(product.right, product.batch_rank, width)
         self._reads.append(right.buffer)
         if not loop.feeder:
-            product = self._with_packed_left(product)
+            product = self._with_packed_left(product, height)
             self._reads.append(product.left.buffer)
         left, batch_rank, outer = product.left, product.batch_rank, product.batch_rank + product.row_rank
         depth = [(loop.feeder.space[-1], 4)] if loop.feeder else in_bytes(left, left.axes[outer:])
@@ -110,7 +122,7 @@ class ProductScheduler:
         epilogue = fit(loop, self._target.lanes, width, writes_tile=writes_tile)
         streams = () if writes_tile else _streams(loop)
         return Factors(
-            multiply=Entry(MultiplyKernel(vectors, step == 4, product.group)),
+            multiply=Entry(MultiplyKernel(vectors, step if step in (4, 4 * height) else None, product.group)),
             left=0 if loop.feeder else address(left),
             left_batches=axes_record(in_bytes(left, left.axes[:batch_rank])),
             left_rows=axes_record(in_bytes(left, left.axes[batch_rank:outer])),
@@ -134,23 +146,23 @@ class ProductScheduler:
             stream_count=len(streams),
         )
 
-    def _with_packed_left(self, product: Product) -> Product:
+    def _with_packed_left(self, product: Product, height: int) -> Product:
         """Read where it lies, a transposed left side, as in a weight's gradient, costs a cache line at each step."""
         left, batch_rank, outer = product.left, product.batch_rank, product.batch_rank + product.row_rank
         rows = merged_axes(left.axes[batch_rank:outer])
         is_transposed = len(rows) == 1 and rows[0][1] == 1 and len(left.shape) > outer
         if not is_transposed or min(nominal(rows[0][0]), nominal(product.right.shape[-1])) < _WORTH_PACKING:
             return product
-        packed = self._packed(left.with_axes([*left.axes[:batch_rank], *left.axes[outer:], *rows]), batch_rank, 1)
+        packed = self._packed(left.with_axes([*left.axes[:batch_rank], *left.axes[outer:], *rows]), batch_rank, height)
         *batches, panels, depth, lanes = packed.axes
         return replace(product, left=packed.with_axes([*batches, panels, lanes, depth]), row_rank=2)
 
-    def _packed(self, source: Tensor, batch_rank: int, vectors: int) -> Tensor:
-        packed, call = pack_call(source, batch_rank, vectors, self._machine)
+    def _packed(self, source: Tensor, batch_rank: int, width: int) -> Tensor:
+        packed, call = pack_call(source, batch_rank, width, self._machine)
         if source.array is None:
             self._packing.append(call)
         else:
-            self._pack_now(source, call, vectors * self._target.lanes)
+            self._pack_now(source, call, width)
         return packed
 
     def _panel_vectors(self, columns: Dim) -> int:
