@@ -11,11 +11,12 @@ from sardonyx.devices.cpu.codegen.products import UNROLL
 from sardonyx.devices.cpu.schedule.blocking import Machine, ceil, round_up, task_count
 
 #: The depth of a block. Shallower ones load and store the result more often; deeper ones gain nothing.
-_DEEPEST = 512
+DEEPEST = 512
 #: A product with fewer rows takes no less time, since it waits for the right side.
 _FEWEST_ROWS = 3
-#: From this many rows, a block of the right side is used often enough to be the one that stays in cache.
-_MANY_ROWS = 256
+#: From this many rows, a block of the right side is used often enough to be the one that stays in cache. One that
+#: a task has just packed is there already, so half as many do.
+_MANY_ROWS = 400
 #: With fewer panels, a strip of the left side cannot be fetched in the time that the one before it takes.
 _FEWEST_PANELS = 3
 #: A strip has this many tiles times depth, so that calls cost little, unless its result would outgrow these bytes.
@@ -59,9 +60,9 @@ _NOTHING = ProductBlocks(*[0] * len(ProductBlocks._fields))
 
 @lru_cache(maxsize=1024)
 def depth_blocks(runs: int, length: int) -> DepthBlocks:
-    if length > _DEEPEST:
-        return DepthBlocks(1, round_up(ceil(length, ceil(length, _DEEPEST)), 16))
-    most_runs = min(_DEEPEST // length, MOST_RUNS)
+    if length > DEEPEST:
+        return DepthBlocks(1, round_up(ceil(length, ceil(length, DEEPEST)), 16))
+    most_runs = min(DEEPEST // length, MOST_RUNS)
     return DepthBlocks(ceil(runs, ceil(runs, most_runs)), length)
 
 
@@ -79,7 +80,7 @@ def block_product(
     tiles, panels, depth = ceil(rows, height), ceil(columns, width), runs * length
     block_runs, block_length = depth_blocks(runs, length)
     block_depth, wanted = block_runs * block_length, _wanted_tasks(tiling, batches, rows, panels, depth)
-    right_stays = rows >= _MANY_ROWS
+    right_stays = rows >= (_MANY_ROWS // 2 if packs else _MANY_ROWS)
     if right_stays:
         row_blocks = ceil(tiles, MOST_ROWS // height)
         most_panels = max(machine.cache_bytes * 3 // 8 // (max(block_depth, 64) * width * 4), 1)
@@ -139,7 +140,7 @@ def block_whole_rows(
     tiles, panels = ceil(rows, height), ceil(columns, width)
     wanted = _wanted_tasks(tiling, batches, rows, panels, depth)
     most_rows = min(
-        machine.cache_bytes // 2 // (min(depth, _DEEPEST) * 4),
+        machine.cache_bytes // 2 // (min(depth, DEEPEST) * 4),
         max(machine.cache_bytes // 32 // row_length, 4 * height),
         MOST_ROWS // 2,
     )

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from sardonyx.devices.cpu.codegen.packing import PackKernel
 from sardonyx.devices.cpu.codegen.product_tasks import MOST_STREAMS, Factors, ProductTask, ProductTaskArguments, Stream
 from sardonyx.devices.cpu.codegen.products import MultiplyKernel, tile_height, widest_panel
 from sardonyx.devices.cpu.codegen.records import axes_record, innermost_stride
@@ -16,7 +17,7 @@ from sardonyx.devices.cpu.schedule.blocking import Machine
 from sardonyx.devices.cpu.schedule.calls import Call, Entry, address, choose, in_bytes
 from sardonyx.devices.cpu.schedule.loops import fit
 from sardonyx.devices.cpu.schedule.packing import pack_call, packer
-from sardonyx.devices.cpu.schedule.product_blocks import Tiling, block_product, block_whole_rows, depth_blocks
+from sardonyx.devices.cpu.schedule.product_blocks import DEEPEST, Tiling, block_product, block_whole_rows, depth_blocks
 from sardonyx.devices.cpu.target import Target
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim
@@ -28,6 +29,7 @@ PackNow = Callable[[Tensor, Call, int], None]
 _BYTE = np.dtype(np.uint8)
 #: A transposed left side is worth packing if it has this many rows, and meets this many columns.
 _WORTH_PACKING = 128
+_MANY_COLUMNS = 384
 
 
 class ProductScheduler:
@@ -107,8 +109,7 @@ class ProductScheduler:
         vectors = self._panel_vectors(columns)
         width, height = vectors * self._target.lanes, tile_height(self._target, vectors, product.group)
         pack, pack_arguments = packer(product.right, product.batch_rank, width, self._target.lanes)
-        # Gathering is too slow to do more than once, as tasks that share their columns would.
-        tasks_pack = product.right.array is None and pack.contiguous is not None and not self._packs_ahead
+        tasks_pack = not self._packs_ahead and _suits_tasks(product, pack)
         right = product.right if tasks_pack else self._packed(product.right, product.batch_rank, width)
         self._reads.append(right.buffer)
         if not loop.feeder:
@@ -172,6 +173,19 @@ class ProductScheduler:
             return widest
         needed = -(-columns // self._target.lanes)
         return min(range(widest, 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
+
+
+def _suits_tasks(product: Product, pack: PackKernel) -> bool:
+    """Whether each task should pack its own block of the right side, which then never travels to memory and back.
+
+    Tasks that share their columns repeat that work. It is too much if they gather, or if the columns are so few that
+    all tasks share them and the depth is too great for a thread to keep what it has packed.
+    """
+    right, batch_rank = product.right, product.batch_rank
+    if right.array is not None or pack.contiguous is None:
+        return False
+    batches, depth = (nominal(dims.product(each)) for each in (right.shape[:batch_rank], right.shape[batch_rank:-1]))
+    return depth <= DEEPEST or batches * nominal(right.shape[-1]) >= _MANY_COLUMNS
 
 
 def _streams(loop: Loop) -> tuple[Stream, ...]:
