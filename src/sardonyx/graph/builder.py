@@ -121,6 +121,10 @@ class Builder(ABC):
     def value(self, name: str) -> Value:
         return Value(self, name)
 
+    def producer(self, value: Value) -> Node | None:
+        """The node that gives `value`, if it is among those being built."""
+        return next((node for node in reversed(self.nodes) if value.name in node.outputs), None)
+
     def declare(self, value_type: ValueType, name: str | None = None) -> Value:
         """A value that comes from outside, such as an input of the graph."""
         name = name or self.fresh_name("input")

@@ -44,6 +44,12 @@ class Transpose(Operator):
         return View((tuple(Walk(axis) for axis in self.order(data.rank)),))
 
     def gradient(self, b: Builder, back: Backward, data: Value) -> Value:
+        source = b.producer(back.grad) if self.perm == (1, 0) else None
+        if source and (source.domain, source.op_type) == ("", "MatMul"):
+            left, right = map(b.value, source.inputs)
+            if len(left.tensor.shape or ()) == len(right.tensor.shape or ()) == 2:
+                # A transposed weight's gradient then comes out as the weight lies, for the update to read in order.
+                return b.Transpose(right, perm=[1, 0]) @ b.Transpose(left, perm=[1, 0])
         return b.Transpose(back.grad, perm=None if self.perm is None else np.argsort(self.perm).tolist())
 
 
