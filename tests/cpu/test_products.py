@@ -61,6 +61,17 @@ def test_a_right_side_that_is_constant(depth, columns):
         assert_close(evaluator, {"x": x}, np.maximum(x.astype(float) @ w, 0))
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (0, 2, 1)])
+def test_a_product_with_nothing_to_do_but_store(order):
+    text = (
+        f"(float[b, m, k] x, float[b, k, 192] w) => (y) {{ p = MatMul(x, w)  y = Transpose<perm = {list(order)}>(p) }}"
+    )
+    evaluator = sx.Evaluator(parse(text))
+    for b, m, k in random_sizes(25, 3, 700, 1100):
+        x, w = floats(b, m, k), floats(b, k, 192)
+        assert_close(evaluator, {"x": x, "w": w}, (x.astype(float) @ w).transpose(order))
+
+
 def test_attention_packs_each_heads_keys_and_values():
     inputs = "float[h, m, d] q, float[h, d, n] k, float[h, n, e] v"
     evaluator = sx.Evaluator(parse(f"({inputs}) => (y) {{ s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }}"))

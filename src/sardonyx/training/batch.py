@@ -17,6 +17,7 @@ from sardonyx.training.losses import Loss
 from sardonyx.training.network import Network
 
 _MOST_SIGNATURES = 1024
+_LOOKS = operator.attrgetter("__class__", "dtype", "shape", "flags.carray")
 
 
 class BatchReader:
@@ -34,12 +35,12 @@ class BatchReader:
     def read(self, feeds: Any, target: Any) -> tuple[list[Any], TensorType | None]:
         """The model's inputs followed by the target, if there is one; and the target's type in the graph."""
         feeds = self.named(feeds)
-        values: list[Any] = [feeds.get(name) for name in self._names]
+        values: list[Any] = [*map(feeds.get, self._names)]
         if target is not None:
             values.append(target)
         signature: tuple[Any, ...]
         try:
-            signature = (len(feeds), *[(type(each), each.dtype, each.shape, each.flags.carray) for each in values])
+            signature = (len(feeds), *map(_LOOKS, values))
         except AttributeError:
             signature = ()
         if signature in self._clean:

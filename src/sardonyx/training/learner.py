@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 
 from sardonyx.devices.protocol import Device
 from sardonyx.errors import InputError, RunError
+from sardonyx.graph.types import TensorType
 from sardonyx.optim import Optimizer
 from sardonyx.training.batch import BatchReader
 from sardonyx.training.distributed import Group
 from sardonyx.training.losses import Loss
 from sardonyx.training.network import Network
-from sardonyx.training.programs import Programs
+from sardonyx.training.programs import Program, Programs
 from sardonyx.training.state import State
 
 #: Feeds and a target.
@@ -46,6 +47,7 @@ class Learner:
         self._training = cache(programs.step if self._is_fused else programs.accumulation)
         self._application, self._evaluation = cache(programs.application), cache(programs.evaluation)
         self._prediction = cache(programs.prediction)
+        self._latest: tuple[TensorType | None, Program] | None = None
         group.broadcast(self.state.arrays(accumulators=False).values())
 
     def learn(self, batch: Batch | None) -> tuple[float, float]:
@@ -55,9 +57,10 @@ class Learner:
         results: list[Any] = [0, 0]
         if batch is not None:
             values, target_type = self.reader.read(*batch)
-            program = self._training(target_type)
+            if self._latest is None or self._latest[0] is not target_type:  # Hashing a type takes a microsecond.
+                self._latest = target_type, self._training(target_type)
             self._set_scalars()
-            results = program.run(values)
+            results = self._latest[1].run(values)
         total, terms = float(results[0]), float(results[1])
         if self._is_fused:
             self.gradient_norm = float(results[3])

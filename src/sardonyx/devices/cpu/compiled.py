@@ -50,10 +50,7 @@ class CompiledGraph:
         self, inputs: Sequence[Any], inherited: tuple[tuple[str, int], ...] = (), watcher: Watcher | None = None
     ) -> list[Any]:
         """`inherited` are the sizes that an earlier stage knew."""
-        try:
-            key = (inherited, *[(value.shape, value.dtype) for value in inputs])
-        except AttributeError:
-            key = (inherited, *map(key_of, inputs))
+        key = inherited, key_of(inputs)
         if (execution := self._executions.get(key)) is None:
             execution = _remember(self._executions, key, self._prepare(inputs, dict(inherited)))
         try:
@@ -66,7 +63,7 @@ class CompiledGraph:
         executions: dict[Any, Execution] = {}
 
         def run(given: Sequence[Any]) -> list[Any]:
-            key = tuple(map(key_of, given))
+            key = key_of(given)
             if (execution := executions.get(key)) is None:
                 execution = _remember(executions, key, self._prepare([*given, *held], {}))
             try:

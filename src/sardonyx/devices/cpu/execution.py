@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -67,7 +68,7 @@ class Execution:
         if WORKERS.threads < self._device.threads:  # After a fork.
             WORKERS.grow(self._device.threads)
         try:
-            fresh = [np.empty(shape, dtype) for shape, dtype in self._fresh]
+            fresh = [*starmap(np.empty, self._fresh)]
         except (MemoryError, ValueError) as error:
             raise LimitError(
                 f"there is not enough memory for results of shapes {[shape for shape, _ in self._fresh]}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from sardonyx.graph import algebra, dims
 from sardonyx.graph.dims import Dim, Guard
 from sardonyx.graph.types import UNKNOWN, SequenceType, TensorType, ValueType
+
+_LAYOUT = attrgetter("shape", "dtype")
 
 
 @dataclass(frozen=True)
@@ -90,9 +93,12 @@ def with_equalities(types: Sequence[ValueType], guards: Iterable[Guard]) -> list
     ]
 
 
-def key_of(value: Any) -> Any:
+def key_of(inputs: Sequence[Any]) -> tuple[Any, ...]:
     """What a binding depends on."""
-    return (value.shape, value.dtype) if isinstance(value, np.ndarray) else type(value)
+    try:
+        return tuple(map(_LAYOUT, inputs))
+    except AttributeError:
+        return tuple(_LAYOUT(value) if isinstance(value, np.ndarray) else type(value) for value in inputs)
 
 
 def _opaque_type(value: Any) -> ValueType:

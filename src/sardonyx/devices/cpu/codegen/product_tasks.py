@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sardonyx.devices.cpu.codegen.ir import VOID, Module, Value
+from sardonyx.devices.cpu.codegen.ir import POINTER, VOID, Module, Value
 from sardonyx.devices.cpu.codegen.products import Block
 from sardonyx.devices.cpu.codegen.records import TASK, WORD, Record
 from sardonyx.devices.cpu.codegen.tasks import split_block
@@ -59,6 +59,7 @@ class Factors(NamedTuple):
     #: Where in its scratch memory a task packs, and for how much depth there is room: all, or a block.
     room: Any
     room_depth: Any
+    #: 0 if there is nothing to do but store: the sums then go straight to the one stream.
     epilogue: Any
     epilogue_arguments: Any
     streams: Any
@@ -99,6 +100,7 @@ class _Depth(NamedTuple):
     runs: Value
     start: Value
     length: Value
+    is_last: Value
 
 
 class _Writer:
@@ -143,21 +145,21 @@ class _Writer:
         return batch, first_row, end_row, first, end
 
     def multiply(self, factors: Record, left: Value, first_column: Value, end_column: Value, has_packed: Value) -> None:
-        code, strip_rows = self.code, self.arguments["strip_rows"]
-        width, total = factors["panel_width"], factors["runs"] * factors["run_length"]
+        code, arguments, has_epilogue = self.code, self.arguments, factors["epilogue"].differs(0)
+        width, strip_rows = factors["panel_width"], arguments["strip_rows"]
         first_panel, panels = first_column // width, (end_column - first_column - 1) // width + 1
         for depth in self.depth_blocks(factors):
             right, panel_stride = self.right_side(factors, first_panel, panels, depth, has_packed)
-            is_last = depth.end.equals(total)
             after_panels = panels * panel_stride - depth.first * width * 4
-            next_right = right + code.select(is_last, after_panels, (depth.end - depth.first) * width * 4)
-            stream_count = code.select(is_last, factors["stream_count"] * self.arguments["fetches_streams"], 0)
+            next_right = right + code.select(depth.is_last, after_panels, (depth.end - depth.first) * width * 4)
+            fetches = (depth.is_last | ~has_epilogue) & arguments["fetches_streams"].differs(0)
+            stream_count = code.select(fetches, factors["stream_count"], 0)
             for row in code.loop(0, self.rows, strip_rows):
                 rows = code.minimum(self.rows - row, strip_rows)
                 # Sums that are complete after one block need not wait, so all strips use the same few lines.
-                tile = self.tile + code.select(is_last & depth.first.equals(0), 0, row * self.stride)
-                number = self.batch * self.arguments["rows"] + self.first_row + row
-                self.locate_streams(factors, stream_count, number, first_column)
+                tile = self.tile + code.select(depth.is_last & depth.first.equals(0), 0, row * self.stride)
+                number = self.batch * arguments["rows"] + self.first_row + row
+                self.locate_streams(factors, code.select(has_epilogue, stream_count, 1), number, first_column)
                 block = Block(
                     left=left + depth.start * factors["step"],
                     row_offsets=self.row_offsets + row * WORD,
@@ -169,18 +171,18 @@ class _Writer:
                     right=right,
                     panels=panels,
                     panel_stride=panel_stride,
-                    result=tile,
-                    result_stride=self.stride,
+                    result=code.select(has_epilogue, tile, code.load(self.streams, POINTER)),
+                    result_stride=code.select(has_epilogue, self.stride, code.load(self.streams + WORD)),
                     accumulate=depth.first,
-                    fetch_stride=self.arguments["fetch_stride"],
-                    fetch_pace=self.arguments["fetch_pace"],
-                    listed_rows=self.rows - row,
-                    next_right=next_right,
                     streams=self.streams,
                     stream_count=stream_count,
+                    fetch_stride=arguments["fetch_stride"],
+                    fetch_pace=arguments["fetch_pace"],
+                    listed_rows=self.rows - row,
+                    next_right=next_right,
                 )
                 code.call(factors.function("multiply"), VOID, *block)
-                with code.when(is_last):
+                with code.when(depth.is_last & has_epilogue):
                     own, tiles = factors.nested("epilogue_arguments").start, (tile, self.next_left, self.stride)
                     ranges = number, number + rows, first_column, end_column
                     code.call(factors.function("epilogue"), VOID, own, self.frame, *ranges, *tiles)
@@ -194,7 +196,8 @@ class _Writer:
                 code.store(self.run_offsets + run * WORD, factors.offset("left_runs", first_run + run))
             for start in code.loop(0, length, factors["piece_length"]):
                 piece, first = code.minimum(length - start, factors["piece_length"]), first_run * length + start
-                yield _Depth(first, first + count * piece, count, start, piece)
+                end = first + count * piece
+                yield _Depth(first, end, count, start, piece, end.equals(runs * length))
 
     def right_side(
         self, factors: Record, first_panel: Value, panels: Value, depth: _Depth, has_packed: Value

@@ -120,8 +120,9 @@ class ProductScheduler:
         *run_axes, (length, step) = depth or [(1, 4)]
         runs = dims.product(size for size, _ in run_axes)
         blocks = choose(depth_blocks, runs, length)
-        epilogue = fit(loop, self._target.lanes, width, writes_tile=writes_tile)
         streams = () if writes_tile else _streams(loop)
+        needs_epilogue = not (streams and _only_stores(loop, width))
+        epilogue = fit(loop, self._target.lanes, width, writes_tile=writes_tile) if needs_epilogue else None
         return Factors(
             multiply=Entry(MultiplyKernel(vectors, step if step in (4, 4 * height) else None, product.group)),
             left=0 if loop.feeder else address(left),
@@ -141,8 +142,8 @@ class ProductScheduler:
             pack_arguments=pack_arguments if tasks_pack else 0,
             room=0,
             room_depth=runs * length,
-            epilogue=Entry(epilogue.kernel),
-            epilogue_arguments=epilogue.arguments,
+            epilogue=Entry(epilogue.kernel) if epilogue else 0,
+            epilogue_arguments=epilogue.arguments if epilogue else 0,
             streams=streams,
             stream_count=len(streams),
         )
@@ -186,6 +187,14 @@ def _suits_tasks(product: Product, pack: PackKernel) -> bool:
         return False
     batches, depth = (nominal(dims.product(each)) for each in (right.shape[:batch_rank], right.shape[batch_rank:-1]))
     return depth <= DEEPEST or batches * nominal(right.shape[-1]) >= _MANY_COLUMNS
+
+
+def _only_stores(loop: Loop, width: int) -> bool:
+    """Whether the loop merely copies the product to a place that whole tiles can be written to."""
+    assert loop.product is not None
+    into, value, *_ = loop.stores[0]
+    rows = merged_axes(into.axes[loop.product.batch_rank : -1])
+    return len(loop.stores) == len(rows) == 1 and value.operation == "tile" and loop.space[-1] % width == 0
 
 
 def _streams(loop: Loop) -> tuple[Stream, ...]:
