@@ -124,7 +124,9 @@ class ProductScheduler:
         needs_epilogue = not (streams and _only_stores(loop, width))
         epilogue = fit(loop, self._target.lanes, width, writes_tile=writes_tile) if needs_epilogue else None
         return Factors(
-            multiply=Entry(MultiplyKernel(vectors, step if step in (4, 4 * height) else None, product.group)),
+            multiply=Entry(
+                MultiplyKernel(vectors, next((each for each in (4, 4 * height) if each == step), None), product.group)
+            ),
             left=0 if loop.feeder else address(left),
             left_batches=axes_record(in_bytes(left, left.axes[:batch_rank])),
             left_rows=axes_record(in_bytes(left, left.axes[batch_rank:outer])),
