@@ -1,13 +1,21 @@
 """Looking at what the cpu device made of a model."""
 
 import numpy as np
+import onnx
 
 import sardonyx as sx
 from tests.support.matching import assert_same
+from tests.support.models import parse
 
 
 def floats(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def model_of(text, **weights):
+    model = parse(text)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model
 
 
 def steps(evaluator, feeds):

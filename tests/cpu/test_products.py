@@ -3,13 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import pytest
 
 import sardonyx as sx
 from sardonyx.devices.cpu import device as cpu
 from sardonyx.devices.cpu.target import host_target
-from tests.cpu.plans import fallbacks, floats
+from tests.cpu.plans import fallbacks, floats, model_of
 from tests.support.matching import relative_error
 from tests.support.models import parse
 
@@ -53,9 +52,8 @@ def test_a_right_side_that_is_fed(left, right):
 
 @pytest.mark.parametrize(("depth", "columns"), [(7, 211), (1043, 131)])
 def test_a_right_side_that_is_constant(depth, columns):
-    model, w = parse(f"(float[m, {depth}] x) => (y) {{ p = MatMul(x, w)  y = Relu(p) }}"), floats(depth, columns)
-    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
-    evaluator = sx.Evaluator(model)
+    w = floats(depth, columns)
+    evaluator = sx.Evaluator(model_of(f"(float[m, {depth}] x) => (y) {{ p = MatMul(x, w)  y = Relu(p) }}", w=w))
     for (rows,) in random_sizes(25, 1300):
         x = floats(rows, depth)
         assert_close(evaluator, {"x": x}, np.maximum(x.astype(float) @ w, 0))

@@ -4,19 +4,12 @@ import gc
 import weakref
 
 import numpy as np
-import onnx
 import pytest
 
 import sardonyx as sx
-from tests.cpu.plans import assert_as_reference, fallbacks, floats, steps
+from tests.cpu.plans import assert_as_reference, fallbacks, floats, model_of, steps
 from tests.support.matching import assert_same, relative_error
 from tests.support.oracle import onnxruntime_results
-
-
-def model_of(text, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
-    return model
 
 
 @pytest.mark.usefixtures("no_faults")
@@ -35,6 +28,40 @@ def test_winograd(op_type, is_trained, shape, points):
         assert relative_error(evaluator.run(None, feeds)[0], onnxruntime_results(model, feeds)[0]) < 5e-6
     if points == 36 or not is_trained:
         assert any(step.startswith(f"cpu product {points}x") for step in steps(evaluator, feeds))
+
+
+@pytest.mark.usefixtures("no_faults")
+@pytest.mark.parametrize("shape", [(1, 40, 150, 70), (7, 40, 50, 45)], ids=["by rows", "by images"])
+def test_winograd_takes_a_large_input_in_bands(shape):
+    model = model_of("g (float[N, 40, H, W] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }", w=floats(72, 40, 3, 3))
+    evaluator = sx.Evaluator(model)
+    for size in (shape, (5, 40, 23, 9), (1, 40, 2, 3)):
+        feeds = {"x": floats(*size)}
+        assert relative_error(evaluator.run(None, feeds)[0], onnxruntime_results(model, feeds)[0]) < 5e-6
+    assert sum("product 36x" in step for step in steps(evaluator, {"x": floats(*shape)})) > 2
+
+
+@pytest.mark.usefixtures("no_faults")
+@pytest.mark.parametrize(
+    ("node", "weights"),
+    [
+        ("Conv<pads = [4, 4, 4, 4]>", (3, 24, 9, 9)),
+        ("Conv<dilations = [2, 3], strides = [2, 1], pads = [0, 1, 2, 5]>", (2, 24, 2, 4)),
+        ("Conv<strides = [1, 2]>", (3, 24, 3, 3)),
+        ("Conv<pads = [3, 3]>", (1, 24 * 3, 7)),
+        ("Conv", (5, 24, 2, 1, 3)),
+        ("ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>", (24, 3, 4, 4)),
+    ],
+)
+def test_a_convolution_with_few_outputs(node, weights):
+    outputs, inputs = weights[:2][:: -1 if "Transpose" in node else 1]
+    axes = ", ".join("DHW"[: len(weights) - 2])
+    text = f"g (float[N, {inputs}, {axes}] x) => (y) {{ y = {node}(x, w, b) }}"
+    model = model_of(text, w=floats(*weights), b=floats(outputs))
+    feeds = {"x": floats(2, inputs, *(13, 17, 11)[: len(weights) - 2])}
+    evaluator = sx.Evaluator(model)
+    assert relative_error(evaluator.run(None, feeds)[0], onnxruntime_results(model, feeds)[0]) < 2e-6
+    assert any("product" in step for step in steps(evaluator, feeds)) == ("[1, 2]" not in node)
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])

@@ -16,13 +16,14 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from sardonyx.devices.cpu.codegen import elements
-from sardonyx.devices.cpu.codegen.ir import BIT, I64, POINTER, Module, Value, Variable
+from sardonyx.devices.cpu.codegen.ir import BIT, CACHE_LINE, I64, POINTER, Module, Value, Variable
 from sardonyx.devices.cpu.codegen.records import Record, raise_fault
 from sardonyx.graph.dtypes import DType
 
 #: Record, frame, first row, row after the last, the same for columns, tile read, tile written, tiles' row stride.
 BLOCK = (POINTER, POINTER, I64, I64, I64, I64, POINTER, POINTER, I64)
 
+_TURNS_AHEAD = 16
 _COSTLY = frozenset(("exp", "expm1", "log", "log1p", "erf", "tanh", "sin", "cos", "power"))
 
 
@@ -82,6 +83,8 @@ class LoopKernel:
     main_lanes: int
     tail_lanes: int
     masks_tail: bool
+    #: Whether a sweep goes so far down its columns that it should ask for rows ahead. No processor sees those coming.
+    looks_ahead: bool = False
 
     def write(self, module: Module, name: str) -> None:
         _Writer(self, module, name).write()
@@ -292,6 +295,7 @@ class _Writer:
         place, stored = self.place(where, point, offset, contiguous=dtype.itemsize), elements.STORED[dtype]
         if place.type.lanes == 1 and self.steps[where[0]] == 0:
             return elements.from_memory(self.code.load(place, stored), dtype)
+        self.look_ahead(where[0], place, point.lanes * dtype.itemsize)
         return elements.from_memory(self.code.load(place, stored.times(point.lanes), point.mask), dtype)
 
     def store(self, writes: Sequence[Write], point: _Point) -> None:
@@ -303,7 +307,13 @@ class _Writer:
             if write.combine:
                 value = elements.apply(write.combine, dtype, self.load(write[:2], dtype, point, offset), value)
             place = self.place(write[:2], point, offset, contiguous=dtype.itemsize)
+            self.look_ahead(write.operand, place, point.lanes * dtype.itemsize)
             self.code.store(place, elements.to_memory(value).splat(point.lanes), point.mask)
+
+    def look_ahead(self, operand: int, place: Value, size: int) -> None:
+        if self.kernel.looks_ahead and place.type.lanes == 1 and self.kernel.operands[operand].moves_in_middle:
+            for line in range(0, size, CACHE_LINE):
+                self.code.prefetch(place + (self.axis_strides[-1][operand] * _TURNS_AHEAD + line), level=2)
 
     # What varies where
 

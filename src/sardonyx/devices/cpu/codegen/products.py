@@ -8,7 +8,7 @@ pixel and a run for each row of the window.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -125,11 +125,13 @@ class MultiplyKernel:
     step: int | None
     #: Numbers in each element: one float32, two int16, or four bytes, unsigned on the left and signed on the right.
     group: int = 1
+    #: The length of every run, if they are so short that a loop over one would mostly be getting started.
+    short_runs: int = 0
 
     def write(self, module: Module, name: str) -> None:
         height = tile_height(module.target, self.vectors, self.group)
         row_bytes = self.vectors * module.target.vector_bytes
-        most = -(-UNROLL * row_bytes // CACHE_LINE)
+        most = 1 if self.short_runs else -(-UNROLL * row_bytes // CACHE_LINE)
         full = {
             fetches: self._write_line(module, f"{name}.full.{fetches}", height, fetches, is_full=True)
             for fetches in sorted({1, min(4, most), most})
@@ -201,23 +203,8 @@ class MultiplyKernel:
             sums = [[code.variable(code.constant(0, vector)) for _ in range(rows * self.vectors)] for _ in range(ways)]
             right = code.variable(line.right + tile * line.right_advance)
             upcoming = code.variable(line.upcoming + tile * line.upcoming_advance)
-            offsets = [code.load(line.row_offsets + (top + row) * WORD) for row in range(rows)]
-            for run in code.loop(0, line.runs):
-                start = line.left + code.load(line.run_offsets + run * WORD)
-                lefts = [start + offset for offset in offsets]
-                unrolled, walked = line.length & -UNROLL, code.variable(0)
-                for first, stop, count in ((0, unrolled, UNROLL), (unrolled, line.length, 1)):
-                    for depth in code.loop(first, stop, count):
-                        for turn in range(count):
-                            offset = (depth + turn) * self.step if self.step else walked.value
-                            places = [left + offset for left in lefts]
-                            self._add_products(code, vector, sums[turn % ways], places, right)
-                            if not self.step:  # LLVM would work out every place ahead, and spill them all.
-                                walked.value = code.opaque(offset + line.step)
-                        if count == UNROLL:
-                            for fetch in range(fetches):
-                                code.prefetch(upcoming.value + fetch * CACHE_LINE, level=2)
-                            upcoming.value += line.upcoming_pace
+            for turn, places in self._steps_of_depth(line, top, rows, upcoming, fetches):
+                self._add_products(code, vector, sums[turn % ways], places, right)
 
             first_row = line.result + (top * line.result_stride + column)
             places = [
@@ -234,6 +221,35 @@ class MultiplyKernel:
             for total, place in zip(sums[0], places, strict=True):
                 code.store(place, total.value)
         return code.address
+
+    def _steps_of_depth(
+        self, line: _Line, top: Value, rows: int, upcoming: Variable, fetches: int
+    ) -> Iterator[tuple[int, list[Value]]]:
+        """The loops over the depth. For each step in their bodies: its number there, and each row's element."""
+        code = top.code
+        offsets = [code.load(line.row_offsets + (top + row) * WORD) for row in range(rows)]
+        if self.short_runs:
+            lefts = [line.left + offset for offset in offsets]
+            for run in code.loop(0, line.runs):
+                start = code.load(line.run_offsets + run * WORD)
+                for turn in range(self.short_runs):
+                    yield turn, [left + start + turn * 4 for left in lefts]
+            return
+        for run in code.loop(0, line.runs):
+            start = line.left + code.load(line.run_offsets + run * WORD)
+            lefts = [start + offset for offset in offsets]
+            unrolled, walked = line.length & -UNROLL, code.variable(0)
+            for first, stop, count in ((0, unrolled, UNROLL), (unrolled, line.length, 1)):
+                for depth in code.loop(first, stop, count):
+                    for turn in range(count):
+                        offset = (depth + turn) * self.step if self.step else walked.value
+                        yield turn, [left + offset for left in lefts]
+                        if not self.step:  # LLVM would work out every place ahead, and spill them all.
+                            walked.value = code.opaque(offset + line.step)
+                    if count == UNROLL:
+                        for fetch in range(fetches):
+                            code.prefetch(upcoming.value + fetch * CACHE_LINE, level=2)
+                        upcoming.value += line.upcoming_pace
 
     def _fetch_streams(self, line: _Line, top: Value, column: Value, rows: int) -> None:
         """Asked for a tile at a time, these lines arrive during the arithmetic, and the epilogue does not wait."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sardonyx import scalar
+from sardonyx.devices.cpu.plan.reshaping import Finer, finer_view
 from sardonyx.devices.cpu.plan.steps import Loop, Product, Step, Store, load, reduce, term
 from sardonyx.devices.cpu.plan.tensors import Tensor, merged_axes, nominal
 from sardonyx.devices.cpu.target import Target
@@ -17,7 +18,7 @@ from sardonyx.graph.types import Unknown
 from sardonyx.scalar.expression import Scalar, substitute
 
 #: With fewer columns than this, a tile would be mostly padding, and a plain loop is faster.
-_FEWEST_COLUMNS = 4
+FEWEST_COLUMNS = 4
 #: Multiply-adds from which a float64 product, which has no tiled kernel, is left to the reference.
 _BLAS_IS_FASTER = 1 << 22
 #: Sums longer than this are kept in float64, since the error of float32 grows with the length.
@@ -64,6 +65,15 @@ class Emitter:
         self.loops: list[Step] = []
         #: A size in the run that is being planned, for choices between algorithms.
         self.estimate = estimate
+        #: For reshaped copies, the same elements as a view of their source.
+        self.finer: dict[Tensor, Finer] = {}
+        self._copies: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
+
+    def discard(self) -> None:
+        """Drops the loops of a lowering that failed, and whatever may refer to their results."""
+        self.loops.clear()
+        self.finer.clear()
+        self._copies.clear()
 
     def sibling(self) -> Emitter:
         """An emitter for another list of loops in the same plan."""
@@ -82,11 +92,24 @@ class Emitter:
             return Tensor.of_array(array.transpose(order).copy().transpose(np.argsort(order)))
         return self.write(Tensor.fresh(tensor.dtype, tensor.shape, order), load(tensor))
 
+    def shared_copy(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
+        """As `arranged`, but all who ask for the same get one copy."""
+        if (key := (tensor, tuple(order))) not in self._copies:
+            self._copies[key] = self.arranged(tensor, order)
+        return self._copies[key]
+
     def reshaped(self, tensor: Tensor, shape: Shape) -> Tensor:
-        if (view := tensor.reshaped(shape)) is not None:
+        source = self.finer[tensor].view if tensor in self.finer else tensor
+        if (view := source.reshaped(shape) or tensor.reshaped(shape)) is not None:
             return view
         require(dims.equal(tensor.size, dims.product(shape)), "the size of a reshaped tensor")
-        return self.arranged(tensor).with_axes(Tensor.fresh(tensor.dtype, shape).axes)
+        if source.array is not None or (finer := finer_view(source, shape)) is None:
+            return self.arranged(tensor).with_axes(Tensor.fresh(tensor.dtype, shape).axes)
+        result = Tensor.fresh(tensor.dtype, shape, finer.order(len(shape)))
+        into = self.write(finer.split(result), load(finer.view))
+        if into.strides[finer.innermost] != 1:
+            self.finer[result] = finer
+        return result
 
     def padded(self, tensor: Tensor, before: Shape, shape: Shape, fill: float, order: Sequence[int]) -> Tensor:
         """`tensor` starting at `before` in a tensor of `shape` that is otherwise `fill`; what overhangs is cut."""
@@ -123,7 +146,7 @@ class Emitter:
         outer = batch_rank + product.row_rank
         # Attention for one new token reads its keys and values once, so packing them would not pay.
         is_read_once = right.buffer.constant is None and batch_rank > 0 and dims.product(into.shape[batch_rank:-1]) == 1
-        if left.dtype == FLOAT32 and nominal(into.shape[-1]) >= _FEWEST_COLUMNS and not is_read_once:
+        if left.dtype == FLOAT32 and nominal(into.shape[-1]) >= FEWEST_COLUMNS and not is_read_once:
             value = product.result() if bias is None else product.result() + load(bias)
             self.loops.append(Loop(into.shape, [Store(into, value)], product=product))
             return

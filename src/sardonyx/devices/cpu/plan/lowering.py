@@ -6,18 +6,17 @@ from collections.abc import Callable, Sequence
 from functools import singledispatch
 
 from sardonyx import scalar
-from sardonyx.devices.cpu.codegen.elements import STORED
-from sardonyx.devices.cpu.plan import contractions, windows
+from sardonyx.devices.cpu.plan import contractions, maps, windows
 from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, layout_like, require, stretched
 from sardonyx.devices.cpu.plan.reductions import reduce_axes
 from sardonyx.devices.cpu.plan.steps import Loop, Store, load, size
-from sardonyx.devices.cpu.plan.tensors import Tensor, count_of
+from sardonyx.devices.cpu.plan.tensors import Tensor
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import INT64
 from sardonyx.graph.types import TensorType
 from sardonyx.ops import kinds
-from sardonyx.scalar.expression import Scalar, substitute
+from sardonyx.scalar.expression import Scalar
 
 #: The tensor for an input of the node, or None if it is absent. Inputs that are never asked for may be of any type.
 Inputs = Callable[[int], Tensor | None]
@@ -51,25 +50,7 @@ def _map(kind: kinds.Map, emitter: Emitter, operands: Operands) -> Sequence[Tens
     space = operands.output.dims
     used = [(result, output) for result, output in zip(kind.results, operands.outputs, strict=False) if output]
     require(all(output.shape == space and output.dtype == result.dtype for result, output in used), "mixed outputs")
-    sources: dict[int, Tensor] = {}
-
-    def replacement(leaf: Scalar) -> Scalar:
-        require(leaf.dtype in STORED, f"arithmetic in {leaf.dtype}")
-        if leaf.operation not in ("argument", "position"):
-            return leaf
-        assert isinstance(leaf.detail, int)
-        if leaf.operation == "position":
-            return load(count_of(space, axis=leaf.detail))
-        tensor = operands[leaf.detail]
-        if tensor.buffer.symbolic is not None and tensor.buffer.size == 1:
-            return size(tensor.buffer.symbolic[0], space).astype(leaf.dtype)
-        return load(sources.setdefault(leaf.detail, broadcast(tensor, space)))
-
-    values = substitute((result for result, _ in used), replacement)
-    order = layout_like(list(sources.values()), len(space))
-    stores = [Store(Tensor.fresh(value.dtype, space, order), value) for value in values]
-    emitter.loops.append(Loop(space, stores))
-    tensors = (store.tensor for store in stores)
+    tensors = iter(maps.compute(emitter, [result for result, _ in used], operands.__getitem__, space))
     return [next(tensors) if output else None for output in operands.outputs]
 
 
@@ -108,7 +89,10 @@ def _walked(source: Tensor, walks: Sequence[kinds.Walk | None], shape: Shape) ->
 def _reduction(kind: kinds.Reduction, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
     source = operands[0]
     require(source.dtype == operands.output.dtype, "a reduction that changes type")
-    return [emitter.reshaped(reduce_axes(emitter, source, kind.axes, kind.combine), operands.output.dims)]
+    axes = kind.axes
+    if finer := emitter.finer.get(source):
+        source, axes = finer.view, tuple(axis for axis, owner in enumerate(finer.owners) if owner in axes)
+    return [emitter.reshaped(reduce_axes(emitter, source, axes, kind.combine), operands.output.dims)]
 
 
 @lower.register

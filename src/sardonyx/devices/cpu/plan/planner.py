@@ -126,7 +126,7 @@ class Planner:
                 if self._lower(operator, outputs):
                     return
             except (Unknown, *_REFUSALS) as error:
-                self._emitter.loops.clear()
+                self._emitter.discard()
                 reason = f"no kernel, because of {error}"
         if not operator.can_expand or (obstacle and operator.has("reference")):
             raise Unknown(reason)

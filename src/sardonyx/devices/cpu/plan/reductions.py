@@ -14,6 +14,7 @@ from sardonyx.graph import dims
 _LARGE = 1 << 16
 #: Rows that a sum of columns can walk down before the lines that it started on have left the cache.
 _MOST_ROWS = 256
+_SHORT_ROW = 40
 
 
 def reduce_axes(emitter: Emitter, source: Tensor, axes: Collection[int], combine: str) -> Tensor:
@@ -28,6 +29,11 @@ def reduce_axes(emitter: Emitter, source: Tensor, axes: Collection[int], combine
         length = next((length for length in lengths if total % length == 0), None)
         if length and (rows := source.permuted(source.memory_order()).reshaped((total // length, length))):
             return _in_one_loop(emitter, _in_one_loop(emitter, rows, [1], combine), [0], combine)
+    outer = [axis for axis in reduced if any(later not in axes for later in order[order.index(axis) :])]
+    if outer and outer != reduced and nominal(total) > _LARGE and nominal(source.shape[order[-1]]) < _SHORT_ROW:
+        # As for groups of channels: first down the columns, in whole vectors, and then along the short rows.
+        columns = reduce_axes(emitter, source, outer, combine)
+        return _in_one_loop(emitter, columns, [axis for axis in reduced if axis not in outer], combine)
     terms = [nominal(source.shape[axis]) for axis in reduced]
     sums_columns = order[-1] not in reduced and nominal(total) > _LARGE and math.prod(terms) > _MOST_ROWS
     if sums_columns and len(reduced) > 1 and terms[-1] >= 4:

@@ -111,7 +111,7 @@ class Tensor(NamedTuple):
             if rest == 1 and runs:
                 rest, stride = runs.pop()
             assert rest is not None
-            if (rest := _quotient(rest, size)) is None:
+            if (rest := quotient(rest, size)) is None:
                 return None
             strides.append(stride)
             stride = stride * size
@@ -164,7 +164,7 @@ def _nominal(dim: Dim) -> int:
     return abs(sum(terms)) or _NOMINAL_CALL
 
 
-def _quotient(dividend: Dim, divisor: Dim) -> Dim | None:
+def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     if dividend == divisor:
         return 1
     if isinstance(dividend, int) and isinstance(divisor, int):

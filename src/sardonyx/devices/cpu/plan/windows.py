@@ -15,9 +15,9 @@ from dataclasses import replace
 from sardonyx import scalar
 from sardonyx.devices.cpu.codegen.elements import identity
 from sardonyx.devices.cpu.plan import winograd
-from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, require
+from sardonyx.devices.cpu.plan.emitter import FEWEST_COLUMNS, Emitter, broadcast, require
 from sardonyx.devices.cpu.plan.steps import Product, load, reduce, size
-from sardonyx.devices.cpu.plan.tensors import Tensor, count_of
+from sardonyx.devices.cpu.plan.tensors import Tensor, count_of, nominal
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.types import static
@@ -25,6 +25,8 @@ from sardonyx.ops.kinds import Convolution, Pooling, Window
 
 #: Each phase of a transposed convolution is a step of its own.
 _MOST_PHASES = 4096
+#: Fewer output channels are spread over the taps, if what is left of the depth still outweighs adding them up.
+_FEW_OUTPUTS, _LEAST_DEPTH = 6, 32
 
 
 def convolve(
@@ -37,7 +39,7 @@ def convolve(
     result = Tensor.fresh(data.dtype, shape, _channels_last(len(shape)))
     window = replace(kind.window, kernel=weights.shape[2:])
     padded = _padded(emitter, data, window.before, _extent(window, shape), 0)
-    _multiply(emitter, _windows(padded, window, shape), _split(weights, 0, kind.groups), bias, result)
+    _slide(emitter, padded, window, _split(weights, 0, kind.groups), bias, result)
     return result
 
 
@@ -82,7 +84,7 @@ def convolve_transposed(
             emitter.write(into, zero if bias is None else load(_along_channels(bias, into.shape)))
         else:
             plain = Window(taken.shape[3:], (1,) * len(phases), tuple(dilations), (), ())
-            _multiply(emitter, _windows(source, plain, into.shape), taken, bias, into)
+            _slide(emitter, source, plain, taken, bias, into)
     return result
 
 
@@ -125,15 +127,41 @@ def _taps_counted(kind: Pooling, axis: int, length: Dim, space: Shape) -> scalar
     return taps_before(high) if low == 0 else taps_before(high) - taps_before(low)
 
 
+def _slide(
+    emitter: Emitter, padded: Tensor, window: Window, weights: Tensor, bias: Tensor | None, into: Tensor
+) -> None:
+    """`weights` has the axes group, output channel, input channel, taps.
+
+    A few output channels, such as an image's three, would leave a tile mostly empty. Then each tap of the last axis
+    gets columns of its own, and a second loop adds those up, each shifted by its tap's place.
+    """
+    groups, outputs, *depth, taps = weights.shape
+    is_narrow = isinstance(outputs, int) and isinstance(taps, int) and outputs < _FEW_OUTPUTS <= outputs * taps
+    if not (is_narrow and groups == window.strides[-1] == 1 and nominal(dims.product(depth)) >= _LEAST_DEPTH):
+        _multiply(emitter, _windows(padded, window, into.shape), weights, bias, into)
+        return
+    rank, dilation = len(into.shape), window.dilations[-1]
+    shape = (into.shape[0], taps * outputs, *into.shape[2:-1], into.shape[-1] + (taps - 1) * dilation)
+    parts = Tensor.fresh(into.dtype, shape, _channels_last(rank))
+    by_tap = emitter.arranged(weights.permuted([0, rank, *range(1, rank)]), [0, *range(4, rank + 1), 3, 1, 2])
+    by_tap = by_tap.with_axes([(1, 0), (taps * outputs, 1), *by_tap.axes[3:], (1, 0)])
+    _multiply(emitter, _windows(padded, replace(window, kernel=by_tap.shape[3:]), shape), by_tap, None, parts)
+    shifts = (taps, outputs + dilation * taps * outputs)
+    terms = parts.with_axes([*zip(into.shape, parts.strides, strict=True), shifts])
+    value = reduce("add", load(terms))
+    if bias is not None:
+        value += load(_along_channels(bias, terms.shape))
+    emitter.write_reduced(into, terms.shape, value)
+
+
 def _multiply(emitter: Emitter, windows: Tensor, weights: Tensor, bias: Tensor | None, into: Tensor) -> None:
-    """`weights` has the axes group, output channel, input channel, taps."""
     groups, rank = static(weights.shape[0]), len(into.shape)
     pixels, taps = range(3, rank + 1), range(rank + 1, len(windows.shape) + 1)
     require(dims.equal(weights.shape[1] * groups, into.shape[1]), "the channels of a convolution")
     left = _split(windows, 1, groups).permuted([1, 0, *pixels, *taps, 2])
     if weights.shape[2] == 1 and groups > 1:  # Depthwise: vectors run across groups.
         weights = emitter.arranged(weights, [*pixels, 2, 1, 0])
-    elif weights.shape[1] == 1:  # One output channel: vectors run along the window, as in the input.
+    elif nominal(weights.shape[1]) < FEWEST_COLUMNS:  # No tiles: vectors run along the window, as in the input.
         weights = emitter.arranged(weights, [0, 1, *pixels, 2])
     right = weights.permuted([0, *pixels, 2, 1])
     into_rows, bias_rows = (

@@ -18,7 +18,7 @@ from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast
 from sardonyx.devices.cpu.plan.steps import Loop, Product, Store, load
 from sardonyx.devices.cpu.plan.tensors import Tensor
 from sardonyx.graph import dims
-from sardonyx.graph.dims import Shape
+from sardonyx.graph.dims import Dim, Shape
 from sardonyx.graph.dtypes import FLOAT32, Array
 from sardonyx.ops.kinds import Convolution, Window
 from sardonyx.scalar import Scalar
@@ -27,6 +27,8 @@ from sardonyx.scalar import Scalar
 _POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
 _CHANNELS_LAST = (0, 2, 3, 1)
 _GAP = 48
+#: Each band reads all the kernels again, so it needs enough tiles; and each takes time to plan.
+_BAND_BYTES, _LEAST_TILES, _MOST_BANDS = 2 << 20, 96, 8
 
 #: What other work costs, in multiply-adds: fetching a weight, transforming an element, preparing a trained weight.
 _FETCH, _TRANSFORM, _PREPARE = 20, 22, 56
@@ -59,8 +61,7 @@ def best_tile(emitter: Emitter, kind: Convolution, weights: Tensor, shape: Shape
 def convolve(
     emitter: Emitter, tile: int, window: Window, data: Tensor, weights: Tensor, bias: Tensor | None, shape: Shape
 ) -> Tensor:
-    matrices, points = _matrices(tile), tile + 2
-    batch, outputs, inputs = shape[0], shape[1], weights.shape[1]
+    matrices, (batch, outputs), inputs = _matrices(tile), shape[:2], weights.shape[1]
     down, across = (dims.ceil_divide(length, tile) for length in shape[2:])
 
     def by_tile(image: Tensor, size: int) -> Tensor:
@@ -69,18 +70,43 @@ def convolve(
         tiles = (batch, image.strides[0]), (down, row * tile), (across, column * tile)
         return image.with_axes([(size, row), (size, column), *tiles, channels])
 
-    def at_points(channels: dims.Dim) -> Tensor:
-        """A matrix for each point. A gap between them keeps a tile's entries out of each other's cache sets."""
-        matrix = Tensor.fresh(FLOAT32, (down, across, channels))
-        plane = matrix.buffer.size + _GAP
-        whole = Tensor.fresh(FLOAT32, (batch, points, points, plane))
-        return whole.with_axes([*whole.axes[1:3], whole.axes[0], *matrix.axes])
-
     extent = (data.shape[0], inputs, down * tile + 2, across * tile + 2)
     padded = emitter.arranged(emitter.padded(data, (0, 0, *window.before), extent, 0, _CHANNELS_LAST), _CHANNELS_LAST)
-    evaluated, products = at_points(inputs), at_points(outputs)
-    _store(emitter, evaluated, _transformed(matrices.data, by_tile(padded, points)))
-    emitter.write_product(products, Product(evaluated, _evaluated_weights(emitter, matrices.weights, weights), 2, 3))
+    result = Tensor.fresh(FLOAT32, (batch, outputs, down * tile, across * tile), _CHANNELS_LAST)
+    source, into = by_tile(padded, tile + 2), by_tile(result, tile)
+    kernels = _evaluated_weights(emitter, matrices.weights, weights)
+    for band in _bands(emitter, source, outputs) if weights.array is not None else [(2, 0, batch)]:
+        _convolve_tiles(emitter, matrices, source.sliced(*band), kernels, bias, into.sliced(*band))
+    return result.sliced(2, 0, shape[2]).sliced(3, 0, shape[3])
+
+
+def _bands(emitter: Emitter, tiles: Tensor, outputs: Dim) -> list[tuple[int, Dim, Dim]]:
+    """Slices of the batch or of the rows, for each of which the values at the points stay in cache."""
+    points, _, batch, down, across, inputs = map(emitter.estimate, tiles.shape)
+    size = 4 * points**2 * batch * down * across * (inputs + emitter.estimate(outputs))
+    count = min(size // _BAND_BYTES, batch * down * across // _LEAST_TILES, _MOST_BANDS)
+    axis = 2 if batch >= count else 3
+    length = tiles.shape[axis]
+    if count < 2 or not dims.at_most(count, length):
+        return [(axis, 0, length)]
+    bounds = itertools.pairwise(length * band // count for band in range(count + 1))
+    return [(axis, start, end - start) for start, end in bounds]
+
+
+def _convolve_tiles(
+    emitter: Emitter, matrices: _Matrices, source: Tensor, kernels: Tensor, bias: Tensor | None, into: Tensor
+) -> None:
+    points, _, batch, down, across, inputs = source.shape
+
+    def at_points(channels: Dim) -> Tensor:
+        """A matrix for each point. A gap between them keeps a tile's entries out of each other's cache sets."""
+        matrix = Tensor.fresh(FLOAT32, (down, across, channels))
+        whole = Tensor.fresh(FLOAT32, (batch, points, points, matrix.size + _GAP))
+        return whole.with_axes([*whole.axes[1:3], whole.axes[0], *matrix.axes])
+
+    evaluated, products = at_points(inputs), at_points(into.shape[-1])
+    _store(emitter, evaluated, _transformed(matrices.data, source))
+    emitter.write_product(products, Product(evaluated, kernels, 2, 3))
 
     values = _transformed(matrices.output, products)
     # An infinity would become NaN all over its tile. Between them the corners see every point, and report it.
@@ -89,9 +115,7 @@ def convolve(
     if bias is not None:
         shift = load(broadcast(bias, products.shape[2:]))
         values = [[value + shift for value in row] for row in values]
-    result = Tensor.fresh(FLOAT32, (batch, outputs, down * tile, across * tile), _CHANNELS_LAST)
-    _store(emitter, by_tile(result, tile), values)
-    return result.sliced(2, 0, shape[2]).sliced(3, 0, shape[3])
+    _store(emitter, into, values)
 
 
 def _evaluated_weights(emitter: Emitter, matrix: Array, weights: Tensor) -> Tensor:

@@ -24,6 +24,9 @@ _LIBRARY_CALL = 100
 _ROW_OVERHEAD = 12
 #: Columns of a task in which some operand is transposed, so that its lines are still cached for the next row.
 _TRANSPOSING_COLUMNS = 128
+#: A loop over this many elements does not find them in a core's own caches.
+_FAR_ELEMENTS = 1 << 17
+_LONG_SWEEP = 40
 
 
 class _Axis(NamedTuple):
@@ -72,7 +75,7 @@ def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> F
     places = _shared_places([*stored, *(each.detail for each in expressions if isinstance(each.detail, Tensor))])
     tensors = list(dict.fromkeys(tensor for tensor, _ in places.values()))
     cost = sum(map(_cost, expressions)) + len(loop.stores)
-    outer, middle, inner = _arrange(loop, tensors, lanes, cost)
+    outer, middle, inner = _arrange(loop, Counter(base for base, _ in places.values()), lanes, cost)
 
     operands, records = [], []
     for index, tensor in enumerate(tensors):
@@ -118,6 +121,7 @@ def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> F
         _unrolled([axis.size for axis in middle], cost, inner.is_reduced),
         inner.is_reduced,
         *widths,
+        _sweeps_far(loop, middle, inner),
     )
     arguments = LoopArguments(tuple(axis.size for axis in (*outer, *middle)), tuple(records))
     rows, sweep = (dims.product(axis.size for axis in axes) for axes in (outer, middle))
@@ -143,8 +147,11 @@ def _shared_places(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Tensor, int]
     return places
 
 
-def _arrange(loop: Loop, tensors: Sequence[Tensor], lanes: int, cost: int) -> tuple[list[_Axis], list[_Axis], _Axis]:
-    """The outer axes, of which there is at least one, the middle axes, and the inner axis."""
+def _arrange(loop: Loop, tensors: Counter[Tensor], lanes: int, cost: int) -> tuple[list[_Axis], list[_Axis], _Axis]:
+    """The outer axes, of which there is at least one, the middle axes, and the inner axis.
+
+    `tensors` are the operands, each with the number of places that the loop touches in it.
+    """
     axes = [
         _Axis(size, tuple(tensor.strides[axis] for tensor in tensors), axis in loop.reduced)
         for axis, size in enumerate(loop.space)
@@ -160,9 +167,12 @@ def _arrange(loop: Loop, tensors: Sequence[Tensor], lanes: int, cost: int) -> tu
     def time_per_element(axis: _Axis) -> float:
         size = max(nominal(axis.size), 1)
         gathers = sum(
-            stride not in (0, 1) and each.buffer is not COUNTING
-            for stride, each in zip(axis.strides, tensors, strict=True)
+            count
+            for stride, (each, count) in zip(axis.strides, tensors.items(), strict=True)
+            if stride not in (0, 1) and each.buffer is not COUNTING
         )
+        if gathers and len(axes) > 2 and axis is axes[0] and not isinstance(axis.size, int):
+            size = 1  # Most likely a batch, and often of one.
         return (math.ceil(size / lanes) * (cost + gathers * lanes * 2) + _ROW_OVERHEAD) / size
 
     inner = min(reversed(axes[-1:] if loop.scatters else axes), key=time_per_element, default=single)
@@ -212,6 +222,11 @@ def _unrolled(sizes: Sequence[Dim], cost: int, reduces_columns: bool) -> tuple[i
             result.append(None)
             budget = 0
     return tuple(reversed(result))
+
+
+def _sweeps_far(loop: Loop, middle: Sequence[_Axis], inner: _Axis) -> bool:
+    is_long = bool(middle) and not inner.is_reduced and nominal(middle[-1].size) >= _LONG_SWEEP
+    return is_long and nominal(dims.product(loop.space)) >= _FAR_ELEMENTS
 
 
 def _scatters_whole_rows(loop: Loop, where: dict[Tensor, tuple[int, int]], inner: _Axis) -> bool:

@@ -30,6 +30,8 @@ _BYTE = np.dtype(np.uint8)
 #: A transposed left side is worth packing if it has this many rows, and meets this many columns.
 _WORTH_PACKING = 128
 _MANY_COLUMNS = 384
+#: As in a network's first convolution, with its few channels.
+_SHORT_RUN = 12
 
 
 class ProductScheduler:
@@ -123,10 +125,10 @@ class ProductScheduler:
         streams = () if writes_tile else _streams(loop)
         needs_epilogue = not (streams and _only_stores(loop, width))
         epilogue = fit(loop, self._target.lanes, width, writes_tile=writes_tile) if needs_epilogue else None
+        fixed_step = next((each for each in (4, 4 * height) if each == step), None)
+        short_runs = length if run_axes and step == 4 and isinstance(length, int) and length <= _SHORT_RUN else 0
         return Factors(
-            multiply=Entry(
-                MultiplyKernel(vectors, next((each for each in (4, 4 * height) if each == step), None), product.group)
-            ),
+            multiply=Entry(MultiplyKernel(vectors, fixed_step, product.group, short_runs)),
             left=0 if loop.feeder else address(left),
             left_batches=axes_record(in_bytes(left, left.axes[:batch_rank])),
             left_rows=axes_record(in_bytes(left, left.axes[batch_rank:outer])),

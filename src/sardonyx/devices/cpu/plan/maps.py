@@ -1,0 +1,76 @@
+"""Lowering of element-wise math: one loop, in a layout that suits its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from sardonyx.devices.cpu.codegen.elements import STORED
+from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, layout_like, require
+from sardonyx.devices.cpu.plan.steps import Loop, Store, load, size
+from sardonyx.devices.cpu.plan.tensors import Tensor, count_of, nominal
+from sardonyx.graph import dims
+from sardonyx.graph.dims import Shape
+from sardonyx.scalar.expression import Scalar, ordered, substitute
+
+#: An operand is small if the loop reads each of its elements this often.
+_SMALL = 64
+
+
+def compute(
+    emitter: Emitter, results: Sequence[Scalar], operand: Callable[[int], Tensor], shape: Shape
+) -> list[Tensor]:
+    """A tensor of `shape` for each of `results`, whose arguments `operand` gives."""
+    arguments: dict[object, Tensor] = {}
+    has_positions = False
+    for each in ordered(results):
+        require(each.dtype in STORED, f"arithmetic in {each.dtype}")
+        has_positions |= each.operation == "position"
+        if each.operation == "argument":
+            assert isinstance(each.detail, int)
+            arguments[each.detail] = broadcast(operand(each.detail), shape)
+
+    space = shape
+    finer = None if has_positions else next(filter(None, map(emitter.finer.get, arguments.values())), None)
+    if finer:
+        space = finer.view.shape
+        for index, tensor in arguments.items():
+            own = emitter.finer.get(tensor)
+            arguments[index] = own.view if own and own.view.shape == space else finer.split(tensor)
+    order = layout_like(list(arguments.values()), len(space))
+    arguments = {index: _suited(emitter, tensor, order) for index, tensor in arguments.items()}
+
+    def replacement(leaf: Scalar) -> Scalar:
+        if leaf.operation == "position":
+            assert isinstance(leaf.detail, int)
+            return load(count_of(space, axis=leaf.detail))
+        if leaf.operation != "argument":
+            return leaf
+        buffer = arguments[leaf.detail].buffer
+        if buffer.symbolic is not None and buffer.size == 1:
+            return size(buffer.symbolic[0], space).astype(leaf.dtype)
+        return load(arguments[leaf.detail])
+
+    stores = [Store(Tensor.fresh(value.dtype, space, order), value) for value in substitute(results, replacement)]
+    emitter.loops.append(Loop(space, stores))
+    return [emitter.reshaped(store.tensor, shape) for store in stores]
+
+
+def _suited(emitter: Emitter, tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """`tensor`, or a copy of it that a loop in `order` reads in whole vectors.
+
+    A transposed operand, such as a bias that all layers of attention share, is transposed once for all its readers;
+    with only one, fusion removes the copy again. A small one that stands still along a short innermost axis, such
+    as the mean of a group of channels, is spelled out along it, so that this axis merges with the next.
+    """
+    axes = [axis for axis in order if tensor.shape[axis] != 1]
+    if len(axes) < 2:
+        return tensor
+    *_, outer, inner = axes
+    kept = {axis for axis in axes if tensor.strides[axis] != 0}
+    is_transposed = tensor.strides[inner] not in (0, 1) and 1 in tensor.strides
+    is_short = isinstance(length := tensor.shape[inner], int) and length < 2 * emitter.target.lanes
+    repeats = nominal(dims.product(tensor.shape[axis] for axis in axes[:-1] if axis not in kept))
+    if not (is_transposed or (is_short and inner not in kept and outer in kept and repeats >= _SMALL)):
+        return tensor
+    distinct = tensor.with_axes(axis if index in {*kept, inner} else (1, 0) for index, axis in enumerate(tensor.axes))
+    return broadcast(emitter.shared_copy(distinct, order), tensor.shape)

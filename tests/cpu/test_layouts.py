@@ -1,0 +1,75 @@
+"""Layouts that spare loops from transposing. ONNX Runtime judges the results."""
+
+import numpy as np
+import pytest
+
+import sardonyx as sx
+from sardonyx.devices.cpu.schedule import scheduler
+from tests.cpu.plans import floats, model_of
+from tests.support.matching import assert_same
+from tests.support.models import parse
+from tests.support.oracle import onnxruntime_results
+
+pytestmark = pytest.mark.usefixtures("no_faults")
+
+
+@pytest.fixture
+def transposing(monkeypatch):
+    """The sizes of the loops that gather or scatter, as they are scheduled."""
+    found, loop_call = [], scheduler.loop_call
+
+    def recorded(loop, machine):
+        call = loop_call(loop, machine)
+        if any(operand.step is None for operand in call.arguments.kernel.kernel.operands):
+            found.append(loop.space)
+        return call
+
+    monkeypatch.setattr(scheduler, "loop_call", recorded)
+    return found
+
+
+def between_convolutions(body, sizes, channels, **constants):
+    """The images are channels-last throughout, so the input and the output need no transposing."""
+    text = f"""(float[N, {sizes}, 48] x) => (y) {{
+      image = Transpose<perm = [0, 3, 1, 2]>(x)  a = Conv(image, first)
+      {body}
+      last = Conv(b, second)  y = Transpose<perm = [0, 2, 3, 1]>(last)
+    }}"""
+    return model_of(text, first=floats(channels, 48, 1, 1) / 7, second=floats(32, channels, 1, 1) / 7, **constants)
+
+
+def assert_as_onnxruntime(model, feeds):
+    assert_same(sx.Evaluator(model).run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("sizes", ["37, 29", "H, W"])
+@pytest.mark.parametrize(("channels", "groups"), [(64, 16), (80, 8), (64, 1), (96, 2)])
+def test_group_normalization_as_pytorch_exports_it(sizes, channels, groups, transposing):
+    body = """grouped = Reshape(a, by_group)  normal = InstanceNormalization(grouped, scale, shift)
+      shape = Shape(a)  back = Reshape(normal, shape)  b = Relu(back)"""
+    constants = {"by_group": np.array([0, groups, -1]), "scale": floats(groups), "shift": floats(groups, seed=1)}
+    assert_as_onnxruntime(between_convolutions(body, sizes, channels, **constants), {"x": floats(2, 37, 29, 48)})
+    assert all(len(space) < 3 or 1 in space[2:] for space in transposing), "an image was transposed"
+
+
+def test_upsampling_keeps_the_channels_last(transposing):
+    model = between_convolutions(
+        'b = Resize<mode = "nearest">(a, , scales)', "H, W", 32, scales=np.float32([1, 1, 2, 3])
+    )
+    assert_as_onnxruntime(model, {"x": floats(2, 7, 9, 48)})
+    assert not transposing
+
+
+def test_an_operand_that_many_read_transposed_is_transposed_once(transposing):
+    model = parse("""(float[50, 60] a, float[50, 60] b, float[60, 50] shared) => (y, z) {
+      t = Transpose(shared)  p = Add(a, t)  y = Softmax(p)  q = Mul(b, t)  z = Softmax<axis = 0>(q)
+    }""")
+    assert_as_onnxruntime(model, {"a": floats(50, 60), "b": floats(50, 60, seed=1), "shared": floats(60, 50)})
+    assert len(transposing) == 1
+
+
+def test_the_gradient_of_a_transposed_weight_is_not_transposed(transposing):
+    model = model_of("(float[N, 40] x) => (float[N, 24] y) { y = Gemm<transB = 1>(x, w) }", w=floats(24, 40))
+    assert_as_onnxruntime(sx.grad(model, "y", ["w"]), {"x": floats(9, 40)})
+    assert not transposing
+    assert "product 24x9x40" in sx.Evaluator(sx.grad(model, "y", ["w"])).explain({"x": floats(9, 40)})
