@@ -5,7 +5,7 @@ import pytest
 
 import sardonyx as sx
 from sardonyx.devices.cpu.schedule import scheduler
-from tests.cpu.plans import floats, model_of
+from tests.cpu.plans import floats, model_of, steps
 from tests.support.matching import assert_same
 from tests.support.models import parse
 from tests.support.oracle import onnxruntime_results
@@ -73,3 +73,15 @@ def test_the_gradient_of_a_transposed_weight_is_not_transposed(transposing):
     assert_as_onnxruntime(sx.grad(model, "y", ["w"]), {"x": floats(9, 40)})
     assert not transposing
     assert "product 24x9x40" in sx.Evaluator(sx.grad(model, "y", ["w"])).explain({"x": floats(9, 40)})
+
+
+def test_a_concatenation_is_built_in_the_array_that_returns_it():
+    model = parse("""(float[2, n, 8] past, float[2, 1, 8] new) => (present, again, y) {
+      present = Concat<axis = 1>(past, new)  again = Identity(present)  y = Softmax<axis = 1>(present)
+    }""")
+    evaluator, feeds = sx.Evaluator(model), {"past": floats(2, 5, 8), "new": floats(2, 1, 8)}
+    present, again, _ = results = evaluator.run(None, feeds)
+    assert_same(results, onnxruntime_results(model, feeds), 1e-5, 1e-6)
+    assert not np.shares_memory(present, again)
+    alone = sx.Evaluator(parse("(float[n] a, float[m] b) => (y) { y = Concat<axis = 0>(a, b) }"))
+    assert len(steps(alone, {"a": floats(5), "b": floats(3)})) == 2

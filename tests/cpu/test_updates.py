@@ -26,6 +26,7 @@ BODIES = {
     "one that is unchanged": "p = Identity(a)  q = Add(a, b)  y = Identity(b)",
     "a constant": "s = Shape(a)  p = ConstantOfShape(s)  q = Add(a, b)  y = Identity(a)",
     "a sequence of the old value": "y = SequenceConstruct(a, b)  p = Neg(a)  q = Neg(b)",
+    "filled by several steps": "t, y = Split<num_outputs = 2>(a)  p = Concat<axis = 0>(y, t)  q = Add(p, b)",
     "a plan that splits": "z = NonZero(a)  y = Neg(z)  p = Add(a, b)  q = Neg(a)",
 }
 

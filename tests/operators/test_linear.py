@@ -192,15 +192,18 @@ def test_invalid(message, sample, device):
         run(sample, device)
 
 
-def test_top_k_is_a_stable_sort():
+@pytest.mark.parametrize(("length", "special"), [(60, 1), (700, 1), (700, 0.02)])
+def test_top_k_is_a_stable_sort(length, special):
     values = floats([-INF, -1, -0.0, 0, 1, INF, NAN])
     for count in range(1, 30, 3):
-        x = values[draw.integers(3, 60, low=0, high=len(values))]
+        x = values[draw.integers(3, length, low=0, high=len(values))]
+        x = np.where(draw.integers(3, length, low=0, high=100) < 100 * special, x, draw.floats(3, length))
         for largest in (0, 1):
             sign = -1 if largest else 1
             expected = [
                 sorted(
-                    range(60), key=lambda at, row=row: (sign * int(np.isnan(row[at])), sign * np.nan_to_num(row[at]))
+                    range(length),
+                    key=lambda at, row=row: (sign * int(np.isnan(row[at])), sign * np.nan_to_num(row[at])),
                 )
                 for row in x
             ]

@@ -72,8 +72,7 @@ class TopK(Operator):
     def reference(self, x: Array, k: Array) -> tuple[Array, Array]:
         check_inputs(self, x, k)
         axis, count = normalize_axis(self.axis, x.ndim), k.item()
-        keys = _ordered_integers(np.moveaxis(x, axis, -1))
-        indices = np.moveaxis(_smallest(~keys if self.largest else keys, count), -1, axis)
+        indices = np.moveaxis(_top(dtypes.widen(np.moveaxis(x, axis, -1)), count, bool(self.largest)), -1, axis)
         return np.take_along_axis(x, indices, axis), indices.astype(INT64, copy=False)
 
     def infer(self, x: TensorType, k: TensorType) -> tuple[TensorType, TensorType]:
@@ -91,22 +90,26 @@ class TopK(Operator):
         return b.ScatterElements(b.full_like(x, 0), back.outputs[1], back.grad, axis=self.axis)
 
 
-def _ordered_integers(x: Array) -> Array:
-    """Integers that compare as the elements of `x` do, so that `~` reverses their order without exceptions."""
-    if not dtypes.is_float(x.dtype):
-        return x
-    x = dtypes.widen(x)
-    magnitude = np.where(np.isnan(x), np.nan, np.abs(x)).view(f"i{x.itemsize}")
-    return np.where(x < 0, -magnitude, magnitude)
+def _top(x: Array, count: int, largest: bool) -> Array:
+    """Where the top `count` elements are on the last axis, in a stable order."""
+    length, groups = x.shape[-1], max(4 * count, 64)
+    if not x.size or not count or length < 2 * groups:
+        return np.argsort(_keys(x, largest), stable=True)[..., :count]
+    # At least `count` groups have a best element as good as `bound`, so few others need sorting.
+    rows = x.reshape(-1, length)
+    grouped = rows[:, : length - length % groups].reshape(len(rows), -1, groups)
+    best = np.sort(grouped.max(1) if largest else np.fmin.reduce(grouped, 1))
+    bound = best[:, -count if largest else count - 1, None]
+    row, place = np.divmod(np.flatnonzero(~(rows < bound if largest else rows > bound)), length)
+    order = np.lexsort((_keys(rows[row, place], largest), row))
+    firsts = np.searchsorted(row, np.arange(len(rows)))
+    indices: Array = place[order[firsts[:, None] + np.arange(count)]]
+    return indices.reshape(*x.shape[:-1], count)
 
 
-def _smallest(keys: Array, count: int) -> Array:
-    """Where the `count` smallest keys are on the last axis, in a stable order."""
-    if not keys.size or not 0 < count < keys.shape[-1] // 4:
-        return np.argsort(keys, stable=True)[..., :count]
-    # A partition is much faster than a sort, but settles ties at will. So it only supplies the last key to take.
-    last = np.partition(keys, count - 1)[..., count - 1 : count]
-    below, tied = keys < last, keys == last
-    taken = below | (tied & (tied.cumsum(-1) <= count - below.sum(-1, keepdims=True)))
-    indices = np.nonzero(taken)[-1].reshape(*keys.shape[:-1], count)
-    return np.take_along_axis(indices, np.argsort(np.take_along_axis(keys, indices, -1), stable=True), -1)
+def _keys(x: Array, largest: bool) -> Array:
+    """Integers that put the top elements first. Unlike a minus, `~` reverses their order without exceptions."""
+    if dtypes.is_float(x.dtype):
+        magnitude = np.where(np.isnan(x), np.nan, np.abs(x)).view(f"i{x.itemsize}")
+        x = np.where(x < 0, -magnitude, magnitude)
+    return ~x if largest else x

@@ -291,8 +291,19 @@ class _Writer:
             offset = apart if offset is None else apart + offset
         return place if offset is None else place + offset
 
+    def strided_places(self, where: tuple[int, int], point: _Point, offset: Value | None) -> list[Value]:
+        """Each lane's place, if they lie evenly apart. Taken one by one, those are faster than a gather."""
+        operand, displacement = where
+        if self.kernel.operands[operand].step is not None or point.mask or (offset and offset.type.lanes > 1):
+            return []
+        first = point.places[operand] + displacement + (offset or 0)
+        return [first + self.steps[operand] * lane for lane in range(point.lanes)]
+
     def load(self, where: tuple[int, int], dtype: DType, point: _Point, offset: Value | None = None) -> Value:
-        place, stored = self.place(where, point, offset, contiguous=dtype.itemsize), elements.STORED[dtype]
+        stored = elements.STORED[dtype]
+        if places := self.strided_places(where, point, offset):
+            return elements.from_memory(self.code.vector([self.code.load(each, stored) for each in places]), dtype)
+        place = self.place(where, point, offset, contiguous=dtype.itemsize)
         if place.type.lanes == 1 and self.steps[where[0]] == 0:
             return elements.from_memory(self.code.load(place, stored), dtype)
         self.look_ahead(where[0], place, point.lanes * dtype.itemsize)
@@ -306,9 +317,14 @@ class _Writer:
             offset = None if write.offset is None else self.evaluate([write.offset], point)[0]
             if write.combine:
                 value = elements.apply(write.combine, dtype, self.load(write[:2], dtype, point, offset), value)
+            value = elements.to_memory(value).splat(point.lanes)
+            if places := self.strided_places(write[:2], point, offset):
+                for lane, place in enumerate(places):
+                    self.code.store(place, value.lane(lane))
+                continue
             place = self.place(write[:2], point, offset, contiguous=dtype.itemsize)
             self.look_ahead(write.operand, place, point.lanes * dtype.itemsize)
-            self.code.store(place, elements.to_memory(value).splat(point.lanes), point.mask)
+            self.code.store(place, value, point.mask)
 
     def look_ahead(self, operand: int, place: Value, size: int) -> None:
         if self.kernel.looks_ahead and place.type.lanes == 1 and self.kernel.operands[operand].moves_in_middle:

@@ -6,6 +6,7 @@ other nodes, or left to the reference. What depends on a shape that only the dat
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,20 +78,31 @@ class Planner:
         rest = self._postponed.graph(self._graph.outputs, self._values)
         leaving = [name for name in self._graph.outputs if name not in self._postponed.outputs]
         leaving += [name for name in (rest.inputs if rest else ()) if name not in self._input_names]
-        outputs = {}
-        for name in dict.fromkeys(leaving):
-            if self._values.is_computed(name):
-                source = self._values.tensor(name)
-                outputs[name] = Tensor.fresh(source.dtype, source.shape)
-                if 0 not in source.shape:
-                    self._emitter.write(outputs[name], load(source))
-        self._commit(None)
+        outputs = self._deliver([name for name in dict.fromkeys(leaving) if self._values.is_computed(name)])
         wanted = {
             *leaving,
             *(name for step in self._steps if isinstance(step, Fallback) for name in step.nodes[0].reads),
         }
         constants = {name: self._values.constants[name] for name in wanted if name in self._values.constants}
         return Plan(self._steps, self._inputs, outputs, constants, rest)
+
+    def _deliver(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """Each value is copied to an array of its own, and fusion has its producer write it there.
+
+        That fails for one that several steps fill, such as a growing cache of keys, so its buffer is the array itself.
+        """
+        writers = Counter(buffer for step in self._steps for buffer in step.writes())
+        outputs = {}
+        for name in names:
+            source = self._values.tensor(name)
+            outputs[name] = into = Tensor.fresh(source.dtype, source.shape)
+            is_laid_out = source.covers_buffer() and source.strides == into.strides
+            if is_laid_out and writers.pop(source.buffer, 0) > 1:
+                outputs[name] = source
+            elif 0 not in source.shape:
+                self._emitter.write(into, load(source))
+        self._commit(None)
+        return outputs
 
     def _visit(self, node: Node, *, is_typed: bool) -> None:
         check_time()

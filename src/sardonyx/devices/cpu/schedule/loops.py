@@ -27,6 +27,8 @@ _TRANSPOSING_COLUMNS = 128
 #: A loop over this many elements does not find them in a core's own caches.
 _FAR_ELEMENTS = 1 << 17
 _LONG_SWEEP = 40
+#: In a shorter row the tail is much of the work, so it gets a vector of its very length, and no slow mask.
+_SHORT_ROW = 48
 
 
 class _Axis(NamedTuple):
@@ -112,7 +114,7 @@ def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> F
         widths = 1, 0, False
     else:
         is_plain = all(operand.step is not None for operand in operands) and cost < _LIBRARY_CALL
-        widths = _widths(inner.size, lanes, granule, 1 if not is_plain else 4 if cost < 16 else 2)
+        widths = _widths(inner.size, lanes, granule, 1 if not is_plain else 4 if cost < 16 else 2, inner.is_reduced)
     kernel = LoopKernel(
         tuple(operands),
         tuple(instruction for instruction, _ in instructions),
@@ -195,12 +197,14 @@ def _merged(axes: Iterable[_Axis]) -> list[_Axis]:
     return merged
 
 
-def _widths(columns: Dim, lanes: int, granule: int, most_vectors: int) -> tuple[int, int, bool]:
+def _widths(columns: Dim, lanes: int, granule: int, most_vectors: int, is_reduced: bool) -> tuple[int, int, bool]:
     """The lanes of the main loop and of the tail, and whether the tail needs a mask."""
     if not isinstance(columns, int):
         return lanes * min(most_vectors, 2), lanes, True
-    if columns < lanes:
-        return (columns, 0, False) if columns.bit_count() == 1 else (0, lanes, True)
+    if columns < lanes:  # A sum across lanes halves its vector again and again.
+        return (0, lanes, True) if is_reduced and columns.bit_count() > 1 else (columns, 0, False)
+    if columns < _SHORT_ROW and columns % lanes:
+        return lanes, columns % lanes, False
     whole = math.gcd(columns, granule)
     main = next(
         (lanes * vectors for vectors in (4, 2) if vectors <= most_vectors and whole % (lanes * vectors) == 0), 0
