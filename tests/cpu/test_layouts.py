@@ -85,3 +85,12 @@ def test_a_concatenation_is_built_in_the_array_that_returns_it():
     assert not np.shares_memory(present, again)
     alone = sx.Evaluator(parse("(float[n] a, float[m] b) => (y) { y = Concat<axis = 0>(a, b) }"))
     assert len(steps(alone, {"a": floats(5), "b": floats(3)})) == 2
+
+
+@pytest.mark.parametrize("length", [2, 3, 7, 9, 10, 15, 17, 33, 47, 49])
+def test_short_rows_of_every_remainder(length):
+    model = parse(f"""(float[n, {length}] x, float[{length}, n] z) => (rows, columns, first, mixed) {{
+      rows = LogSoftmax(x)  columns = Softmax<axis = 0>(x)  first = ArgMax<axis = 1>(x)
+      t = Transpose(z)  less = Less(x, t)  mixed = Where(less, rows, t)
+    }}""")
+    assert_as_onnxruntime(model, {"x": floats(21, length), "z": floats(length, 21)})

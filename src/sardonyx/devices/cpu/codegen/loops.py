@@ -228,7 +228,9 @@ class _Writer:
         if point.mask:
             value = self.code.select(point.mask, value, start)
         if point.lanes < lanes:
-            value = value.shuffle([min(lane, point.lanes) for lane in range(lanes)], start)
+            width = max(point.lanes, 2)  # A single lane is no vector, and cannot be shuffled.
+            kept = [lane if lane < point.lanes else width for lane in range(lanes)]
+            value = value.splat(width).shuffle(kept, self.start_of(index, width))
         total.value = elements.apply(str(combine), dtype, total.value, value)
 
     def start_of(self, reduction: int, lanes: int) -> Value:
