@@ -27,6 +27,10 @@ EXPORTS = {
     "whisper": Export((1, 80, 3000), dynamo=False),
     "unet": Export((1, 3, 128, 128)),
     "lstm": Export((1, 100, 128), dynamo=False),
+    "image-decoder": Export((1, 4, 64, 64), dynamo=False),
+    "narrow-layers": Export((1, 3, 256, 256), dynamo=False),
+    "large-windows": Export((1, 3, 224, 224), dynamo=False),
+    "ranker": Export((16, 20), "int64", dynamo=False),
 }
 DOWNLOADS = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),

@@ -1,5 +1,7 @@
 """The benchmark's networks in PyTorch. Those that are not loaded from the hub get seeded random weights."""
 
+import itertools
+
 import torch
 import transformers
 from torch import nn
@@ -42,6 +44,38 @@ class UNet(nn.Module):
         for up, merge in zip(self.up, self.merge, strict=True):
             x = merge(torch.cat([up(x), skips.pop()], 1))
         return self.head(x)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Ranker(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items, self.scores = nn.Embedding(30000, 64), nn.Linear(64, 20000)
+
+    def forward(self, x):
+        return self.scores(self.items(x).mean(1)).log_softmax(-1).topk(10).values
+
+
+def _image_decoder():
+    def normalized(outputs):
+        return nn.GroupNorm(32, 128), nn.SiLU(), nn.Conv2d(128, outputs, 3, padding=1)
+
+    blocks = (Residual(*normalized(128)) for _ in range(3))
+    upsample = nn.Upsample(scale_factor=2, mode="bilinear")
+    return nn.Sequential(nn.Conv2d(4, 128, 3, padding=1), *blocks, upsample, *normalized(3))
+
+
+def _separable(first, kernel, widths):
+    """`first`, and then a depthwise and a pointwise convolution from each width to the next."""
+    layers = [first, nn.ReLU()]
+    for inputs, outputs in itertools.pairwise((first.out_channels, *widths)):
+        depthwise = nn.Conv2d(inputs, inputs, kernel, padding=kernel // 2, groups=inputs)
+        layers += [depthwise, nn.ReLU(), nn.Conv2d(inputs, outputs, 1), nn.ReLU()]
+    return nn.Sequential(*layers)
 
 
 def _convolutions(inputs, outputs):
@@ -90,6 +124,10 @@ _NETWORKS = {
     "resnet18": _resnet18,
     "unet": UNet,
     "lstm": Recurrent,
+    "image-decoder": _image_decoder,
+    "narrow-layers": lambda: _separable(nn.Conv2d(3, 8, 3, padding=1), 3, (12, 20, 6)),
+    "large-windows": lambda: _separable(nn.Conv2d(3, 96, 4, 4), 13, (96, 96, 96)),
+    "ranker": Ranker,
 }
 
 

@@ -58,3 +58,5 @@ OTHERS = {
     **{model: _exported(model) for model in ("dinov2", "mobilenet", "whisper", "unet", "lstm")},
     "piper": Workload("piper", _phonemes),
 }
+#: Chosen because they are hard for Sardonyx, so their mean says nothing about models at large.
+HARD = {model: _exported(model) for model in ("image-decoder", "narrow-layers", "large-windows", "ranker")}

@@ -14,6 +14,7 @@ def _races(chosen, engines=(OURS, JUDGE, "OpenVINO")):
 SUITES = {
     "core": ("Core models", _races(workloads.CORE)),
     "others": ("Other models", _races(workloads.OTHERS)),
+    "hard": ("Models picked for being hard", _races(workloads.HARD)),
     "quantized": ("A quantized model", {"minilm-quantized-1x128": quantized.measure}),
     "new-shapes": ("Shapes seen for the first time", {"minilm-40-shapes": first_use.new_shapes}),
     "start-up": (

@@ -3,13 +3,16 @@
 import argparse
 import faulthandler
 import sys
+from contextlib import nullcontext
 
 from tests.random_graphs.generator import check
+from tests.random_graphs.thresholds import low_thresholds
 
 parser = argparse.ArgumentParser("python -m tests.random_graphs", description=__doc__)
 parser.add_argument("start", type=int)
 parser.add_argument("count", type=int)
 parser.add_argument("--engine", default="cpu", help="what is held to the reference")
+parser.add_argument("--as-large", action="store_true", help="plan small tensors as if they were large")
 parser.add_argument("--verbose", action="store_true", help="print each seed first, to find one that kills the process")
 arguments = parser.parse_args()
 
@@ -19,7 +22,8 @@ for seed in range(arguments.start, arguments.start + arguments.count):
     if arguments.verbose or seed % 500 == 0:
         print(f"at seed {seed}", file=sys.stderr, flush=True)
     try:
-        report = check(seed, arguments.engine)
+        with low_thresholds() if arguments.as_large else nullcontext():
+            report = check(seed, arguments.engine)
     except Exception as error:  # One finding must not end a long run.
         report = f"seed {seed} cannot be run: {error!r}\n"
     if report:

@@ -4,11 +4,19 @@ import pytest
 import sardonyx as sx
 from sardonyx.comparison.engines import open_engine
 from tests.random_graphs.generator import check, generate
+from tests.random_graphs.thresholds import low_thresholds
 
 
 @pytest.mark.parametrize("seed", range(100))
 def test_cpu_agrees_with_the_reference(seed):
     report = check(seed)
+    assert report is None, report
+
+
+@pytest.mark.parametrize("seed", range(100, 160))
+def test_cpu_agrees_on_its_paths_for_large_tensors(seed):
+    with low_thresholds():
+        report = check(seed)
     assert report is None, report
 
 

@@ -1,0 +1,34 @@
+"""Random graphs are small. With these thresholds, they take the paths that the cpu device keeps for large tensors."""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+from sardonyx.devices.cpu.plan import maps, reductions, windows, winograd
+from sardonyx.devices.cpu.schedule import blocking, loops, product_blocks, products
+
+LOW = {
+    maps: {"_SMALL": 2},
+    reductions: {"_LARGE": 8, "_MOST_ROWS": 4},
+    windows: {"_LEAST_DEPTH": 1},
+    winograd: {"_TRANSFORM": 0, "_FETCH": 1, "_BAND_BYTES": 64, "_LEAST_TILES": 1, "_MOST_BANDS": 3},
+    blocking: {"_LEAST_TASK": 10},
+    loops: {"_FAR_ELEMENTS": 1, "_LONG_SWEEP": 2},
+    product_blocks: {"DEEPEST": 16, "_MANY_ROWS": 8, "_FEWEST_PANELS": 1, "_STRIP_DEPTH": 1},
+    products: {"_WORTH_PACKING": 2},
+}
+
+
+@contextmanager
+def low_thresholds():
+    with ExitStack() as stack:
+        stack.callback(_forget_blocks)
+        for module, values in LOW.items():
+            stack.enter_context(mock.patch.multiple(module, **values))
+        _forget_blocks()
+        yield
+
+
+def _forget_blocks():
+    for function in (*vars(blocking).values(), *vars(product_blocks).values()):
+        if hasattr(function, "cache_clear"):
+            function.cache_clear()
