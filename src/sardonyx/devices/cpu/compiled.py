@@ -51,9 +51,9 @@ class CompiledGraph:
     ) -> list[Any]:
         """`inherited` are the sizes that an earlier stage knew."""
         key = inherited, key_of(inputs)
-        if (execution := self._executions.get(key)) is None:
-            execution = _remember(self._executions, key, self._prepare(inputs, dict(inherited)))
         try:
+            if (execution := self._executions.get(key)) is None:
+                execution = _remember(self._executions, key, self._prepare(inputs, dict(inherited)))
             return execution.run(inputs, watcher)
         except Fault:
             pass
@@ -64,9 +64,9 @@ class CompiledGraph:
 
         def run(given: Sequence[Any]) -> list[Any]:
             key = key_of(given)
-            if (execution := executions.get(key)) is None:
-                execution = _remember(executions, key, self._prepare([*given, *held], {}))
             try:
+                if (execution := executions.get(key)) is None:
+                    execution = _remember(executions, key, self._prepare([*given, *held], {}))
                 return execution.run(given, None, held)
             except Fault:
                 pass

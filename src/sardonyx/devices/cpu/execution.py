@@ -37,7 +37,10 @@ class Execution:
     def __init__(self, compiled: CompiledGraph, variant: Variant, sizes: Mapping[str, int]) -> None:
         self._device, self._variant, self._names = compiled.device, variant, compiled.names
         self._outputs, self._lends = compiled.graph.outputs, compiled.lends
-        self._binding = variant.program.bind(sizes)
+        try:
+            self._binding = variant.program.bind(sizes)
+        except OverflowError as error:  # A size beyond 64 bits, or a stride that large which may never be taken.
+            raise Fault from error
         self._arena_size = self._binding.arena_bytes
         self._fresh = [(self._binding.shape_of(tensor), tensor.dtype) for tensor in variant.fresh]
         self._updates = [

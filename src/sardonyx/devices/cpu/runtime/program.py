@@ -21,7 +21,6 @@ from sardonyx.devices.cpu.runtime.table import Table
 from sardonyx.devices.cpu.runtime.threads import WORKERS
 from sardonyx.devices.cpu.schedule.calls import Call, Chosen, Entry, OffsetOf, SlotOf, stretch_of
 from sardonyx.devices.cpu.target import Target, host_target
-from sardonyx.errors import LimitError
 from sardonyx.graph import algebra
 from sardonyx.graph.dtypes import Array
 
@@ -89,10 +88,7 @@ class Program:
                 buffer.dtype
             )
             binding.shape_values[buffer], binding.offsets[buffer] = elements, elements.ctypes.data
-        try:
-            binding.words = self.table.fill(binding.value_of)
-        except OverflowError as error:
-            raise LimitError("a tensor would need more bytes of memory than 64 bits can count") from error
+        binding.words = self.table.fill(binding.value_of)
         binding.start = binding.words.ctypes.data
         return binding
 

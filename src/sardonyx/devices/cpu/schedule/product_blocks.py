@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sardonyx.devices.cpu.codegen.ir import CACHE_LINE
 from sardonyx.devices.cpu.codegen.product_tasks import MOST_ROWS, MOST_RUNS, TABLE_BYTES
-from sardonyx.devices.cpu.codegen.products import UNROLL
+from sardonyx.devices.cpu.codegen.tiles import UNROLL
 from sardonyx.devices.cpu.schedule.blocking import Machine, ceil, round_up, task_count
 
 #: The depth of a block. Shallower ones load and store the result more often; deeper ones gain nothing.

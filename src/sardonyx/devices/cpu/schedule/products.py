@@ -9,8 +9,9 @@ import numpy as np
 
 from sardonyx.devices.cpu.codegen.packing import PackKernel
 from sardonyx.devices.cpu.codegen.product_tasks import MOST_STREAMS, Factors, ProductTask, ProductTaskArguments, Stream
-from sardonyx.devices.cpu.codegen.products import MultiplyKernel, tile_height, widest_panel
+from sardonyx.devices.cpu.codegen.products import MultiplyKernel
 from sardonyx.devices.cpu.codegen.records import axes_record, innermost_stride
+from sardonyx.devices.cpu.codegen.tiles import Tiles, tile_height, widest_panel
 from sardonyx.devices.cpu.plan.steps import Loop, Product
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes, nominal
 from sardonyx.devices.cpu.schedule.blocking import Machine
@@ -128,7 +129,7 @@ class ProductScheduler:
         fixed_step = next((each for each in (4, 4 * height) if each == step), None)
         short_runs = length if run_axes and step == 4 and isinstance(length, int) and length <= _SHORT_RUN else 0
         return Factors(
-            multiply=Entry(MultiplyKernel(vectors, fixed_step, product.group, short_runs)),
+            multiply=Entry(MultiplyKernel(Tiles(vectors, fixed_step, product.group, short_runs))),
             left=0 if loop.feeder else address(left),
             left_batches=axes_record(in_bytes(left, left.axes[:batch_rank])),
             left_rows=axes_record(in_bytes(left, left.axes[batch_rank:outer])),
