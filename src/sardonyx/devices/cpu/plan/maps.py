@@ -30,7 +30,8 @@ def compute(
             arguments[each.detail] = broadcast(operand(each.detail), shape)
 
     space = shape
-    finer = None if has_positions else next(filter(None, map(emitter.finer.get, arguments.values())), None)
+    views = () if has_positions or not emitter.finer else map(emitter.finer.get, arguments.values())
+    finer = next(filter(None, views), None)
     if finer:
         space = finer.view.shape
         for index, tensor in arguments.items():
@@ -52,7 +53,7 @@ def compute(
 
     stores = [Store(Tensor.fresh(value.dtype, space, order), value) for value in substitute(results, replacement)]
     emitter.loops.append(Loop(space, stores))
-    return [emitter.reshaped(store.tensor, shape) for store in stores]
+    return [emitter.reshaped(store.tensor, shape) if finer else store.tensor for store in stores]
 
 
 def _suited(emitter: Emitter, tensor: Tensor, order: Sequence[int]) -> Tensor:
@@ -66,11 +67,14 @@ def _suited(emitter: Emitter, tensor: Tensor, order: Sequence[int]) -> Tensor:
     if len(axes) < 2:
         return tensor
     *_, outer, inner = axes
-    kept = {axis for axis in axes if tensor.strides[axis] != 0}
-    is_transposed = tensor.strides[inner] not in (0, 1) and 1 in tensor.strides
-    is_short = isinstance(length := tensor.shape[inner], int) and length < 2 * emitter.target.lanes
-    repeats = nominal(dims.product(tensor.shape[axis] for axis in axes[:-1] if axis not in kept))
-    if not (is_transposed or (is_short and inner not in kept and outer in kept and repeats >= _SMALL)):
+    length, stride = tensor.shape[inner], tensor.strides[inner]
+    repeating = [axis for axis in axes[:-1] if tensor.strides[axis] == 0]
+    if stride == 0:
+        is_short = isinstance(length, int) and length < 2 * emitter.target.lanes and outer not in repeating
+        needs_copy = is_short and nominal(dims.product(tensor.shape[axis] for axis in repeating)) >= _SMALL
+    else:
+        needs_copy = stride != 1 and 1 in tensor.strides
+    if not needs_copy:
         return tensor
-    distinct = tensor.with_axes(axis if index in {*kept, inner} else (1, 0) for index, axis in enumerate(tensor.axes))
+    distinct = tensor.with_axes((1, 0) if index in repeating else axis for index, axis in enumerate(tensor.axes))
     return broadcast(emitter.shared_copy(distinct, order), tensor.shape)
