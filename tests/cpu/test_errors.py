@@ -55,3 +55,18 @@ def test_a_stride_too_large_to_count_in_bytes(device):
     text = f"(float[1, 1, h, w] x) => (y) {{ y = MaxPool<kernel_shape = [2, 2], strides = [{2**63 - 1}, 2]>(x) }}"
     (y,) = sx.Evaluator(parse(text), device).run(None, {"x": np.arange(12, dtype=np.float32).reshape(1, 1, 3, 4)})
     np.testing.assert_array_equal(y, [[[[5, 7]]]])
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 0), (2, 5, 3)])
+def test_a_window_far_wider_than_the_channels(device, shape):
+    size, x = 2**31, floats(*shape)
+    model = parse(f"(float[n, c, w] x) => (y) {{ y = LRN<size = {size}, alpha = {size}.0, beta = 1.0>(x) }}")
+    (y,) = sx.Evaluator(model, device).run(None, {"x": x})
+    np.testing.assert_allclose(y, x / (1 + (x * x).sum(1, keepdims=True)), rtol=1e-5)
+
+
+def test_an_optimizer_with_state_of_another_type(device):
+    model = parse("(float[3] x, float16[3] s) => (a, b, c) { a, b, c = sardonyx.training.Adadelta(x, x, s, x) }")
+    model.opset_import.add(domain="sardonyx.training", version=1)
+    with pytest.raises(sx.Error, match="'AvgSquaredGrad' is float16"):
+        sx.Evaluator(model, device).run(None, {"x": floats(3), "s": np.ones(3, np.float16)})

@@ -198,3 +198,15 @@ def test_a_length_that_strides_have_divided_still_counts_as_long():
     model, feeds = model_of(text, w=floats(16, 1, 400) / 20), {"x": floats(1, 1, 9000)}
     assert_as_reference(evaluator := sx.Evaluator(model), model, feeds)
     assert steps(evaluator, feeds)[-1].startswith("cpu attention")
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_an_infinite_weight_reaches_only_its_own_outputs(stride, is_fed):
+    weights = {"w": floats(2, 5, 3, 3)}
+    weights["w"][1, 2, 0, 0] = np.inf
+    fed = ", float[2, 5, 3, 3] w" * is_fed
+    text = f"(float[1, 2, 4, 4] x{fed}) => (y) {{ y = ConvTranspose<strides = [{stride}, {stride}]>(x, w) }}"
+    model = model_of(text, **({} if is_fed else weights))
+    feeds = {"x": floats(1, 2, 4, 4), **(weights if is_fed else {})}
+    assert_same(sx.Evaluator(model).run(None, feeds), onnxruntime_results(model, feeds), 1e-5, 1e-5)

@@ -43,6 +43,8 @@ class ExtensionOptimizer(Optimizer):
                 continue
             if each.dtype is not None and not (each.dtype == INT64 if name == "iter" else dtypes.is_float(each.dtype)):
                 raise ModelError(f"input {name!r} cannot be {each.dtype}")
+            if index not in self.settings and len({each.dtype, first.dtype} - {None}) > 1:
+                raise ModelError(f"input {name!r} is {each.dtype}, but {self.input_names[0]!r} is {first.dtype}")
             if index not in self.settings and first.shape is not None:
                 agreed_shape(each, first.dims, name)
 

@@ -6,7 +6,7 @@ from sardonyx.errors import ShapeError
 from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dims import UNREACHABLE
-from sardonyx.graph.types import TensorType
+from sardonyx.graph.types import TensorType, static
 from sardonyx.ops.building import along, indices_along, total, widened
 from sardonyx.ops.checks import agreed_shape, require_positive
 from sardonyx.ops.operator import Operator
@@ -14,6 +14,8 @@ from sardonyx.ops.registry import register
 
 #: A causal kernel up to this long becomes a sum of slices, which fuses with its activation.
 _MOST_UNROLLED = 16
+#: Each neighbour in LRN is a node. Beyond this many, those that the channels cannot supply are left out.
+_MOST_NEIGHBOURS = 256
 
 
 @register
@@ -33,9 +35,12 @@ class LRN(Operator):
 
     def decompose(self, b: Builder, x: Value) -> Value:
         self.infer(x.tensor)
-        wide = widened(b, x)
-        squares = b.Pad(wide * wide, [(self.size - 1) // 2, self.size // 2], None, [1])
-        energy = total(_shifts(b, squares, 1, self.size))
+        wide, before, after = widened(b, x), (self.size - 1) // 2, self.size // 2
+        if self.size > _MOST_NEIGHBOURS:
+            farthest = 0 if x.tensor.size == 0 else static(x.dims[1]) - 1
+            before, after = min(before, farthest), min(after, farthest)
+        squares = b.Pad(wide * wide, [before, after], None, [1])
+        energy = total(_shifts(b, squares, 1, before + 1 + after))
         return b.cast(wide / (self.bias + self.alpha / self.size * energy) ** self.beta, x.dtype)
 
 

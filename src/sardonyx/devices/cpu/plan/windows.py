@@ -12,6 +12,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from sardonyx import scalar
 from sardonyx.devices.cpu.codegen.elements import identity
 from sardonyx.devices.cpu.plan import winograd
@@ -52,9 +54,11 @@ def convolve_transposed(
     require(math.prod(window.strides) <= _MOST_PHASES, "the size of its strides")
     if kind.groups == 1 and all(stride == 1 for stride in window.strides):
         plain_kind, flipped = _as_convolution(window, weights)
+        if not winograd.best_tile(emitter, plain_kind, flipped, shape):  # That method looks at its results anyway.
+            _, flipped = _as_convolution(window, _finite(emitter, weights))
         return convolve(emitter, plain_kind, data, flipped, bias, shape)
     result = Tensor.fresh(data.dtype, shape, _channels_last(rank))
-    weights = _split(weights, 0, kind.groups).permuted([0, 2, 1, *range(3, rank + 1)])
+    weights = _split(_finite(emitter, weights), 0, kind.groups).permuted([0, 2, 1, *range(3, rank + 1)])
     # Enough zeros on both sides for every phase. Those that no phase reads are cut by the view.
     kernel, cropped = ([static(each) for each in sizes] for sizes in (weights.shape[3:], window.before))
     geometry = list(zip(kernel, window.strides, window.dilations, cropped, shape[2:], strict=True))
@@ -86,6 +90,15 @@ def convolve_transposed(
             plain = Window(taken.shape[3:], (1,) * len(phases), tuple(dilations), (), ())
             _slide(emitter, source, plain, taken, bias, into)
     return result
+
+
+def _finite(emitter: Emitter, weights: Tensor) -> Tensor:
+    """Zeros stand in for the inputs beyond the edge, and only a finite weight makes nothing of them."""
+    if (known := weights.array) is not None:
+        require(bool(np.isfinite(known).all()), "weights that are not finite")
+        return weights
+    checked = Tensor.fresh(weights.dtype, weights.shape, weights.memory_order())
+    return emitter.write(checked, scalar.Scalar("finite", weights.dtype, (load(weights),)))
 
 
 def _as_convolution(window: Window, weights: Tensor) -> tuple[Convolution, Tensor]:
