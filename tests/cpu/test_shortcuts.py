@@ -210,3 +210,16 @@ def test_an_infinite_weight_reaches_only_its_own_outputs(stride, is_fed):
     model = model_of(text, **({} if is_fed else weights))
     feeds = {"x": floats(1, 2, 4, 4), **(weights if is_fed else {})}
     assert_same(sx.Evaluator(model).run(None, feeds), onnxruntime_results(model, feeds), 1e-5, 1e-5)
+
+
+@pytest.mark.usefixtures("no_faults")
+@pytest.mark.parametrize(("channels", "kernel", "stride"), [(3, 3, 1), (12, 3, 2), (50, 5, 1), (64, 7, 2)])
+def test_a_depthwise_convolution_sums_several_pixels_at_once(channels, kernel, stride):
+    text = f"""(float[N, {channels}, H, W] x) => (y) {{
+      sums = Conv<group = {channels}, strides = [1, {stride}], pads = [1, 2, 1, 0]>(x, w, b)  y = Relu(sums)
+    }}"""
+    model = model_of(text, w=floats(channels, 1, kernel, kernel), b=floats(channels))
+    evaluator = sx.Evaluator(model)
+    for width in (7, 16, 17, 18, 19, 91):
+        feeds = {"x": floats(2, channels, 23, width)}
+        assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-4)

@@ -12,7 +12,7 @@ LOW = {
     windows: {"_LEAST_DEPTH": 1},
     winograd: {"_TRANSFORM": 0, "_FETCH": 1, "_BAND_BYTES": 64, "_LEAST_TILES": 1, "_MOST_BANDS": 3},
     blocking: {"_LEAST_TASK": 10},
-    loops: {"_FAR_ELEMENTS": 1, "_LONG_SWEEP": 2},
+    loops: {"_FAR_ELEMENTS": 1, "_LONG_SWEEP": 2, "_ROWS_AT_ONCE": 2},
     product_blocks: {"DEEPEST": 16, "_MANY_ROWS": 8, "_FEWEST_PANELS": 1, "_STRIP_DEPTH": 1},
     products: {"_WORTH_PACKING": 2},
 }

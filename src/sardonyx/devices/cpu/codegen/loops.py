@@ -41,6 +41,8 @@ class Operand(NamedTuple):
     #: Bytes from one column to the next, or None if only the run can tell.
     step: int | None
     moves_in_middle: bool = False
+    #: False only in a kernel that takes several rows at once, which then load it once between them.
+    moves_by_row: bool = True
 
 
 class Instruction(NamedTuple):
@@ -85,6 +87,8 @@ class LoopKernel:
     masks_tail: bool
     #: Whether a sweep goes so far down its columns that it should ask for rows ahead. No processor sees those coming.
     looks_ahead: bool = False
+    #: If above 1, the kernel's one sweep sums for so many neighbouring rows, as in a depthwise convolution.
+    rows_at_once: int = 1
 
     def write(self, module: Module, name: str) -> None:
         _Writer(self, module, name).write()
@@ -134,12 +138,18 @@ class _Writer:
                 own = operands.nested(index)
                 self.origins.append(own[0] if operand.kind == "count" else own.address(0))
                 step = own[rank + 1] if operand.step is None else operand.step
-                strides.append([0, *(own[axis + 1] for axis in range(rank)), step])
+                along: list[Value | int] = [own[axis + 1] for axis in range(rank)]
+                if not operand.moves_by_row:
+                    along[kernel.outer_rank - 1] = 0
+                strides.append([0, *along, step])
         self.row_strides, *self.axis_strides, self.steps = zip(*strides, strict=True)
 
     def write(self) -> None:
-        for point in self.rows():
-            if self.kernel.reduces_columns:
+        for point, rows in self.rows():
+            if rows > 1:
+                for columns in self.columns(point):
+                    self.finish_together(columns, rows)
+            elif self.kernel.reduces_columns:
                 self.finish(point)
             else:
                 uniform = (index for index, facts in enumerate(self.facts) if facts == (False, False, 0))
@@ -151,8 +161,11 @@ class _Writer:
 
     # The loop nest
 
-    def rows(self) -> Iterator[_Point]:
-        """Divisions find the start of each run along the last outer axis, and additions do the rest."""
+    def rows(self) -> Iterator[tuple[_Point, int]]:
+        """Each row that starts a group, and the group's size.
+
+        Divisions find the start of each run along the last outer axis, and additions do the rest.
+        """
         code, last = self.code, self.kernel.outer_rank - 1
         row = code.variable(self.first_row)
         with code.repeat_while(lambda: row.value < self.end_row):
@@ -164,8 +177,13 @@ class _Writer:
                 if axis == last:
                     count = code.minimum(count, self.sizes[axis] - index)
             strides = [a + b for a, b in zip(self.axis_strides[last], self.row_strides, strict=True)]
-            for index in code.loop(0, count):
-                yield start.moved(strides, index)
+            grouped: Value | int = 0
+            if (together := self.kernel.rows_at_once) > 1:
+                grouped = count - count % together
+                for index in code.loop(0, grouped, together):
+                    yield start.moved(strides, index), together
+            for index in code.loop(grouped, count):
+                yield start.moved(strides, index), 1
             row.value += count
 
     def columns(self, point: _Point) -> Iterator[_Point]:
@@ -198,6 +216,19 @@ class _Writer:
             if due or writes:
                 self.run_sweep(point, phase, due, writes)
         self.store([write for write in self.kernel.writes if write not in swept], point)
+
+    def finish_together(self, point: _Point, rows: int) -> None:
+        """As `finish`. The rows' sums do not wait for each other, and they share what they all load."""
+        (index,) = (index for index, each in enumerate(self.instructions) if each.operation == "reduce")
+        strides = self.axis_strides[self.kernel.outer_rank - 1]
+        totals = [self.code.variable(self.start_of(index, point.lanes)) for _ in range(rows)]
+        for inner in self.sweep(point):
+            for row, total in enumerate(totals):
+                self.accumulate(index, total, inner.moved(strides, row))
+        for row, total in enumerate(totals):
+            own = point.moved(strides, row)
+            own.values[index] = total.value
+            self.store(self.kernel.writes, own)
 
     def run_sweep(self, point: _Point, phase: int, reductions: Sequence[int], writes: list[Write]) -> None:
         roots = [*(self.instructions[index].inputs[0] for index in reductions), *(write.value for write in writes)]

@@ -29,6 +29,7 @@ _FAR_ELEMENTS = 1 << 17
 _LONG_SWEEP = 40
 #: In a shorter row the tail is much of the work, so it gets a vector of its very length, and no slow mask.
 _SHORT_ROW = 48
+_ROWS_AT_ONCE = 4
 
 
 class _Axis(NamedTuple):
@@ -79,13 +80,16 @@ def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> F
     cost = sum(map(_cost, expressions)) + len(loop.stores)
     outer, middle, inner = _arrange(loop, Counter(base for base, _ in places.values()), lanes, cost)
 
+    rows_at_once = _rows_at_once(loop, outer, middle, inner, lanes)
+
     operands, records = [], []
     for index, tensor in enumerate(tensors):
         is_count = tensor.buffer is COUNTING
         unit = 1 if is_count else tensor.dtype.itemsize
         step = {0: 0, 1: unit}.get(inner.strides[index])  # type: ignore[arg-type]
         moves = any(axis.strides[index] != 0 for axis in middle)
-        operands.append(Operand("count" if is_count else "memory", step, moves))
+        moves_by_row = rows_at_once == 1 or outer[-1].strides[index] != 0
+        operands.append(Operand("count" if is_count else "memory", step, moves, moves_by_row))
         strides = (axis.strides[index] * unit for axis in (*outer, *middle, inner))
         records.append((tensor.offset if is_count else address(tensor), *strides))
     tile_read, tile_written = len(operands), len(operands) + 1
@@ -114,7 +118,13 @@ def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> F
         widths = 1, 0, False
     else:
         is_plain = all(operand.step is not None for operand in operands) and cost < _LIBRARY_CALL
-        widths = _widths(inner.size, lanes, granule, 1 if not is_plain else 4 if cost < 16 else 2, inner.is_reduced)
+        widths = _widths(
+            inner.size,
+            lanes,
+            granule,
+            1 if not is_plain else 4 if cost < 16 and rows_at_once == 1 else 2,
+            inner.is_reduced,
+        )
     kernel = LoopKernel(
         tuple(operands),
         tuple(instruction for instruction, _ in instructions),
@@ -124,6 +134,7 @@ def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> F
         inner.is_reduced,
         *widths,
         _sweeps_far(loop, middle, inner),
+        rows_at_once,
     )
     arguments = LoopArguments(tuple(axis.size for axis in (*outer, *middle)), tuple(records))
     rows, sweep = (dims.product(axis.size for axis in axes) for axes in (outer, middle))
@@ -226,6 +237,16 @@ def _unrolled(sizes: Sequence[Dim], cost: int, reduces_columns: bool) -> tuple[i
             result.append(None)
             budget = 0
     return tuple(reversed(result))
+
+
+def _rows_at_once(loop: Loop, outer: Sequence[_Axis], middle: Sequence[_Axis], inner: _Axis, lanes: int) -> int:
+    """A sum of products loads two vectors for each step, and in a short row it also waits for the step before."""
+    sums = [each for each in loop.expressions() if each.operation == "reduce"]
+    is_one_sum = len(sums) == 1 and sums[0].operands[0].detail == "unrounded" and not inner.is_reduced
+    if not is_one_sum or any(store.tensor.strides[axis] != 0 for store in loop.stores for axis in loop.reduced):
+        return 1
+    gains = nominal(dims.product(axis.size for axis in middle)) > 9 or nominal(inner.size) < 4 * lanes
+    return _ROWS_AT_ONCE if gains and nominal(outer[-1].size) >= 2 * _ROWS_AT_ONCE else 1
 
 
 def _sweeps_far(loop: Loop, middle: Sequence[_Axis], inner: _Axis) -> bool:
