@@ -54,6 +54,15 @@ def test_a_fixed_batch_size_says_how_to_proceed():
     assert trainer.steps == 12
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_an_interrupted_run_resumes_bit_for_bit(device, accumulate, tmp_path):
     def start(interrupt_at=None):
