@@ -7,9 +7,9 @@ import sardonyx as sx
 from sardonyx.devices import open_device
 from sardonyx.devices.cpu import execution
 from sardonyx.devices.cpu.compiled import CompiledGraph
-from sardonyx.devices.cpu.runtime import arena
 from sardonyx.devices.cpu.runtime.program import native_runner
 from sardonyx.devices.cpu.runtime.threads import WORKERS
+from sardonyx.graph.alignment import aligned
 from sardonyx.graph.load import load
 from sardonyx.ops.registry import Registry
 from tests.cpu.plans import floats
@@ -70,7 +70,7 @@ def test_a_stop_never_leaves_an_update_half_done(monkeypatch):
     native = native_runner()
 
     def stopped(start, arrays):
-        with WORKERS.stopping(arena.aligned(arrays[0]).ctypes.data):
+        with WORKERS.stopping(aligned(arrays[0]).ctypes.data):
             return native(start, arrays)
 
     monkeypatch.setattr(execution, "stoppable_runner", lambda work: stopped)

@@ -14,11 +14,11 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from sardonyx.graph.alignment import ALIGNMENT, aligned
 from sardonyx.graph.dtypes import Array
 
 #: Smaller messages are not worth looking into.
 LARGE = 16 << 10
-_ALIGNMENT = 64
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
@@ -42,8 +42,8 @@ class SplitModel:
         return self._message(size, onnx.TensorProto.RAW_DATA_FIELD_NUMBER, self._raw_data)
 
     def _raw_data(self, size: int) -> bytes:
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
-        data = self.weights[self._initializers - 1] = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        data = self.weights[self._initializers - 1] = aligned(memory)[:size]
         if self._file.readinto(data.data) != size:
             raise DecodeError("it got shorter while it was being read")
         return b""

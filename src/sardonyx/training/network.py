@@ -11,6 +11,7 @@ import numpy as np
 from sardonyx.autodiff.recording import alias, builder_for, expansion
 from sardonyx.errors import GradientError, UnsupportedError
 from sardonyx.graph import dims, dtypes
+from sardonyx.graph.alignment import aligned_array
 from sardonyx.graph.builder import Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.ir import Graph, Node
@@ -20,7 +21,6 @@ from sardonyx.ops.gradients import is_continuous
 from sardonyx.ops.optimizers.steps import DOMAIN
 from sardonyx.passes.inference import Inference, TypedBuilder
 from sardonyx.passes.pruning import prune
-from sardonyx.training.aligned import aligned_array
 from sardonyx.training.weights import choose, stored_constants
 
 

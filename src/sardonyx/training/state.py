@@ -6,9 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from sardonyx.graph.alignment import aligned_array
 from sardonyx.graph.dtypes import Array, DType
 from sardonyx.optim import Optimizer
-from sardonyx.training.aligned import aligned_array
 from sardonyx.training.network import Network
 
 #: Each accumulated gradient starts at a multiple of this many elements, to keep vectors aligned.

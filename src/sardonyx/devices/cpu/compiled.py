@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -50,29 +51,10 @@ class CompiledGraph:
         self, inputs: Sequence[Any], inherited: tuple[tuple[str, int], ...] = (), watcher: Watcher | None = None
     ) -> list[Any]:
         """`inherited` are the sizes that an earlier stage knew."""
-        key = inherited, key_of(inputs)
-        try:
-            if (execution := self._executions.get(key)) is None:
-                execution = _remember(self._executions, key, self._prepare(inputs, dict(inherited)))
-            return execution.run(inputs, watcher)
-        except Fault:
-            pass
-        return self._on_reference(inputs)
+        return self._run(self._executions, (), inputs, inherited, watcher)
 
     def holding(self, held: Sequence[Array]) -> Callable[[Sequence[Any]], list[Any]]:
-        executions: dict[Any, Execution] = {}
-
-        def run(given: Sequence[Any]) -> list[Any]:
-            key = key_of(given)
-            try:
-                if (execution := executions.get(key)) is None:
-                    execution = _remember(executions, key, self._prepare([*given, *held], {}))
-                return execution.run(given, None, held)
-            except Fault:
-                pass
-            return self._on_reference([*given, *held])
-
-        return run
+        return partial(self._run, {}, held)
 
     def explain(self, inputs: Sequence[Any]) -> str:
         return explanation(self.device, self.profile(inputs))
@@ -86,6 +68,24 @@ class CompiledGraph:
 
     def next_stage(self, rest: Graph) -> CompiledGraph:
         return CompiledGraph(self.device, rest, {}, self._stage + 1, lends=True)
+
+    def _run(
+        self,
+        executions: dict[Any, Execution],
+        held: Sequence[Array],
+        inputs: Sequence[Any],
+        inherited: tuple[tuple[str, int], ...] = (),
+        watcher: Watcher | None = None,
+    ) -> list[Any]:
+        """`executions` are those with these `held` arrays, which therefore need no place in the key."""
+        key = inherited, key_of(inputs)
+        try:
+            if (execution := executions.get(key)) is None:
+                execution = _remember(executions, key, self._prepare([*inputs, *held], dict(inherited)))
+            return execution.run(inputs, watcher, held)
+        except Fault:
+            pass
+        return self._on_reference([*inputs, *held])
 
     def _on_reference(self, inputs: Sequence[Any]) -> list[Any]:
         return self.device.reference.compile(self.graph, self.updates).run(inputs)

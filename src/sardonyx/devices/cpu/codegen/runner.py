@@ -15,10 +15,10 @@ import numpy as np
 
 from sardonyx.devices.cpu.codegen.ir import I32, I64, POINTER, VOID, Code, Module, Value
 from sardonyx.devices.cpu.codegen.records import ABSOLUTE_SLOT, ARENA_SLOT, FAULT_SLOT, TASK, WORD, Record
+from sardonyx.graph.alignment import ALIGNMENT
 
 #: Words between fields that different threads write: two cache lines, since lines are fetched in pairs.
 SPACING = 16
-ARENA_ALIGNMENT = 64
 
 #: Pauses before an idle worker sleeps: several hundred microseconds, which bridges the gap between two runs.
 _SPINS = 20_000
@@ -77,6 +77,7 @@ class RunnerKernel:
     tuple_items: int = tuple.__basicsize__
     array_data: int = object.__basicsize__
     tuple_length: int = object.__basicsize__
+    alignment: int = ALIGNMENT
 
     def write(self, module: Module, name: str) -> None:
         work = _write_work(module, f"{name}.work")
@@ -89,7 +90,7 @@ class RunnerKernel:
             array = code.load(arrays + (index * WORD + self.tuple_items), POINTER)
             code.store(frame + (index + ARENA_SLOT) * WORD, code.load(array + self.array_data))
         arena = frame + ARENA_SLOT * WORD
-        code.store(arena, (code.load(arena) + (ARENA_ALIGNMENT - 1)) & -ARENA_ALIGNMENT)
+        code.store(arena, (code.load(arena) + (self.alignment - 1)) & -self.alignment)
 
         _walk(code, Record(record, frame, StretchRecord._fields), work)
         code.leave(code.constant(0))

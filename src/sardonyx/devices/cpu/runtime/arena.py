@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sardonyx.devices.cpu.codegen.runner import ARENA_ALIGNMENT
 from sardonyx.errors import LimitError
+from sardonyx.graph.alignment import ALIGNMENT
 from sardonyx.graph.dtypes import Array
 
 _MOST_EARLY = 8
@@ -30,7 +30,7 @@ def lay_out(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> tuple[list[i
 
     The largest are placed first, such as an embedding's gradient: by their turn no gap would be wide enough.
     """
-    sizes = [-(-size // ARENA_ALIGNMENT) * ARENA_ALIGNMENT for size in sizes]
+    sizes = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
     offsets = [0] * len(sizes)
     early = [
         index for index in heapq.nlargest(_MOST_EARLY, range(len(sizes)), sizes.__getitem__) if sizes[index] >= _LARGE
@@ -57,7 +57,7 @@ def take(idle: list[Array], size: int) -> Array:
         memory = idle.pop()
     except IndexError:
         return allocate(size)
-    if len(memory) >= size + ARENA_ALIGNMENT:
+    if len(memory) >= size + ALIGNMENT:
         return memory
     del memory  # So that the two are never held at once.
     return allocate(size)
@@ -66,10 +66,6 @@ def take(idle: list[Array], size: int) -> Array:
 def allocate(size: int) -> Array:
     """At least `size` bytes after the first aligned address."""
     try:
-        return np.empty(size + ARENA_ALIGNMENT, np.uint8)
+        return np.empty(size + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError, OverflowError) as error:
         raise LimitError(f"the run needs {size:,} bytes for its intermediate values, which is too much") from error
-
-
-def aligned(memory: Array) -> Array:
-    return memory[-memory.ctypes.data % ARENA_ALIGNMENT :]

@@ -22,6 +22,7 @@ from sardonyx.devices.cpu.runtime.threads import WORKERS
 from sardonyx.devices.cpu.schedule.calls import Call, Chosen, Entry, OffsetOf, SlotOf, stretch_of
 from sardonyx.devices.cpu.target import Target, host_target
 from sardonyx.graph import algebra
+from sardonyx.graph.alignment import aligned
 from sardonyx.graph.dtypes import Array
 
 #: Writing an element to main memory takes about as long as this much arithmetic.
@@ -156,6 +157,6 @@ class Binding:
         elif buffer in self.program.arrays:
             memory = arrays[1 + self.program.arrays[buffer]]
         else:
-            memory = arena.aligned(arrays[0])[self.offsets[buffer] :]
+            memory = aligned(arrays[0])[self.offsets[buffer] :]
         size = tensor.dtype.itemsize
         return np.ndarray(shape, tensor.dtype, memory, offset * size, [stride * size for stride in strides])

@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from sardonyx.devices.cpu.runtime import arena
 from sardonyx.devices.cpu.runtime.program import native_runner
 from sardonyx.devices.cpu.runtime.threads import WORKERS
+from sardonyx.graph.alignment import aligned
 from sardonyx.graph.dtypes import Array
 from sardonyx.limits import check_time, has_time_limit
 
@@ -58,7 +58,7 @@ def _stop(memory: Array, done: threading.Event) -> None:
     """Returns only once no kernel uses the run's memory, however often the user presses Ctrl-C."""
     while not done.is_set():
         try:
-            with WORKERS.stopping(arena.aligned(memory).ctypes.data):
+            with WORKERS.stopping(aligned(memory).ctypes.data):
                 done.wait()
         except KeyboardInterrupt:
             continue

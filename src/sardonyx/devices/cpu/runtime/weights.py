@@ -15,6 +15,7 @@ from sardonyx.devices.cpu.runtime import arena
 from sardonyx.devices.cpu.runtime.program import Program, native_runner
 from sardonyx.devices.cpu.schedule.calls import Call
 from sardonyx.devices.cpu.target import Target
+from sardonyx.graph.alignment import aligned
 from sardonyx.graph.dtypes import FLOAT32, Array
 from sardonyx.graph.types import static
 from sardonyx.graph.weights import Weights
@@ -94,10 +95,10 @@ class PackedWeights:
 
     def _allocate(self, size: int) -> Array:
         if not _LARGE_BYTES <= size <= _SLAB_BYTES // 4:
-            return arena.aligned(arena.allocate(size))[:size]
+            return aligned(arena.allocate(size))[:size]
         if len(self._slab) < size:
-            self._slab = arena.aligned(arena.allocate(_SLAB_BYTES))
-        part, self._slab = self._slab[:size], arena.aligned(self._slab[size:])
+            self._slab = aligned(arena.allocate(_SLAB_BYTES))
+        part, self._slab = self._slab[:size], aligned(self._slab[size:])
         return part
 
 
