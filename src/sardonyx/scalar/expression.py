@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -104,11 +104,16 @@ def ordered(roots: Iterable[Scalar]) -> list[Scalar]:
     return list(done)
 
 
-def substitute(roots: Iterable[Scalar], replacement: Callable[[Scalar], Scalar]) -> list[Scalar]:
-    """`roots` rebuilt from the leaves up, with `replacement` applied to every expression."""
+def substitute(
+    roots: Iterable[Scalar], replacement: Callable[[Scalar], Scalar], known: Mapping[Scalar, Scalar] | None = None
+) -> list[Scalar]:
+    """`roots` rebuilt from the leaves up, with `replacement` applied to every expression that has no `known` one."""
     roots = list(roots)
     new: dict[Scalar, Scalar] = {}
     for old in ordered(roots):
+        if known and old in known:
+            new[old] = known[old]
+            continue
         operands = tuple(new[operand] for operand in old.operands)
         same = operands == old.operands
         new[old] = replacement(old if same else Scalar(old.operation, old.dtype, operands, old.detail))

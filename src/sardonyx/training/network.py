@@ -11,7 +11,7 @@ import numpy as np
 from sardonyx.autodiff.recording import alias, builder_for, expansion
 from sardonyx.errors import GradientError, UnsupportedError
 from sardonyx.graph import dims, dtypes
-from sardonyx.graph.alignment import aligned_array
+from sardonyx.graph.alignment import Slabs
 from sardonyx.graph.builder import Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.ir import Graph, Node
@@ -67,8 +67,9 @@ class Network:
         stored = stored_constants(graph)
         trained = choose(flat, types, stored, trainable)
         running = list(_running_statistics(flat, stored, trained)) if update_statistics else []
-        self.weights = {name: _own_copy(stored[name]) for name in trained}
-        self.statistics = {name: _own_copy(stored[name]) for name in running}
+        slabs = Slabs()
+        self.weights = {name: _own_copy(slabs, stored[name]) for name in trained}
+        self.statistics = {name: _own_copy(slabs, stored[name]) for name in running}
         self.stored_dtypes = {name: stored[name].dtype for name in (*trained, *running)}
         self._graph = replace(
             flat,
@@ -108,8 +109,8 @@ class Network:
         return forward
 
 
-def _own_copy(array: Array) -> Array:
-    return aligned_array(array.shape, dtypes.working(array.dtype), array)
+def _own_copy(slabs: Slabs, array: Array) -> Array:
+    return slabs.filled(array.shape, dtypes.working(array.dtype), array)
 
 
 def _inline_functions(graph: Graph, inference: Inference) -> tuple[Graph, Mapping[str, ValueType]]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from sardonyx.graph.alignment import aligned_array
+from sardonyx.graph.alignment import Slabs
 from sardonyx.graph.dtypes import Array, DType
 from sardonyx.optim import Optimizer
 from sardonyx.training.network import Network
@@ -47,8 +47,9 @@ class State:
     def __init__(self, network: Network, optimizer: Optimizer) -> None:
         self.weights = network.weights
         self.statistics = network.statistics
+        slabs = Slabs()
         self.slots = {
-            slot: {name: aligned_array(weight.shape, weight.dtype, first) for name, weight in self.weights.items()}
+            slot: {name: slabs.filled(weight.shape, weight.dtype, first) for name, weight in self.weights.items()}
             for slot, first in optimizer.slots().items()
         }
         self.counters = Counters()
@@ -64,7 +65,7 @@ class State:
         for name, weight in self.weights.items():
             starts[name] = lengths[weight.dtype]
             lengths[weight.dtype] += -(-weight.size // _ALIGNMENT) * _ALIGNMENT
-        blocks = {dtype: aligned_array((length,), dtype, 0) for dtype, length in lengths.items()}
+        blocks = {dtype: Slabs().filled((length,), dtype, 0) for dtype, length in lengths.items()}
         self.blocks = list(blocks.values())
         return {
             name: blocks[weight.dtype][starts[name] :][: weight.size].reshape(weight.shape)

@@ -7,10 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from sardonyx.devices.cpu.plan.fusion import fuse
+from sardonyx.devices.cpu.plan.fusion import fuse, without_dead_work
 from sardonyx.devices.cpu.plan.planner import Plan
 from sardonyx.devices.cpu.plan.steps import Fallback, Step
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor
+from sardonyx.devices.cpu.plan.traffic import hoist_reductions, spare_stores
 from sardonyx.devices.cpu.plan.updates import split_off_updates, update_in_place
 from sardonyx.devices.cpu.runtime.program import Program
 from sardonyx.devices.cpu.schedule.calls import Call
@@ -70,11 +71,11 @@ def _replacements(compiled: CompiledGraph, plan: Plan) -> dict[Buffer, Buffer]:
 def _fused(plan: Plan, replaces: Mapping[Buffer, Buffer]) -> tuple[list[Step], set[Buffer]]:
     """The steps, and those of the outputs that they write in place."""
     kept = {tensor.buffer for tensor in plan.outputs.values()}
-    if not replaces:
-        return fuse(plan.steps, kept), set()
-    others, updates = split_off_updates(plan.steps, replaces)
-    steps = fuse(others, kept.union(*(step.reads() for step in updates))) + fuse(updates, kept)
-    return update_in_place(steps, replaces)
+    others, updates = split_off_updates(plan.steps, replaces) if replaces else (plan.steps, [])
+    steps = hoist_reductions(fuse(others, kept.union(*(step.reads() for step in updates)))) + fuse(updates, kept)
+    spare_stores(steps, kept)
+    steps = without_dead_work(steps, kept)
+    return update_in_place(steps, replaces) if replaces else (steps, set())
 
 
 def _finish_once_begun(calls: Sequence[Call | Fallback], in_place: Collection[Buffer]) -> None:

@@ -12,8 +12,9 @@ from collections.abc import Callable, Collection, Sequence
 
 from sardonyx.devices.cpu.plan.recomputation import recompute
 from sardonyx.devices.cpu.plan.rounding import multiply_by_reciprocals, widen_means
+from sardonyx.devices.cpu.plan.spaces import Misfit, change_of_space
 from sardonyx.devices.cpu.plan.steps import Loop, Product, Repeat, Step
-from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes, nominal
+from sardonyx.devices.cpu.plan.tensors import Buffer, merged_axes, nominal
 from sardonyx.graph import dims
 
 #: Bounds the time to compile one kernel, and the registers that it wants.
@@ -21,21 +22,17 @@ _MOST_OPERATIONS = 96
 _SMALL_WEIGHTS = 1 << 17
 
 
-class _Misfit(Exception):
-    """A tensor cannot be expressed in another loop's space."""
-
-
 def fuse(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
     """`kept` are the buffers whose contents outlast the steps."""
     for step in steps:
         if isinstance(step, Repeat):
             step.body = fuse(step.body, {buffer for each in step.ending for buffer in each.reads()})
-    recompute(steps := _without_dead_work(steps, kept))
-    steps = _without_dead_work(steps, kept)
+    recompute(steps := without_dead_work(steps, kept))
+    steps = without_dead_work(steps, kept)
     # A square that is only summed belongs with the sum. Joined to its producer instead, it would be stored.
     steps = _sink_maps(steps, kept, lambda loop, reader: bool(reader.reduced) and len(set(loop.reads())) == 1)
-    steps = _without_dead_work(_join_producers(steps), kept)
-    steps = _without_dead_work(_sink_maps(steps, kept, lambda loop, reader: True), kept)
+    steps = without_dead_work(_join_producers(steps), kept)
+    steps = without_dead_work(_sink_maps(steps, kept, lambda loop, reader: True), kept)
     for step in steps:
         if isinstance(step, Loop):
             multiply_by_reciprocals(step)
@@ -43,7 +40,7 @@ def fuse(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
     return _chain_products(steps, kept)
 
 
-def _without_dead_work(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
+def without_dead_work(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
     live, result = set(kept), []
     for step in reversed(steps):
         if isinstance(step, Loop):
@@ -92,11 +89,11 @@ def _join(producer: Loop, consumer: Loop, writers: dict[Buffer, list[Step]]) -> 
     # A tensor that moves along every axis ties the two spaces together best.
     link = min((tensor for _, tensor in links), key=lambda tensor: tensor.strides.count(0))
     try:
-        view = _alignment(link, made[link.buffer].tensor)
+        view = change_of_space(link, made[link.buffer].tensor)
         if any(view(tensor) != made[tensor.buffer].tensor for _, tensor in links):
             return False
         stores = consumer.rewritten(view, {store.tensor: store.value for store in producer.stores})
-    except _Misfit:
+    except Misfit:
         return False
     if consumer.reduced:
         result = min((store.tensor for store in stores), key=lambda tensor: -tensor.strides.count(0))
@@ -164,8 +161,8 @@ def _sink(producer: Loop, consumer: Loop) -> bool:
     ):
         return False
     try:
-        stores = producer.rewritten(_alignment(made[links[0][1].buffer].tensor, links[0][1]), {})
-    except _Misfit:
+        stores = producer.rewritten(change_of_space(made[links[0][1].buffer].tensor, links[0][1]), {})
+    except Misfit:
         return False
     known = {store.tensor: store.value for store in stores}
     if any(tensor not in known for _, tensor in links):
@@ -209,28 +206,3 @@ def _feeds(feeder: Loop, consumer: Loop) -> bool:
 
 def _fit_together(first: Loop, second: Loop) -> bool:
     return not first.scatters and len(first.expressions()) + len(second.expressions()) <= _MOST_OPERATIONS
-
-
-def _alignment(source: Tensor, target: Tensor) -> Callable[[Tensor], Tensor]:
-    """The change of space that turns `source` into `target`, two views that each cover the same buffer.
-
-    Their moving axes are matched through the order in memory, and their repeating axes in turn. If only the
-    target repeats, so does everything that is moved to its space.
-    """
-    if source == target:
-        return lambda tensor: tensor
-    if not (source.covers_buffer() and target.covers_buffer()):
-        raise _Misfit
-    source_order, target_order = (
-        sorted(tensor.memory_order(), key=lambda axis: tensor.strides[axis] == 0) for tensor in (source, target)
-    )
-    source_repeats = any(size != 1 and stride == 0 for size, stride in source.axes)
-    shape = tuple(size if source_repeats or stride != 0 else 1 for size, stride in target.permuted(target_order).axes)
-    back = sorted(range(len(shape)), key=target_order.__getitem__)
-
-    def view(tensor: Tensor) -> Tensor:
-        if (reshaped := tensor.permuted(source_order).reshaped(shape)) is None:
-            raise _Misfit
-        return reshaped.permuted(back)._replace(shape=target.shape)
-
-    return view

@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import singledispatch
 
-from sardonyx import scalar
-from sardonyx.devices.cpu.plan import contractions, maps, windows
-from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, layout_like, require, stretched
+from sardonyx.devices.cpu.plan import contractions, lookups, maps, windows
+from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, layout_like, require
 from sardonyx.devices.cpu.plan.reductions import reduce_axes
-from sardonyx.devices.cpu.plan.steps import Loop, Store, load, size
+from sardonyx.devices.cpu.plan.steps import load
 from sardonyx.devices.cpu.plan.tensors import Tensor
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import INT64
 from sardonyx.graph.types import TensorType
 from sardonyx.ops import kinds
-from sardonyx.scalar.expression import Scalar
 
 #: The tensor for an input of the node, or None if it is absent. Inputs that are never asked for may be of any type.
 Inputs = Callable[[int], Tensor | None]
@@ -97,54 +94,12 @@ def _reduction(kind: kinds.Reduction, emitter: Emitter, operands: Operands) -> S
 
 @lower.register
 def _lookup(kind: kinds.Lookup, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
-    data, space = operands[0], operands.output.dims
-    start, offset = _places(kind, data, operands[1], space)
-    if offset is None:
-        return [start]
-    # The output keeps the data's layout, with the axes of the indices where the indexed axis was.
-    indexed = next(
-        stride for stride, source in zip(data.strides, kind.data, strict=True) if not isinstance(source, int)
-    )
-    guide = start.with_axes((length, indexed if stride == 0 else stride) for length, stride in start.axes)
-    return [emitter.write(Tensor.fresh(data.dtype, space, guide.memory_order()), load(start, offset))]
+    return [lookups.gather(emitter, kind, operands[0], operands[1], operands.output.dims)]
 
 
 @lower.register
 def _scatter(kind: kinds.Scatter, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
-    data, updates = operands[0], operands[2]
-    require(data.dtype.kind != "b" or kind.combine is None, "combining booleans")
-    result = emitter.write(Tensor.fresh(data.dtype, data.shape), load(data))
-    start, offset = _places(kind.places, result, operands[1], updates.shape)
-    store = Store(start, load(updates), scalar.constant(0, INT64) if offset is None else offset, kind.combine)
-    emitter.loops.append(Loop(updates.shape, [store]))
-    return [result]
-
-
-def _places(kind: kinds.Lookup, data: Tensor, indices: Tensor, space: Shape) -> tuple[Tensor, Scalar | None]:
-    """Where each point of `space` lies in `data`: a view, and the bytes to add if the indices are not constant."""
-    strides: list[Dim] = [0] * len(space)
-    index_axes: list[tuple[Dim, Dim]] = [(length, 0) for length in space]
-    for axis, own in zip(kind.indices, indices.axes, strict=False):
-        index_axes[axis] = stretched(own, space[axis])
-    shift: Dim = 0
-    offset = None
-    for source, (length, stride) in zip(kind.data, data.axes, strict=True):
-        if isinstance(source, int):
-            require(dims.at_most(space[source], length), "the bounds of a lookup")
-            strides[source] = stride
-            continue
-        index = load(
-            indices.with_axes(index_axes, (source.component or 0) * indices.strides[-1] if source.component else 0)
-        )
-        if isinstance(known := index.detail, int):
-            known = known + length if known < 0 else known
-            require(dims.at_most(0, known) and dims.at_most(known + 1, length), "an index out of range")
-            shift += known * stride
-            continue
-        checked = Scalar("index", INT64, (index.astype(INT64), size(length, space)))
-        term = checked * size(stride * data.dtype.itemsize, space)
-        offset = term if offset is None else offset + term
-    return data.with_axes(zip(space, strides, strict=True), shift), offset
+    return [lookups.scatter(emitter, kind, operands[0], operands[1], operands[2])]
 
 
 @lower.register

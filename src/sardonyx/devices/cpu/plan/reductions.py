@@ -14,7 +14,7 @@ from sardonyx.graph import dims
 _LARGE = 1 << 16
 #: Rows that a sum of columns can walk down before the lines that it started on have left the cache.
 _MOST_ROWS = 256
-_SHORT_ROW = 40
+_SHORT_ROW, _LONG_ROW = 40, 16
 
 
 def reduce_axes(emitter: Emitter, source: Tensor, axes: Collection[int], combine: str) -> Tensor:
@@ -25,6 +25,9 @@ def reduce_axes(emitter: Emitter, source: Tensor, axes: Collection[int], combine
         return source
     total = source.size
     if reduced == order and isinstance(total, int) and total > _LARGE:
+        if len(order) == 2 and _LONG_ROW <= nominal(source.shape[order[1]]) <= _LARGE:
+            # Rows of the tensor's own shape, so that the first stage can fuse with whatever made it.
+            return _in_one_loop(emitter, _in_one_loop(emitter, source, order[1:], combine), order[:1], combine)
         lengths = (*range(8192, 255, -32), *range(8191, 255, -1))
         length = next((length for length in lengths if total % length == 0), None)
         if length and (rows := source.permuted(source.memory_order()).reshaped((total // length, length))):

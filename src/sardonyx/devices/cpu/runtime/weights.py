@@ -11,19 +11,14 @@ from functools import partial
 import numpy as np
 
 from sardonyx.devices.cpu.plan.tensors import Tensor
-from sardonyx.devices.cpu.runtime import arena
 from sardonyx.devices.cpu.runtime.program import Program, native_runner
 from sardonyx.devices.cpu.schedule.calls import Call
 from sardonyx.devices.cpu.target import Target
-from sardonyx.graph.alignment import aligned
+from sardonyx.errors import LimitError
+from sardonyx.graph.alignment import LARGE_BYTES, Slabs
 from sardonyx.graph.dtypes import FLOAT32, Array
 from sardonyx.graph.types import static
 from sardonyx.graph.weights import Weights
-
-#: Large weights are cut from slabs, which the system can back with huge pages: streaming through small pages
-#: costs a page walk every four kilobytes.
-_SLAB_BYTES = 64 << 20
-_LARGE_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -40,7 +35,7 @@ class _Layout:
 class PackedWeights:
     def __init__(self, target: Target, threads: int) -> None:
         self._target, self._threads = target, threads
-        self._slab = np.empty(0, np.uint8)
+        self._slabs = Slabs()
         #: By the address of the source. That stands for the same weights only while their owner lives.
         self._packed: dict[tuple[int, Hashable], tuple[weakref.ref[Array], weakref.ref[Array]]] = {}
         self._newly_packed: dict[int, tuple[_Layout, Array]] = {}
@@ -55,13 +50,13 @@ class PackedWeights:
         if known_owner is owner and known is not None:
             output.constant = known
             return
-        packed = output.constant = self._allocate(static(output.size) * 4).view(FLOAT32)
+        packed = output.constant = self._allocate(static(output.size))
         binding = Program([call], {}, self._target, self._threads).bind({})
         native_runner()(binding.start, (packed,))
         self._packed[key] = weakref.ref(owner), weakref.ref(packed)
         if (
             view.dtype == FLOAT32
-            and view.nbytes >= _LARGE_BYTES
+            and view.nbytes >= LARGE_BYTES
             and source.covers_buffer()
             and view.size == math.prod(layout.sizes)
         ):
@@ -94,12 +89,10 @@ class PackedWeights:
         return original
 
     def _allocate(self, size: int) -> Array:
-        if not _LARGE_BYTES <= size <= _SLAB_BYTES // 4:
-            return aligned(arena.allocate(size))[:size]
-        if len(self._slab) < size:
-            self._slab = aligned(arena.allocate(_SLAB_BYTES))
-        part, self._slab = self._slab[:size], aligned(self._slab[size:])
-        return part
+        try:
+            return self._slabs.empty((size,), FLOAT32)
+        except (MemoryError, ValueError, OverflowError) as error:
+            raise LimitError(f"there is not enough memory to pack a weight of {size:,} elements") from error
 
 
 def _owner(array: Array) -> Array:

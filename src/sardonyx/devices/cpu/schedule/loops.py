@@ -177,12 +177,15 @@ def _arrange(loop: Loop, tensors: Counter[Tensor], lanes: int, cost: int) -> tup
         axes = [axes[axis] for axis in guide.memory_order()]
     axes = [*_merged(each for each in axes if not each.is_reduced), *_merged(each for each in axes if each.is_reduced)]
 
+    offsets = ordered(offset for expression, _ in loop.loads() for offset in expression.operands)
+    indices = {each.detail for each in offsets if isinstance(each.detail, Tensor)}
+
     def time_per_element(axis: _Axis) -> float:
         size = max(nominal(axis.size), 1)
         gathers = sum(
             count
             for stride, (each, count) in zip(axis.strides, tensors.items(), strict=True)
-            if stride not in (0, 1) and each.buffer is not COUNTING
+            if stride != 0 and (each in indices or (stride != 1 and each.buffer is not COUNTING))
         )
         if gathers and len(axes) > 2 and axis is axes[0] and not isinstance(axis.size, int):
             size = 1  # Most likely a batch, and often of one.
