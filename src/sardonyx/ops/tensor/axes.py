@@ -44,13 +44,17 @@ class Transpose(Operator):
         return View((tuple(Walk(axis) for axis in self.order(data.rank)),))
 
     def gradient(self, b: Builder, back: Backward, data: Value) -> Value:
-        source = b.producer(back.grad) if self.perm == (1, 0) else None
-        if source and (source.domain, source.op_type) == ("", "MatMul"):
-            left, right = map(b.value, source.inputs)
-            if len(left.tensor.shape or ()) == len(right.tensor.shape or ()) == 2:
-                # A transposed weight's gradient then comes out as the weight lies, for the update to read in order.
-                return b.Transpose(right, perm=[1, 0]) @ b.Transpose(left, perm=[1, 0])
-        return b.Transpose(back.grad, perm=None if self.perm is None else np.argsort(self.perm).tolist())
+        if self.perm is None:
+            return b.Transpose(back.grad)
+        inverse, rank, source = np.argsort(self.perm).tolist(), len(self.perm), b.producer(back.grad)
+        if inverse[-1:] == [rank - 2] and source and (source.domain, source.op_type) == ("", "MatMul"):
+            sides = [*map(b.value, source.inputs)]
+            if all(len(side.tensor.shape or ()) == rank for side in sides):
+                # With its sides swapped, the product lies as the data does: a weight, say, or attention's keys.
+                swap = [*range(rank - 2), rank - 1, rank - 2]
+                left, right = (b.Transpose(side, perm=swap) for side in sides)
+                return b.Transpose(right @ left, perm=[swap[axis] for axis in inverse])
+        return b.Transpose(back.grad, perm=inverse)
 
 
 @register

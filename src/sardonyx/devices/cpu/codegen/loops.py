@@ -15,8 +15,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from sardonyx.devices.cpu.codegen import elements
-from sardonyx.devices.cpu.codegen.ir import BIT, CACHE_LINE, I64, POINTER, Module, Value, Variable
+from sardonyx.devices.cpu.codegen import elements, transcendental
+from sardonyx.devices.cpu.codegen.ir import BIT, CACHE_LINE, I64, POINTER, Module, Type, Value, Variable
 from sardonyx.devices.cpu.codegen.records import Record, raise_fault
 from sardonyx.graph.dtypes import DType
 
@@ -54,7 +54,8 @@ class Instruction(NamedTuple):
     - "finite", which passes its input on, and faults unless it is finite;
     - "reduce", with the combining operation in `detail`.
 
-    A "multiply" whose `detail` is "unrounded" may be fused with the sum over it. No other is.
+    A "multiply" whose `detail` is "unrounded" may be fused with the sum over it. No other is. An "exp" whose
+    `detail` is "not positive" has such an input, in float32.
     """
 
     operation: str
@@ -305,6 +306,8 @@ class _Writer:
             case "finite":
                 self.fault_if((inputs[0] - inputs[0]).differs(0), point)
                 return inputs[0]
+            case "exp" if detail == "not positive":
+                return transcendental.exp_of_negative(inputs[0])
             case "divide" | "remainder" if dtype.kind != "f":
                 inputs[1] = code.select(self.fault_if(inputs[1].equals(0), point), 1, inputs[1])
         return elements.apply(instruction.operation, self.instructions[instruction.inputs[-1]].dtype, *inputs)
@@ -348,16 +351,28 @@ class _Writer:
         for write, value in zip(writes, values, strict=True):
             dtype = self.instructions[write.value].dtype
             offset = None if write.offset is None else self.evaluate([write.offset], point)[0]
+            if write.combine == "if changed":
+                bits = Type(f"i{elements.STORED[dtype].bits}")
+                old, new = (
+                    elements.to_memory(each).convert("bitcast", bits)
+                    for each in (self.load(write[:2], dtype, point), value)
+                )
+                with self.code.when(self.code.any(old.differs(new))):
+                    self.put(write, value, offset, point)
+                continue
             if write.combine:
                 value = elements.apply(write.combine, dtype, self.load(write[:2], dtype, point, offset), value)
-            value = elements.to_memory(value).splat(point.lanes)
-            if places := self.strided_places(write[:2], point, offset):
-                for lane, place in enumerate(places):
-                    self.code.store(place, value.lane(lane))
-                continue
-            place = self.place(write[:2], point, offset, contiguous=dtype.itemsize)
-            self.look_ahead(write.operand, place, point.lanes * dtype.itemsize)
-            self.code.store(place, value, point.mask)
+            self.put(write, value, offset, point)
+
+    def put(self, write: Write, value: Value, offset: Value | None, point: _Point) -> None:
+        value, size = elements.to_memory(value).splat(point.lanes), self.instructions[write.value].dtype.itemsize
+        if places := self.strided_places(write[:2], point, offset):
+            for lane, place in enumerate(places):
+                self.code.store(place, value.lane(lane))
+            return
+        place = self.place(write[:2], point, offset, contiguous=size)
+        self.look_ahead(write.operand, place, point.lanes * size)
+        self.code.store(place, value, point.mask)
 
     def look_ahead(self, operand: int, place: Value, size: int) -> None:
         if self.kernel.looks_ahead and place.type.lanes == 1 and self.kernel.operands[operand].moves_in_middle:

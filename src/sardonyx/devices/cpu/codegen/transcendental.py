@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 from sardonyx.devices.cpu.codegen.ir import FLOAT, I32, Value
 
-#: (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2, lowest power first.
-_EXP = (0.50000001, 0.166665189, 0.0416662058, 0.00836888791, 0.00139504884)
+#: exp(r) for |r| <= ln(2) / 2, lowest power first.
+_EXP = (1, 1, 0.50000001, 0.166665189, 0.0416662058, 0.00836888791, 0.00139504884)
 #: f(x) / x as a ratio of polynomials in x^2, and the point from which f is 1 in float32.
 _ERF = (
     (1.12837915, 0.187899849, 0.0524799819, 0.00367401954, 0.000285676279, 2.10825771e-06),
@@ -29,22 +29,36 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 #: Adding this rounds a float to an integer, which is then found in its lowest bits.
 _ROUNDER = 1.5 * 2**23
+#: What float32 adds to an exponent, and the point below which exp is 0.
+_BIAS, _VANISHES = 127, -103.98
 _BELOW_ONE = 1 - 2**-24
 
 
 def exp(x: Value) -> Value:
-    code = x.code
     # Masked attention scores are mostly here, and computing their underflow is slow on many processors.
-    vanishes = x < -103.98
-    x = code.minimum(code.select(vanishes, 0, x), 89)
-    shifted = code.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER)
-    steps = shifted - _ROUNDER
+    vanishes = x < _VANISHES
+    exponent, rest = _reduced(x.code.minimum(x.code.select(vanishes, 0, x), 89), 2 * _BIAS)
+    # The power of two is applied in two halves, each a normal number, so overflow and underflow happen as they should.
+    half = (exponent << 22) & -(1 << 23)
+    first, second = (part.convert("bitcast", FLOAT) for part in (half, (exponent << 23) - half))
+    return x.code.select(vanishes, 0, _polynomial(rest, _EXP) * first * second)
+
+
+def exp_of_negative(x: Value) -> Value:
+    """For x that is not above 0, as in softmax. Nothing can overflow, so one power of two does, a fixed step too large."""
+    vanishes, step = x < _VANISHES, 32
+    exponent, rest = _reduced(x.code.select(vanishes, 0, x), _BIAS + step)
+    power = (exponent << 23).convert("bitcast", FLOAT)
+    return x.code.select(vanishes, 0, _polynomial(rest, [each / 2**step for each in _EXP]) * power)
+
+
+def _reduced(x: Value, bias: int) -> tuple[Value, Value]:
+    """x as n ln(2) + r: an integer whose lowest bits are n + bias, and r."""
+    code = x.code
+    shifted = code.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER + bias)
+    steps = shifted - (_ROUNDER + bias)
     rest = code.intrinsic("fmuladd", steps, -_LN2_LOW, code.intrinsic("fmuladd", steps, -_LN2_HIGH, x))
-    # 2^steps is applied in two halves, each a normal number, so overflow and underflow happen as they should.
-    exponent = shifted.convert("bitcast", I32) << 23
-    half = (shifted.convert("bitcast", I32) << 22) & -(1 << 23)
-    first, second = ((part + (127 << 23)).convert("bitcast", FLOAT) for part in (half, exponent - half))
-    return code.select(vanishes, 0, _polynomial(rest, (1, 1, *_EXP)) * first * second)
+    return shifted.convert("bitcast", I32), rest
 
 
 def expm1(x: Value) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from sardonyx.devices.cpu.plan.steps import Loop, reduce
 from sardonyx.devices.cpu.plan.tensors import nominal
@@ -41,6 +42,26 @@ def widen_means(loop: Loop) -> None:
 
 def _has_reduction(value: Scalar) -> bool:
     return any(each.operation == "reduce" for each in ordered([value]))
+
+
+def bound_exponentials(loop: Loop) -> None:
+    """Marks each exp(x - max(x)), which cannot overflow."""
+
+    def marked(each: Scalar) -> Scalar:
+        if each.operation != "exp" or each.dtype != FLOAT32 or each.operands[0].operation != "subtract":
+            return each
+        x, largest = each.operands[0].operands
+        is_bounded = (largest.operation, largest.detail) == ("reduce", "maximum") and _same(x, largest.operands[0])
+        return replace(each, detail="not positive") if is_bounded else each
+
+    if loop.reduced:
+        values = substitute((store.value for store in loop.stores), marked)
+        loop.stores = [store._replace(value=value) for store, value in zip(loop.stores, values, strict=True)]
+
+
+def _same(first: Scalar, second: Scalar) -> bool:
+    are_loads = first.operation == second.operation == "load" and not (first.operands or second.operands)
+    return first is second or (are_loads and first.detail == second.detail)
 
 
 def multiply_by_reciprocals(loop: Loop) -> None:
