@@ -51,6 +51,14 @@ def test_error_bound(name):
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=float(FLOAT32.smallest_subnormal))
 
 
+def test_softmax_keeps_the_error_bound_down_to_subnormal_numbers():
+    """Beside a 0, the exponential of anything below -20 is its own share."""
+    x = np.stack([np.zeros(100_001), np.linspace(-110, -20, 100_001)], 1).astype(np.float32)
+    x[0, 1] = -np.inf
+    (y,) = sx.Evaluator(onnx.helper.make_node("Softmax", ["x"], ["y"])).run(None, {"x": x})
+    np.testing.assert_allclose(y, true("exp", x), rtol=1e-6, atol=float(FLOAT32.smallest_subnormal))
+
+
 @pytest.mark.parametrize("name", TRUTH)
 def test_special_values_are_exact(name):
     edge = {"log": [1, -1], "log1p": [-1, -2]}.get(name, [FLOAT32.max, -FLOAT32.max])

@@ -1,6 +1,7 @@
 """Steps that rearrange elements."""
 
 import operator
+from dataclasses import replace
 
 from tests.random_graphs.draft import INT32, INT64, derive, product, require, runs
 
@@ -150,6 +151,31 @@ def gather_elements(g):
     g.add("GatherElements", [x, chosen], chosen.shape, axis=written)
 
 
+def scatter_rows(g):
+    """Often into a table of equal rows, as for an embedding's gradient. Rows may be hit more than once."""
+    updates = g.operand("f", least_rank=2)
+    leading, length = g.between(1, updates.rank - 1), g.pick((3, 40, 150))
+    shape = (length, *updates.shape[leading:])
+    if g.chance(0.8):
+        row = g.leaf(updates.dtype, g.pick(((), shape[1:])))
+        data = g.helper("Expand", [row, g.shape_value(shape, updates)], updates.dtype, shape)
+    else:
+        data = g.leaf(updates.dtype, shape)
+    rows = g.input(INT64, (*updates.shape[:leading], 1), lambda sizes: g.random.integers(-length, length, sizes))
+    g.add("ScatterND", [data, rows, updates], reduction=g.pick(("add", "add", "mul", "max", "min")))
+
+
+def top(g):
+    x = g.operand("fiu", least_rank=1)
+    axis, written = g.axis(x)
+    count = g.between(1, min(runs(x.shape[axis])))
+    shape = replaced(x.shape, axis, count)
+    values, places = g.multiple(
+        "TopK", [x, g.ints([count])], x.dtype, [shape] * 2, axis=written, largest=g.between(0, 1)
+    )
+    g.tensors += [replace(places, dtype=INT64), values]
+
+
 def triangle(g):
     g.add("Trilu", [g.operand("f", least_rank=2), g.ints(g.between(-2, 2))], upper=g.between(0, 1))
 
@@ -170,5 +196,7 @@ STEPS = {
     pad: 2,
     gather: 2.5,
     gather_elements: 0.5,
+    scatter_rows: 1.5,
+    top: 1,
     triangle: 0.5,
 }

@@ -3,12 +3,14 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from sardonyx.devices.cpu.plan import maps, reductions, windows, winograd
+from sardonyx.devices.cpu.plan import lookups, maps, reductions, traffic, windows, winograd
 from sardonyx.devices.cpu.schedule import blocking, loops, product_blocks, products
 
 LOW = {
+    lookups: {"_LONG_ROW": 1, "_SPARSE": 0},
     maps: {"_SMALL": 2},
-    reductions: {"_LARGE": 8, "_MOST_ROWS": 4},
+    reductions: {"_LARGE": 8, "_MOST_ROWS": 4, "_LONG_ROW": 2},
+    traffic: {"_LARGE": 2},
     windows: {"_LEAST_DEPTH": 1},
     winograd: {"_TRANSFORM": 0, "_FETCH": 1, "_BAND_BYTES": 64, "_LEAST_TILES": 1, "_MOST_BANDS": 3},
     blocking: {"_LEAST_TASK": 10},

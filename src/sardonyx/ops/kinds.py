@@ -139,6 +139,14 @@ class Scatter:
 
 
 @dataclass(frozen=True)
+class Ranking:
+    """The top elements along `axis` in order, and their places. NaN is largest, and of equals the earlier is first."""
+
+    axis: int
+    largest: bool
+
+
+@dataclass(frozen=True)
 class Concatenation:
     axis: int
 
@@ -182,6 +190,7 @@ Kind: TypeAlias = (
     | Pooling
     | Lookup
     | Scatter
+    | Ranking
     | Concatenation
     | Padding
 )

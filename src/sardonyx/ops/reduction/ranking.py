@@ -13,6 +13,7 @@ from sardonyx.graph.dtypes import INT64, Array
 from sardonyx.graph.types import TensorType, Unknown, normalize_axis
 from sardonyx.ops.building import positions, widened
 from sardonyx.ops.checks import check_inputs, size_from
+from sardonyx.ops.kinds import Ranking
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 
@@ -82,6 +83,9 @@ class TopK(Operator):
             raise ShapeError(f"K is {count}, but axis {self.axis} has {x.dims[axis]} elements")
         values = x.with_shape((*x.dims[:axis], count, *x.dims[axis + 1 :]))
         return values, values.with_dtype(INT64)
+
+    def lower(self, x: TensorType, k: TensorType) -> Ranking:
+        return Ranking(normalize_axis(self.axis, x.rank), bool(self.largest))
 
     def upgrade(self, b: Builder, x: Value) -> tuple[Value, ...]:
         return tuple(b.multi("TopK", x, [self.attributes["k"]], outputs=2, axis=self.axis))

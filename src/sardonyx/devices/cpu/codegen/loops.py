@@ -70,6 +70,7 @@ class Write(NamedTuple):
     value: int
     #: The instruction that gives an offset in bytes, for a scatter.
     offset: int | None = None
+    #: The operation with what is there, or "if changed".
     combine: str | None = None
 
 
@@ -352,17 +353,18 @@ class _Writer:
             dtype = self.instructions[write.value].dtype
             offset = None if write.offset is None else self.evaluate([write.offset], point)[0]
             if write.combine == "if changed":
-                bits = Type(f"i{elements.STORED[dtype].bits}")
-                old, new = (
-                    elements.to_memory(each).convert("bitcast", bits)
-                    for each in (self.load(write[:2], dtype, point), value)
-                )
-                with self.code.when(self.code.any(old.differs(new))):
+                with self.code.when(self.changes(write, value, point)):
                     self.put(write, value, offset, point)
                 continue
             if write.combine:
                 value = elements.apply(write.combine, dtype, self.load(write[:2], dtype, point, offset), value)
             self.put(write, value, offset, point)
+
+    def changes(self, write: Write, value: Value, point: _Point) -> Value:
+        """Whether any bit would. A cache line that is only read need not be written back to memory."""
+        old = self.load(write[:2], self.instructions[write.value].dtype, point)
+        bits = Type(f"i{old.type.bits}")
+        return self.code.any(old.convert("bitcast", bits).differs(value.convert("bitcast", bits)))
 
     def put(self, write: Write, value: Value, offset: Value | None, point: _Point) -> None:
         value, size = elements.to_memory(value).splat(point.lanes), self.instructions[write.value].dtype.itemsize

@@ -45,7 +45,7 @@ def exp(x: Value) -> Value:
 
 
 def exp_of_negative(x: Value) -> Value:
-    """For x that is not above 0, as in softmax. Nothing can overflow, so one power of two does, a fixed step too large."""
+    """For x at most 0, as in softmax. Nothing overflows, so one power of two will do, a fixed step too large."""
     vanishes, step = x < _VANISHES, 32
     exponent, rest = _reduced(x.code.select(vanishes, 0, x), _BIAS + step)
     power = (exponent << 23).convert("bitcast", FLOAT)

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import singledispatch
 
+from sardonyx.devices.cpu.codegen.selection import LONGEST_ROW
 from sardonyx.devices.cpu.plan import contractions, lookups, maps, windows
 from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, layout_like, require
 from sardonyx.devices.cpu.plan.reductions import reduce_axes
-from sardonyx.devices.cpu.plan.steps import load
+from sardonyx.devices.cpu.plan.steps import Selection, load
 from sardonyx.devices.cpu.plan.tensors import Tensor
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Dim, Shape
+from sardonyx.graph.dtypes import INT64
 from sardonyx.graph.types import TensorType
 from sardonyx.ops import kinds
 
@@ -100,6 +102,20 @@ def _lookup(kind: kinds.Lookup, emitter: Emitter, operands: Operands) -> Sequenc
 @lower.register
 def _scatter(kind: kinds.Scatter, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
     return [lookups.scatter(emitter, kind, operands[0], operands[1], operands[2])]
+
+
+@lower.register
+def _ranking(kind: kinds.Ranking, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    source, shape = operands[0], operands.output.dims
+    length, axes = source.shape[kind.axis], range(len(shape))
+    require(dims.at_most(shape[kind.axis], length) and dims.at_most(length, LONGEST_ROW), "the length of its axis")
+    order = sorted(axes, key=lambda axis: axis == kind.axis)
+    if source.strides[kind.axis] != 1:
+        source = emitter.arranged(source, order)
+    places = Tensor.fresh(INT64, shape, order)
+    emitter.loops.append(Selection(source.permuted(order), places.permuted(order), kind.largest))
+    lookup = kinds.Lookup(tuple(kinds.Indexed() if axis == kind.axis else axis for axis in axes), tuple(axes))
+    return [lookups.gather(emitter, lookup, source, places, shape), places]
 
 
 @lower.register

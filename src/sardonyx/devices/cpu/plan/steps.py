@@ -47,6 +47,7 @@ class Store(NamedTuple):
     tensor: Tensor
     value: Scalar
     #: For a scatter: bytes to add to each place, and how to combine with what is there.
+    #: Any other store may be made only "if changed".
     offset: Scalar | None = None
     combine: str | None = None
 
@@ -141,6 +142,22 @@ class Loop:
 
 
 @dataclass(eq=False)
+class Selection:
+    """For each row of `source`, which is contiguous, the places of its top elements in order."""
+
+    source: Tensor
+    places: Tensor
+    largest: bool
+    nodes: list[Node] = field(default_factory=list)
+
+    def reads(self) -> list[Buffer]:
+        return [self.source.buffer]
+
+    def writes(self) -> list[Buffer]:
+        return [self.places.buffer]
+
+
+@dataclass(eq=False)
 class Fallback:
     """A node that runs on the reference. Values that are not in `inputs` or `outputs` live as Python objects."""
 
@@ -180,4 +197,4 @@ class Repeat:
         return [self.counter.buffer, *(buffer for step in (*self.body, *self.ending) for buffer in step.writes())]
 
 
-Step: TypeAlias = Loop | Repeat | Fallback
+Step: TypeAlias = Loop | Selection | Repeat | Fallback

@@ -56,12 +56,15 @@ def update_in_place(steps: Sequence[Step], replaces: Mapping[Buffer, Buffer]) ->
                 same_places = store.tensor._replace(buffer=old)
                 if all(tensor == same_places for tensor in loads if tensor.buffer is old):
                     in_place.add(output)
-        if any(expression.operands for expression, _ in loop.loads()):
-            # It looks its gradient up, so most of that is zero. Rows that have never had one keep their state.
-            loop.stores = [
-                store._replace(combine="if changed") if store.tensor.buffer in in_place else store
-                for store in loop.stores
-            ]
+        _skip_unchanged(loop, in_place)
         read_later.update(loop.reads())
     moved: set[Step] = set(last)
     return [*(step for step in steps if step not in moved), *last], in_place
+
+
+def _skip_unchanged(loop: Loop, in_place: Collection[Buffer]) -> None:
+    """A gradient that is looked up is sparse, and rows that have never had one mostly keep their state."""
+    if any(expression.operands for expression, _ in loop.loads()):
+        loop.stores = [
+            each._replace(combine="if changed") if each.tensor.buffer in in_place else each for each in loop.stores
+        ]

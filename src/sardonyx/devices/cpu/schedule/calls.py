@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_type_hints
 
+import numpy as np
+
 from sardonyx.devices.cpu.codegen.ir import Kernel
 from sardonyx.devices.cpu.codegen.records import Address
 from sardonyx.devices.cpu.codegen.runner import StepRecord, StretchRecord
@@ -71,6 +73,11 @@ class Call:
 
 def address(tensor: Tensor) -> Address:
     return Address(SlotOf(tensor.buffer), OffsetOf(tensor.buffer, tensor.offset * tensor.dtype.itemsize))
+
+
+def scratch_memory() -> Tensor:
+    """Its size is for its call to give."""
+    return Tensor(Buffer(np.dtype(np.uint8), 0), (), ())
 
 
 def in_bytes(tensor: Tensor, axes: Iterable[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:

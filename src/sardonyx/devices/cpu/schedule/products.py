@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from sardonyx.devices.cpu.codegen.packing import PackKernel
 from sardonyx.devices.cpu.codegen.product_tasks import MOST_STREAMS, Factors, ProductTask, ProductTaskArguments, Stream
 from sardonyx.devices.cpu.codegen.products import MultiplyKernel
@@ -15,7 +13,7 @@ from sardonyx.devices.cpu.codegen.tiles import Tiles, tile_height, widest_panel
 from sardonyx.devices.cpu.plan.steps import Loop, Product
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, merged_axes, nominal
 from sardonyx.devices.cpu.schedule.blocking import Machine
-from sardonyx.devices.cpu.schedule.calls import Call, Entry, address, choose, in_bytes
+from sardonyx.devices.cpu.schedule.calls import Call, Entry, address, choose, in_bytes, scratch_memory
 from sardonyx.devices.cpu.schedule.loops import fit
 from sardonyx.devices.cpu.schedule.packing import pack_call, packer
 from sardonyx.devices.cpu.schedule.product_blocks import DEEPEST, Tiling, block_product, block_whole_rows, depth_blocks
@@ -27,7 +25,6 @@ from sardonyx.graph.dims import Dim
 #: output buffer.
 PackNow = Callable[[Tensor, Call, int], None]
 
-_BYTE = np.dtype(np.uint8)
 #: A transposed left side is worth packing if it has this many rows, and meets this many columns.
 _WORTH_PACKING = 128
 _MANY_COLUMNS = 384
@@ -70,7 +67,7 @@ class ProductScheduler:
                 innermost_stride(first.left_rows),
                 first.step,
             )
-        scratch = Tensor(Buffer(_BYTE, 0), (), ())
+        scratch = scratch_memory()
         arguments = ProductTaskArguments(
             first=first._replace(room=blocks.room, room_depth=blocks.room_depth),
             second=last._replace(room=blocks.second_room) if loop.feeder else 0,

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from sardonyx.devices.cpu.codegen import runner
 from sardonyx.devices.cpu.codegen.tasks import PackTask
-from sardonyx.devices.cpu.plan.steps import Fallback, Loop, Repeat, Step
+from sardonyx.devices.cpu.plan.steps import Fallback, Loop, Repeat, Selection, Step
 from sardonyx.devices.cpu.schedule.blocking import Machine
 from sardonyx.devices.cpu.schedule.calls import Call, address, stretch_of
 from sardonyx.devices.cpu.schedule.loops import loop_call
 from sardonyx.devices.cpu.schedule.products import PackNow, ProductScheduler
+from sardonyx.devices.cpu.schedule.selection import selection_call
 from sardonyx.devices.cpu.target import Target
 
 
@@ -26,9 +27,11 @@ class Scheduler:
             scheduled += [step] if isinstance(step, Fallback) else self._calls(step, repeated)
         return scheduled
 
-    def _calls(self, step: Loop | Repeat, repeated: bool) -> list[Call]:
+    def _calls(self, step: Loop | Selection | Repeat, repeated: bool) -> list[Call]:
         if isinstance(step, Repeat):
             return self._repeat(step)
+        if isinstance(step, Selection):
+            return [selection_call(step, self._machine)]
         if step.product:
             return ProductScheduler(self._target, self._machine, self._pack_now, packs_ahead=repeated).calls(step)
         return [loop_call(step, self._machine)]
