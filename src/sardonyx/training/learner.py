@@ -54,16 +54,16 @@ class Learner:
         """The total loss of the batch, over all processes, and its number of terms."""
         counters = self.state.counters
         values: list[Any] = []
-        results: list[Any] = [0, 0]
+        results = [0.0, 0.0]
         if batch is not None:
             values, target_type = self.reader.read(*batch)
             if self._latest is None or self._latest[0] is not target_type:  # Hashing a type takes a microsecond.
                 self._latest = target_type, self._training(target_type)
             self._set_scalars()
-            results = self._latest[1].run(values)
-        total, terms = float(results[0]), float(results[1])
+            results = self._latest[1].run(values)[0].tolist()
+        total, terms = results[:2]
         if self._is_fused:
-            self.gradient_norm = float(results[3])
+            self.gradient_norm = results[3]
             if not results[2]:
                 self._stop(total / terms if terms else None, batch, values)
             counters.steps += 1
@@ -111,8 +111,7 @@ class Learner:
 
     def _set_scalars(self) -> None:
         programs, counters = self._programs, self.state.counters
-        for array, rate in zip(programs.rates, self.optimizer.rates(counters.steps), strict=True):
-            array[()] = rate
+        programs.rates[:] = self.optimizer.rates(counters.steps)
         if self.network.dropout:
             programs.key[()] = hash((self._seed, self.group.rank, counters.batches)) % 2**32
 

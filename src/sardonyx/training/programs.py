@@ -39,30 +39,30 @@ class Programs:
         self._network, self._loss, self._optimizer = network, loss, optimizer
         self._state, self._device, self._clip_norm = state, device, clip_norm
         self._dtype = np.result_type(*(weight.dtype for weight in state.weights.values()))
-        self.rates = [np.zeros((), self._dtype) for _ in optimizer.rates(0)]
+        self.rates = np.zeros(len(optimizer.rates(0)), self._dtype)
         #: What turns the accumulated gradients into those of the mean loss.
         self.scale = np.ones((), self._dtype)
         self.key = np.zeros((), np.uint32)
 
     def step(self, target: TensorType | None) -> Program:
-        """Learns from a batch. The results begin with (total loss, terms, is finite, gradient norm)."""
+        """Learns from a batch. The first result is the vector (total loss, terms, is finite, gradient norm)."""
         draft, forward = self._forward(target, training=True)
         total, terms = self._total(draft, forward)
         grads = self._gradients(forward, total, 1 / terms)
         weights = {name: forward.held[name] for name in grads}
         gate, norm = self._update(draft, weights, grads, _is_finite(forward.b, total / terms), None)
         self._update_statistics(draft, forward, gate)
-        return draft.compile(self._device, [total, terms, gate, norm])
+        return draft.compile(self._device, [_stacked(total, terms, gate, norm)])
 
     def accumulation(self, target: TensorType | None) -> Program:
-        """Adds the gradients of a batch's total loss to the accumulators. It gives (total loss, terms)."""
+        """Adds the gradients of a batch's total loss to the accumulators. It gives the vector (total loss, terms)."""
         draft, forward = self._forward(target, training=True)
         total, terms = self._total(draft, forward)
         for name, grad in self._gradients(forward, total, forward.b.like(1, total)).items():
             earlier = draft.bind(self._state.accumulators[name])
             draft.overwrite(earlier, earlier + grad)
         self._update_statistics(draft, forward, _is_finite(forward.b, total))
-        return draft.compile(self._device, [total, terms])
+        return draft.compile(self._device, [_stacked(total, terms)])
 
     def application(self) -> Program:
         """Updates the weights from the accumulators. It gives (is finite, gradient norm)."""
@@ -133,7 +133,7 @@ class Programs:
         gate = _is_finite(b, norm) if gate is None else gate & _is_finite(b, norm)
         if self._clip_norm is not None:
             factor = factor * b.Min(self._clip_norm / (norm + 1e-6), 1.0)
-        scalars = [factor, *map(draft.bind, self.rates)]
+        scalars = [factor, *(draft.bind(self.rates[index, ...]) for index in range(len(self.rates)))]
         typed = {dtype: [b.cast(each, dtype) for each in scalars] for dtype in {each.dtype for each in grads.values()}}
         for name, grad in grads.items():
             factor, *rates = typed[grad.dtype]
@@ -175,6 +175,12 @@ class _Draft:
         inputs, outputs = [*batch, *self._bound], [*(each.name for each in results), *self._updates]
         graph = prune(b.finish(map(b.value, inputs), map(b.value, outputs)), inputs, outputs)
         return Program(device.compile(graph, self._updates), list(self._bound.values()))
+
+
+def _stacked(first: Value, *others: Value) -> Value:
+    """One array for several numbers, since each array costs a small model's step a percent of its time."""
+    b = first.builder
+    return b.Concat(*(b.Reshape(b.cast(each, first.dtype), [1]) for each in (first, *others)), axis=0)
 
 
 def _is_finite(b: Builder, x: Value) -> Value:

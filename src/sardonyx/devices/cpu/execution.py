@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import starmap
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -62,9 +63,9 @@ class Execution:
             and sorted(self._outputs) == sorted(variant.delivered)
             and not (variant.rest or self._late_updates)
         )
-        #: If one native call does everything: that call, and where the outputs are among the run's arrays.
+        #: If one native call does everything: that call, and what picks the outputs from the run's arrays.
         self._native = self._runners[stretches[0].position] if is_one_call else None
-        self._positions = [1 + variant.delivered[name] for name in self._outputs] if is_one_call else []
+        self._pick = _picker([1 + variant.delivered[name] for name in self._outputs] if is_one_call else [])
 
     def run(self, inputs: Sequence[Any], watcher: Watcher | None, held: Sequence[Array] = ()) -> list[Any]:
         """`held` are further inputs, which are known to be C-contiguous arrays."""
@@ -83,7 +84,7 @@ class Execution:
             arrays = (memory, *[np.asarray(each, order="C") for each in inputs], *held, *fresh)
             if self._native(self._binding.start, arrays):
                 raise Fault
-            return [arrays[position] for position in self._positions]
+            return [*self._pick(arrays)]
         finally:
             self._device.idle_arenas.append(memory)
 
@@ -136,6 +137,12 @@ class Execution:
     def _stepwise(self) -> Binding:
         program = self._variant.program
         return Program(program.steps, program.arrays, self._device.target, program.threads, 1).bind(self._binding.sizes)
+
+
+def _picker(positions: Sequence[int]) -> Callable[[tuple[Array, ...]], Iterable[Array]]:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def _apart_from(views: Iterable[Array], value: Any) -> Any:
