@@ -17,7 +17,7 @@ from sardonyx.training.losses import Loss
 from sardonyx.training.network import Network
 
 _MOST_SIGNATURES = 1024
-_LOOKS = operator.attrgetter("__class__", "dtype", "shape", "flags.carray")
+_LOOKS = operator.attrgetter("__class__", "dtype", "shape")
 
 
 class BatchReader:
@@ -29,12 +29,14 @@ class BatchReader:
         self._names = list(network.inputs)
         self._targets: dict[tuple[Any, int], tuple[TensorType, TensorType]] = {}
         self._clean: dict[tuple[Any, ...], TensorType | None] = {}
+        self._latest: tuple[tuple[Any, ...] | None, TensorType | None] = None, None
         #: The ranks that the first accepted batch had, for the inputs that declare none.
         self._ranks: dict[str, int] = {}
 
     def read(self, feeds: Any, target: Any) -> tuple[list[Any], TensorType | None]:
         """The model's inputs followed by the target, if there is one; and the target's type in the graph."""
-        feeds = self.named(feeds)
+        if type(feeds) is not dict:
+            feeds = self.named(feeds)
         values: list[Any] = [*map(feeds.get, self._names)]
         if target is not None:
             values.append(target)
@@ -43,13 +45,16 @@ class BatchReader:
             signature = (len(feeds), *map(_LOOKS, values))
         except AttributeError:
             signature = ()
+        if signature == self._latest[0]:  # Comparing is quicker than hashing.
+            return values, self._latest[1]
         if signature in self._clean:
-            return values, self._clean[signature]
+            self._latest = signature, self._clean[signature]
+            return values, self._latest[1]
         inputs = self.inputs(feeds)
         ranks = self._assume_ranks(inputs)
         conformed, target_type = self._with_target(inputs, target)
         self._ranks = ranks
-        if signature and all(is_plain for *_, is_plain in signature[1:]) and all(map(operator.is_, values, conformed)):
+        if signature and all(map(operator.is_, values, conformed)):
             if len(self._clean) >= _MOST_SIGNATURES:
                 self._clean.clear()
             self._clean[signature] = target_type
@@ -57,7 +62,7 @@ class BatchReader:
 
     def named(self, feeds: Any) -> Mapping[str, Any]:
         """A lone array stands for the model's only input."""
-        if type(feeds) is dict or isinstance(feeds, Mapping):
+        if isinstance(feeds, Mapping):
             return feeds
         if len(self._names) != 1:
             raise InputError(f"the model has the inputs {self._names}: give a dict of them by name")

@@ -111,7 +111,7 @@ class Learner:
 
     def _set_scalars(self) -> None:
         programs, counters = self._programs, self.state.counters
-        programs.rates[:] = self.optimizer.rates(counters.steps)
+        programs.set_rates(*self.optimizer.rates(counters.steps))
         if self.network.dropout:
             programs.key[()] = hash((self._seed, self.group.rank, counters.batches)) % 2**32
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -39,7 +40,9 @@ class Programs:
         self._network, self._loss, self._optimizer = network, loss, optimizer
         self._state, self._device, self._clip_norm = state, device, clip_norm
         self._dtype = np.result_type(*(weight.dtype for weight in state.weights.values()))
-        self.rates = np.zeros(len(optimizer.rates(0)), self._dtype)
+        self._rates = np.zeros(len(optimizer.rates(0)), self._dtype)
+        #: Takes the optimizer's rates. NumPy's own assignment would cost a small model's step a percent more.
+        self.set_rates = partial(struct.Struct(self._dtype.char * len(self._rates)).pack_into, self._rates.data, 0)
         #: What turns the accumulated gradients into those of the mean loss.
         self.scale = np.ones((), self._dtype)
         self.key = np.zeros((), np.uint32)
@@ -133,7 +136,7 @@ class Programs:
         gate = _is_finite(b, norm) if gate is None else gate & _is_finite(b, norm)
         if self._clip_norm is not None:
             factor = factor * b.Min(self._clip_norm / (norm + 1e-6), 1.0)
-        scalars = [factor, *(draft.bind(self.rates[index, ...]) for index in range(len(self.rates)))]
+        scalars = [factor, *(draft.bind(self._rates[index, ...]) for index in range(len(self._rates)))]
         typed = {dtype: [b.cast(each, dtype) for each in scalars] for dtype in {each.dtype for each in grads.values()}}
         for name, grad in grads.items():
             factor, *rates = typed[grad.dtype]
