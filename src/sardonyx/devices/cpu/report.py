@@ -23,6 +23,8 @@ def watch_steps(reports: list[StepReport]) -> Watcher:
         start = time.perf_counter()
         yield
         seconds = time.perf_counter() - start
+        if isinstance(step, Call) and not binding.value_of(step.tasks):
+            return
         if isinstance(step, Fallback):
             device, description, operations = "reference", f"falls back: {step.reason}", 0
         else:

@@ -12,6 +12,7 @@ from sardonyx.devices.cpu.plan.planner import Plan
 from sardonyx.devices.cpu.plan.steps import Fallback, Step
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor
 from sardonyx.devices.cpu.plan.traffic import hoist_reductions, spare_stores
+from sardonyx.devices.cpu.plan.turns import side_by_side
 from sardonyx.devices.cpu.plan.updates import split_off_updates, update_in_place
 from sardonyx.devices.cpu.runtime.program import Program
 from sardonyx.devices.cpu.schedule.calls import Call
@@ -72,7 +73,8 @@ def _fused(plan: Plan, replaces: Mapping[Buffer, Buffer]) -> tuple[list[Step], s
     """The steps, and those of the outputs that they write in place."""
     kept = {tensor.buffer for tensor in plan.outputs.values()}
     others, updates = split_off_updates(plan.steps, replaces) if replaces else (plan.steps, [])
-    steps = hoist_reductions(fuse(others, kept.union(*(step.reads() for step in updates)))) + fuse(updates, kept)
+    others = fuse(others, kept.union(*(step.reads() for step in updates)))
+    steps = [*side_by_side(hoist_reductions(others)), *fuse(updates, kept)]
     spare_stores(steps, kept)
     steps = without_dead_work(steps, kept)
     return update_in_place(steps, replaces) if replaces else (steps, set())

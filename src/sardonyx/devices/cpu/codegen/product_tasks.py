@@ -84,6 +84,8 @@ class ProductTaskArguments(NamedTuple):
     scratch: Any
     scratch_bytes: Any
     tile_stride: Any
+    #: 0, or a recurrence's counter. Every other turn goes backwards, and begins with the panels that are still cached.
+    turn: Any
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,9 @@ class _Writer:
         self.first = arguments.nested("first", Factors._fields)
         self.batch, self.first_row, end_row, self.first_column, self.end_column = self.block_of(self.task)
         self.rows = end_row - self.first_row
+        self.backwards = self.code.variable(0)
+        with self.code.when(arguments["turn"].differs(0)):
+            self.backwards.value = self.code.load(arguments.address("turn")) & 1
 
     def write(self) -> None:
         code, first = self.code, self.first
@@ -180,6 +185,7 @@ class _Writer:
                     fetch_pace=arguments["fetch_pace"],
                     listed_rows=self.rows - row,
                     next_right=next_right,
+                    backwards=self.backwards.value,
                 )
                 code.call(factors.function("multiply"), VOID, *block)
                 with code.when(depth.is_last & has_epilogue):

@@ -37,6 +37,8 @@ class Block(NamedTuple):
     listed_rows: Value
     #: The panel that comes after the last.
     next_right: Value
+    #: Whether the panels that meet all rows in turn go from the last to the first.
+    backwards: Value
 
 
 @dataclass(frozen=True)
@@ -86,14 +88,17 @@ class MultiplyKernel:
         full_line, advance = full[most], block.runs * block.length // UNROLL * pace
         for fetches, function in reversed(full.items()):
             full_line = code.select(pace <= fetches * CACHE_LINE, function, full_line)
-        for panel in code.loop(0, block.panels):
+        backwards = block.backwards.differs(0)
+        onwards = code.select(backwards, -block.panel_stride, block.panel_stride)
+        for done in code.loop(0, block.panels):
+            panel = code.select(backwards, block.panels - 1 - done, done)
             right = block.right + panel * block.panel_stride
             down = line._replace(
                 tiles=tiles,
                 right=right,
                 column=panel * row_bytes,
                 row_advance=code.constant(height),
-                upcoming=code.select(panel + 1 < block.panels, right + block.panel_stride, block.next_right),
+                upcoming=code.select(done + 1 < block.panels, right + onwards, block.next_right),
                 upcoming_advance=advance,
                 upcoming_pace=pace,
             )

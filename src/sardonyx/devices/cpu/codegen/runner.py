@@ -104,12 +104,12 @@ class RepeatArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class RepeatKernel:
-    """A task that runs a stretch again and again. It is its step's only task, so the pool is free for that."""
+    """Each task runs a stretch again and again. If the step has only one, the pool is free for that stretch."""
 
     def write(self, module: Module, name: str) -> None:
         work = _write_work(module, f"{name}.work")
-        code, (record, frame, *_) = module.function(name, TASK, I64)
-        arguments = Record(record, frame, RepeatArguments._fields)
+        code, (record, frame, task, *_) = module.function(name, TASK, I64)
+        arguments = Record(record, frame).nested(task, RepeatArguments._fields)
         for turn in code.loop(0, arguments["turns"]):
             code.store(arguments.address("counter"), turn)
             _walk(code, arguments.nested("stretch", StretchRecord._fields), work)

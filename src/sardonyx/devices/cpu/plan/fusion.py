@@ -15,6 +15,7 @@ from sardonyx.devices.cpu.plan.rounding import bound_exponentials, multiply_by_r
 from sardonyx.devices.cpu.plan.spaces import Misfit, change_of_space
 from sardonyx.devices.cpu.plan.steps import Loop, Product, Repeat, Step
 from sardonyx.devices.cpu.plan.tensors import Buffer, merged_axes, nominal
+from sardonyx.devices.cpu.plan.turns import carry_in_place
 from sardonyx.graph import dims
 
 #: Bounds the time to compile one kernel, and the registers that it wants.
@@ -22,17 +23,20 @@ _MOST_OPERATIONS = 96
 _SMALL_WEIGHTS = 1 << 17
 
 
-def fuse(steps: Sequence[Step], kept: Collection[Buffer]) -> list[Step]:
+def fuse(steps: Sequence[Step], kept: Collection[Buffer], *, is_turn: bool = False) -> list[Step]:
     """`kept` are the buffers whose contents outlast the steps."""
     for step in steps:
         if isinstance(step, Repeat):
-            step.body = fuse(step.body, {buffer for each in step.ending for buffer in each.reads()})
+            step.body = fuse(step.body, {buffer for each in step.ending for buffer in each.reads()}, is_turn=True)
+            carry_in_place(step)
     recompute(steps := without_dead_work(steps, kept))
     steps = without_dead_work(steps, kept)
     # A square that is only summed belongs with the sum. Joined to its producer instead, it would be stored.
     steps = _sink_maps(steps, kept, lambda loop, reader: bool(reader.reduced) and len(set(loop.reads())) == 1)
     steps = without_dead_work(_join_producers(steps), kept)
     steps = without_dead_work(_sink_maps(steps, kept, lambda loop, reader: True), kept)
+    if is_turn:  # Every step counts here, and gates that were made apart and combined late can now join.
+        steps = without_dead_work(_join_producers(steps), kept)
     for step in steps:
         if isinstance(step, Loop):
             multiply_by_reciprocals(step)

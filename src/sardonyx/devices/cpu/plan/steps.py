@@ -8,7 +8,7 @@ changing their strides.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from sardonyx import scalar
@@ -139,6 +139,13 @@ class Loop:
             )
             for store in self.stores
         ]
+
+    def viewed(self, view: Callable[[Tensor], Tensor]) -> Loop:
+        """A loop like this one, with `view` applied to every tensor that has its rows: all but a right side."""
+        stores = self.rewritten(view, {})
+        product = self.product and replace(self.product, left=view(self.product.left))
+        feeder = self.feeder and self.feeder.viewed(view)
+        return Loop(stores[0].tensor.shape, stores, self.reduced, product, feeder, self.nodes)
 
 
 @dataclass(eq=False)

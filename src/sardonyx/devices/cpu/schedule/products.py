@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from sardonyx.devices.cpu.codegen.packing import PackKernel
 from sardonyx.devices.cpu.codegen.product_tasks import MOST_STREAMS, Factors, ProductTask, ProductTaskArguments, Stream
@@ -32,12 +33,22 @@ _MANY_COLUMNS = 384
 _SHORT_RUN = 12
 
 
-class ProductScheduler:
-    """Makes the calls of one step."""
+class Setting(NamedTuple):
+    """Where a step runs."""
 
-    def __init__(self, target: Target, machine: Machine, pack_now: PackNow, *, packs_ahead: bool) -> None:
-        """If it `packs_ahead`, all packing gets calls of its own, which can be moved out of a recurrence."""
-        self._target, self._machine, self._pack_now, self._packs_ahead = target, machine, pack_now, packs_ahead
+    machine: Machine
+    #: The sides that calls have packed so far, by their source, its batch rank and the panels' width.
+    packed: dict[tuple[Tensor, int, int], Tensor]
+    #: In a recurrence: its counter, and what changes from turn to turn.
+    counter: Tensor | None = None
+    changing: frozenset[Buffer] = frozenset()
+
+
+class ProductScheduler:
+    """Makes the calls of one step. In a recurrence all packing gets calls of its own, which can be moved out."""
+
+    def __init__(self, target: Target, pack_now: PackNow, setting: Setting) -> None:
+        self._target, self._pack_now, self._setting, self._machine = target, pack_now, setting, setting.machine
         self._packing: list[Call] = []
         self._reads: list[Buffer] = []
 
@@ -82,6 +93,7 @@ class ProductScheduler:
             scratch=address(scratch),
             scratch_bytes=blocks.scratch_per_thread,
             tile_stride=blocks.tile_stride,
+            turn=address(self._setting.counter) if self._setting.counter else 0,
         )
         products_per_row = sum(each.runs * each.run_length * each.columns for each in factors) * product.group
         call = Call(
@@ -109,7 +121,7 @@ class ProductScheduler:
         vectors = self._panel_vectors(columns)
         width, height = vectors * self._target.lanes, tile_height(self._target, vectors, product.group)
         pack, pack_arguments = packer(product.right, product.batch_rank, width, self._target.lanes)
-        tasks_pack = not self._packs_ahead and _suits_tasks(product, pack)
+        tasks_pack = self._setting.counter is None and _suits_tasks(product, pack)
         right = product.right if tasks_pack else self._packed(product.right, product.batch_rank, width)
         self._reads.append(right.buffer)
         if not loop.feeder:
@@ -162,7 +174,11 @@ class ProductScheduler:
         return replace(product, left=packed.with_axes([*batches, panels, lanes, depth]), row_rank=2)
 
     def _packed(self, source: Tensor, batch_rank: int, width: int) -> Tensor:
+        if (key := (source, batch_rank, width)) in self._setting.packed:
+            return self._setting.packed[key]
         packed, call = pack_call(source, batch_rank, width, self._machine)
+        if source.buffer not in self._setting.changing:
+            self._setting.packed[key] = packed
         if source.array is None:
             self._packing.append(call)
         else:

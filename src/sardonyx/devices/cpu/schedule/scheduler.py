@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from sardonyx.devices.cpu.codegen import runner
-from sardonyx.devices.cpu.codegen.tasks import PackTask
 from sardonyx.devices.cpu.plan.steps import Fallback, Loop, Repeat, Selection, Step
 from sardonyx.devices.cpu.schedule.blocking import Machine
-from sardonyx.devices.cpu.schedule.calls import Call, address, stretch_of
+from sardonyx.devices.cpu.schedule.calls import Call
 from sardonyx.devices.cpu.schedule.loops import loop_call
-from sardonyx.devices.cpu.schedule.products import PackNow, ProductScheduler
+from sardonyx.devices.cpu.schedule.products import PackNow, ProductScheduler, Setting
+from sardonyx.devices.cpu.schedule.recurrences import RecurrenceScheduler
 from sardonyx.devices.cpu.schedule.selection import selection_call
 from sardonyx.devices.cpu.target import Target
 
@@ -21,39 +20,35 @@ class Scheduler:
         self._machine, self._pool = Machine(threads, target.lanes, target.cache_bytes), pool
         self._target, self._pack_now = target, pack_now
 
-    def schedule(self, steps: Sequence[Step], *, repeated: bool = False) -> list[Call | Fallback]:
+    def schedule(self, steps: Sequence[Step], setting: Setting | None = None) -> list[Call | Fallback]:
+        setting = setting or Setting(self._machine, {})
         scheduled: list[Call | Fallback] = []
-        for step in steps:
-            scheduled += [step] if isinstance(step, Fallback) else self._calls(step, repeated)
+        for step in _with_recurrences_grouped(steps):
+            if isinstance(step, list):
+                scheduled += RecurrenceScheduler(self.schedule, self._pool, setting).calls(step)
+            elif isinstance(step, Fallback):
+                scheduled.append(step)
+            elif isinstance(step, Selection):
+                scheduled.append(selection_call(step, setting.machine))
+            elif step.product:
+                scheduled += ProductScheduler(self._target, self._pack_now, setting).calls(step)
+            else:
+                scheduled.append(loop_call(step, setting.machine))
         return scheduled
 
-    def _calls(self, step: Loop | Selection | Repeat, repeated: bool) -> list[Call]:
-        if isinstance(step, Repeat):
-            return self._repeat(step)
-        if isinstance(step, Selection):
-            return [selection_call(step, self._machine)]
-        if step.product:
-            return ProductScheduler(self._target, self._machine, self._pack_now, packs_ahead=repeated).calls(step)
-        return [loop_call(step, self._machine)]
 
-    def _repeat(self, step: Repeat) -> list[Call]:
-        """Weights that are trained are no constants, but they still need packing only once for all turns."""
-        changing = set(step.writes())
-        calls = [call for call in self.schedule([*step.body, *step.ending], repeated=True) if isinstance(call, Call)]
-        before = [call for call in calls if isinstance(call.kernel, PackTask) and changing.isdisjoint(call.inputs)]
-        turn = [call for call in calls if call not in before]
-        repeat = Call(
-            runner.RepeatKernel(),
-            1,
-            runner.RepeatArguments(
-                step.turns, address(step.counter), stretch_of(turn, self._pool, self._machine.threads)
-            ),
-            [buffer for call in turn for buffer in call.inputs],
-            [step.counter.buffer, *(buffer for call in turn for buffer in call.outputs)],
-            title=f"{len(turn)} steps, repeated",
-            sizes=(step.turns,),
-            nodes=step.nodes,
-            operations=step.turns * sum(call.operations for call in turn),
-            scratch={buffer: size for call in turn for buffer, size in call.scratch.items()},
-        )
-        return [*before, repeat]
+def _with_recurrences_grouped(steps: Sequence[Step]) -> Iterator[Loop | Selection | Fallback | list[Repeat]]:
+    """Those in a group are independent."""
+    group: list[Repeat] = []
+    for step in steps:
+        if group and not (
+            isinstance(step, Repeat) and all(set(each.writes()).isdisjoint(step.reads()) for each in group)
+        ):
+            yield group
+            group = []
+        if isinstance(step, Repeat):
+            group.append(step)
+        else:
+            yield step
+    if group:
+        yield group

@@ -1,0 +1,87 @@
+"""Making the turns of a recurrence short, and finding recurrences that need not wait for each other.
+
+A turn is often over in microseconds, so threads that share each of its steps spend much of that time meeting.
+They do better apart: on the two directions of a layer, or on different rows of a batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sardonyx.devices.cpu.plan.steps import Fallback, Loop, Repeat, Step
+from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor
+from sardonyx.graph.dims import Dim
+
+
+def carry_in_place(repeat: Repeat) -> None:
+    """A map that is the last to read a state, and computes the next one, writes that straight over it."""
+    for copy in [step for step in repeat.ending if isinstance(step, Loop) and step.is_map]:
+        state, (new,) = copy.stores[0].tensor, (tensor for _, tensor in copy.loads())
+        steps = [step for step in (*repeat.body, *repeat.ending) if step is not copy]
+        *_, last = (None, *(step for step in steps if state.buffer in step.reads() or new.buffer in step.writes()))
+        if not (isinstance(last, Loop) and last.is_map) or any(new.buffer in step.reads() for step in steps):
+            continue
+        for index, store in enumerate(last.stores):
+            target = store.tensor._replace(buffer=state.buffer)
+            reads = (each for each in last.loads() if each[1].buffer is state.buffer)
+            if store.tensor.buffer is new.buffer and all(
+                tensor == target and not load.operands for load, tensor in reads
+            ):
+                last.stores[index] = store._replace(tensor=target)
+                repeat.ending.remove(copy)
+
+
+def side_by_side(steps: Sequence[Step]) -> Sequence[Step]:
+    """The steps in an order in which recurrences that are independent follow each other."""
+    if sum(isinstance(step, Repeat) for step in steps) < 2:
+        return steps
+    # A step's wave is the number of recurrences that it must wait for in turn. Fallbacks keep their order, since
+    # values pass between them that are in no buffer.
+    ready: dict[Buffer | None, int] = {}
+    wave: dict[Step, int] = {}
+    for step in steps:
+        written = [*step.writes(), None] if isinstance(step, Fallback) else step.writes()
+        wave[step] = max((ready.get(each, 0) for each in (*step.reads(), *written)), default=0)
+        ready.update(dict.fromkeys(written, wave[step] + isinstance(step, Repeat)))
+    return sorted(steps, key=lambda step: (wave[step], isinstance(step, Repeat)))
+
+
+def independent_rows(repeat: Repeat) -> Dim:
+    """The length of the first axis, if all steps have it and none mixes its rows; otherwise 1."""
+    steps = [*repeat.body, *repeat.ending]
+    loops = [step for step in steps if isinstance(step, Loop) and step.space and not step.feeder]
+    if len(loops) < len(steps) or len({loop.space[0] for loop in loops}) != 1:
+        return 1
+    rows = loops[0].space[0]
+    stacks = {buffer for loop in loops if loop.scatters and loop in repeat.ending for buffer in loop.writes()}
+    carried = set(repeat.writes()) - stacks - {repeat.counter.buffer}
+    for loop in loops:
+        tensors = [*(store.tensor for store in loop.stores), *(tensor for _, tensor in loop.loads())]
+        if product := loop.product:
+            if product.batch_rank or not product.row_rank or product.right.buffer in carried:
+                return 1
+            tensors.append(product.left)
+        # A view whose rows take up the whole buffer between them has each within its own share of that.
+        if 0 in loop.reduced or any(
+            tensor.buffer in carried and tensor.strides[0] * rows != tensor.buffer.size for tensor in tensors
+        ):
+            return 1
+        if not carried.isdisjoint(loop.writes() if loop.scatters else ()) or any(
+            load.operands and tensor.buffer in carried for load, tensor in loop.loads()
+        ):
+            return 1
+    return rows
+
+
+def some_rows(repeat: Repeat, start: Dim, count: Dim) -> Repeat:
+    """The recurrence for some of its `independent_rows`. It counts its turns by itself."""
+    counter = Tensor.fresh(repeat.counter.dtype, ())
+
+    def view(tensor: Tensor) -> Tensor:
+        own = tensor._replace(buffer=counter.buffer) if tensor.buffer is repeat.counter.buffer else tensor
+        return own.sliced(0, start, count)
+
+    def parts(steps: Sequence[Step]) -> list[Step]:
+        return [step.viewed(view) for step in steps if isinstance(step, Loop)]
+
+    return Repeat(repeat.turns, counter, parts(repeat.body), parts(repeat.ending), repeat.nodes)
