@@ -59,6 +59,13 @@ def test_softmax_keeps_the_error_bound_down_to_subnormal_numbers():
     np.testing.assert_allclose(y, true("exp", x), rtol=1e-6, atol=float(FLOAT32.smallest_subnormal))
 
 
+def test_sigmoid_keeps_the_error_bound_for_all_normal_results():
+    x = np.append(np.linspace(-110, 110, 200_001), [np.nan, np.inf, -np.inf, 3e38, -3e38]).astype(np.float32)
+    (y,) = sx.Evaluator(onnx.helper.make_node("Sigmoid", ["x"], ["y"])).run(None, {"x": x})
+    np.testing.assert_allclose(y, 1 / (1 + true("exp", -x)), rtol=1e-6, atol=float(FLOAT32.smallest_normal))
+    assert y[-4:].tolist() == [1, 0, 1, 0]
+
+
 @pytest.mark.parametrize("name", TRUTH)
 def test_special_values_are_exact(name):
     edge = {"log": [1, -1], "log1p": [-1, -2]}.get(name, [FLOAT32.max, -FLOAT32.max])

@@ -54,8 +54,8 @@ class Instruction(NamedTuple):
     - "finite", which passes its input on, and faults unless it is finite;
     - "reduce", with the combining operation in `detail`.
 
-    A "multiply" whose `detail` is "unrounded" may be fused with the sum over it. No other is. An "exp" whose
-    `detail` is "not positive" has such an input, in float32.
+    A "multiply" whose `detail` is "unrounded" may be fused with the sum over it. No other is. An "exp" of
+    float32 may have one of `transcendental.EXPONENTIALS` as its `detail`.
     """
 
     operation: str
@@ -307,8 +307,8 @@ class _Writer:
             case "finite":
                 self.fault_if((inputs[0] - inputs[0]).differs(0), point)
                 return inputs[0]
-            case "exp" if detail == "not positive":
-                return transcendental.exp_of_negative(inputs[0])
+            case "exp" if detail:
+                return transcendental.EXPONENTIALS[detail](inputs[0])
             case "divide" | "remainder" if dtype.kind != "f":
                 inputs[1] = code.select(self.fault_if(inputs[1].equals(0), point), 1, inputs[1])
         return elements.apply(instruction.operation, self.instructions[instruction.inputs[-1]].dtype, *inputs)

@@ -84,7 +84,7 @@ class ProductTaskArguments(NamedTuple):
     scratch: Any
     scratch_bytes: Any
     tile_stride: Any
-    #: 0, or a recurrence's counter. Every other turn goes backwards, and begins with the panels that are still cached.
+    #: 0, or a recurrence's counter.
     turn: Any
 
 
@@ -117,9 +117,9 @@ class _Writer:
         self.first = arguments.nested("first", Factors._fields)
         self.batch, self.first_row, end_row, self.first_column, self.end_column = self.block_of(self.task)
         self.rows = end_row - self.first_row
-        self.backwards = self.code.variable(0)
+        self.turn = self.code.variable(-1)
         with self.code.when(arguments["turn"].differs(0)):
-            self.backwards.value = self.code.load(arguments.address("turn")) & 1
+            self.turn.value = self.code.load(arguments.address("turn"))
 
     def write(self) -> None:
         code, first = self.code, self.first
@@ -185,7 +185,7 @@ class _Writer:
                     fetch_pace=arguments["fetch_pace"],
                     listed_rows=self.rows - row,
                     next_right=next_right,
-                    backwards=self.backwards.value,
+                    turn=self.turn.value,
                 )
                 code.call(factors.function("multiply"), VOID, *block)
                 with code.when(depth.is_last & has_epilogue):

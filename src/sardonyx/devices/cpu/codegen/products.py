@@ -9,6 +9,8 @@ from sardonyx.devices.cpu.codegen.ir import CACHE_LINE, VOID, Module, Value
 from sardonyx.devices.cpu.codegen.records import WORD
 from sardonyx.devices.cpu.codegen.tiles import UNROLL, Line, Tiles, parameter_types, tile_height
 
+_JUST_AHEAD = 8 * CACHE_LINE
+
 
 class Block(NamedTuple):
     """The parameters of `MultiplyKernel`. Strides are in bytes, and every element is four bytes wide."""
@@ -37,8 +39,8 @@ class Block(NamedTuple):
     listed_rows: Value
     #: The panel that comes after the last.
     next_right: Value
-    #: Whether the panels that meet all rows in turn go from the last to the first.
-    backwards: Value
+    #: A recurrence's turn, or -1. Every other turn takes the panels backwards, to begin with those still cached.
+    turn: Value
 
 
 @dataclass(frozen=True)
@@ -85,20 +87,25 @@ class MultiplyKernel:
         # The tiles share the work of fetching the next panel.
         all_tiles = (block.rows + height - 1) // height
         pace = (all_tiles + (UNROLL * row_bytes - 1)) // all_tiles
+        # A lone tile is done with a panel too soon for that. It looks just ahead if the panels are likely to be in some
+        # cache, and otherwise leaves it to the processor.
+        is_lone = all_tiles.equals(1)
+        pace = code.select(is_lone & (block.turn < 0), 0, pace)
         full_line, advance = full[most], block.runs * block.length // UNROLL * pace
         for fetches, function in reversed(full.items()):
             full_line = code.select(pace <= fetches * CACHE_LINE, function, full_line)
-        backwards = block.backwards.differs(0)
+        backwards = (block.turn > 0) & (block.turn & 1).differs(0)
         onwards = code.select(backwards, -block.panel_stride, block.panel_stride)
         for done in code.loop(0, block.panels):
             panel = code.select(backwards, block.panels - 1 - done, done)
             right = block.right + panel * block.panel_stride
+            next_panel = code.select(done + 1 < block.panels, right + onwards, block.next_right)
             down = line._replace(
                 tiles=tiles,
                 right=right,
                 column=panel * row_bytes,
                 row_advance=code.constant(height),
-                upcoming=code.select(done + 1 < block.panels, right + onwards, block.next_right),
+                upcoming=code.select(is_lone, right + _JUST_AHEAD, next_panel),
                 upcoming_advance=advance,
                 upcoming_pace=pace,
             )

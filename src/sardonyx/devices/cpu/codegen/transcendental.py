@@ -52,6 +52,12 @@ def exp_of_negative(x: Value) -> Value:
     return x.code.select(vanishes, 0, _polynomial(rest, [each / 2**step for each in _EXP]) * power)
 
 
+def exp_beside_one(x: Value) -> Value:
+    """For 1 / (1 + exp(x)), where underflow does not matter, nor that it overflows from 88.4 and not from 88.7."""
+    exponent, rest = _reduced(x.code.minimum(x.code.maximum(x, -80), 89), _BIAS)
+    return _polynomial(rest, _EXP) * (exponent << 23).convert("bitcast", FLOAT)
+
+
 def _reduced(x: Value, bias: int) -> tuple[Value, Value]:
     """x as n ln(2) + r: an integer whose lowest bits are n + bias, and r."""
     code = x.code
@@ -99,6 +105,8 @@ def tanh(x: Value) -> Value:
 INLINE: dict[str, Callable[[Value], Value]] = {
     function.__name__: function for function in (exp, expm1, log, log1p, erf, tanh)
 }
+#: Shorter ways, by the `detail` that says where they apply.
+EXPONENTIALS = {"not positive": exp_of_negative, "in a sigmoid": exp_beside_one}
 
 
 def _saturating_odd(x: Value, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Value:

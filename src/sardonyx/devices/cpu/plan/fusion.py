@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 from sardonyx.devices.cpu.plan.recomputation import recompute
-from sardonyx.devices.cpu.plan.rounding import bound_exponentials, multiply_by_reciprocals, widen_means
+from sardonyx.devices.cpu.plan.rounding import multiply_by_reciprocals, shorten_exponentials, widen_means
 from sardonyx.devices.cpu.plan.spaces import Misfit, change_of_space
 from sardonyx.devices.cpu.plan.steps import Loop, Product, Repeat, Step
 from sardonyx.devices.cpu.plan.tensors import Buffer, merged_axes, nominal
@@ -41,7 +41,7 @@ def fuse(steps: Sequence[Step], kept: Collection[Buffer], *, is_turn: bool = Fal
         if isinstance(step, Loop):
             multiply_by_reciprocals(step)
             widen_means(step)
-            bound_exponentials(step)
+            shorten_exponentials(step)
     return _chain_products(steps, kept)
 
 

@@ -16,7 +16,7 @@ from sardonyx.devices.cpu.plan.emitter import Emitter
 from sardonyx.devices.cpu.plan.lowering import Operands, lower
 from sardonyx.devices.cpu.plan.postponed import Postponed
 from sardonyx.devices.cpu.plan.recurrence import repeat
-from sardonyx.devices.cpu.plan.steps import Fallback, Step, load
+from sardonyx.devices.cpu.plan.steps import Fallback, Repeat, Selection, Step, load
 from sardonyx.devices.cpu.plan.tensors import Tensor
 from sardonyx.devices.cpu.plan.values import Values
 from sardonyx.devices.cpu.target import Target
@@ -89,9 +89,13 @@ class Planner:
     def _deliver(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Each value is copied to an array of its own, and fusion has its producer write it there.
 
-        That fails for one that several steps fill, such as a growing cache of keys, so its buffer is the array itself.
+        That fails for one that several steps fill, such as a growing cache of keys, or that no loop makes. Its buffer
+        is then the array itself.
         """
         writers = Counter(buffer for step in self._steps for buffer in step.writes())
+        writers.update(
+            buffer for step in self._steps if isinstance(step, Repeat | Selection) for buffer in step.writes()
+        )
         outputs = {}
         for name in names:
             source = self._values.tensor(name)

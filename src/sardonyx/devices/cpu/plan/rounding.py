@@ -44,18 +44,23 @@ def _has_reduction(value: Scalar) -> bool:
     return any(each.operation == "reduce" for each in ordered([value]))
 
 
-def bound_exponentials(loop: Loop) -> None:
-    """Marks each exp(x - max(x)), which cannot overflow."""
+def shorten_exponentials(loop: Loop) -> None:
+    """Marks those that need less care: exp(x - max(x)) cannot overflow, and 1 / (1 + exp(x)) absorbs an underflow."""
 
     def marked(each: Scalar) -> Scalar:
-        if each.operation != "exp" or each.dtype != FLOAT32 or each.operands[0].operation != "subtract":
-            return each
-        x, largest = each.operands[0].operands
-        is_bounded = (largest.operation, largest.detail) == ("reduce", "maximum") and _same(x, largest.operands[0])
-        return replace(each, detail="not positive") if is_bounded else each
+        match each:
+            case Scalar("exp", _, (Scalar("subtract", _, (x, Scalar("reduce", _, (term,), "maximum"))),)) if _same(
+                x, term
+            ):
+                return replace(each, detail="not positive")
+            case Scalar("divide", _, (Scalar("constant", detail=1), Scalar("add", _, (one, Scalar("exp") as power)))):
+                if (one.operation, one.detail) == ("constant", 1):
+                    return one / (one + replace(power, detail="in a sigmoid"))
+        return each
 
-    if loop.reduced:
-        values = substitute((store.value for store in loop.stores), marked)
+    if any(each.operation == "exp" for each in loop.expressions()):
+        roots = (store.value for store in loop.stores)
+        values = substitute(roots, lambda each: marked(each) if each.dtype == FLOAT32 else each)
         loop.stores = [store._replace(value=value) for store, value in zip(loop.stores, values, strict=True)]
 
 
