@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tests.random_graphs.arithmetic import activate, batch_normalize
-from tests.random_graphs.draft import BOOL, FLOAT, broadcast, derive, product, require, runs
+from tests.random_graphs.draft import BOOL, FLOAT, INT32, INTEGERS, broadcast, derive, product, require, runs
 from tests.random_graphs.movement import permute
 
 MOST_MULTIPLICATIONS = 50_000_000
@@ -148,6 +148,47 @@ def convolution(g):
     epilogue(g, batch_normalize(g, y) if g.chance(0.2) else y)
 
 
+def integer_convolution(g):
+    x = image(g)
+    attributes, axes = window(g, x)
+    groups = g.pick([1, *(each for each in range(1, 9) if x.shape[1] % each == 0)])
+    filter_shape = [groups * g.size(), x.shape[1] // groups, *attributes["kernel_shape"]]
+    shape = [x.shape[0], filter_shape[0], *slide(x, axes)]
+    require(max(runs(product([*shape, *filter_shape[1:]]))) <= MOST_MULTIPLICATIONS)
+    data_type, filter_type, span = g.pick(INTEGERS[:2]), g.pick(INTEGERS[:2]), g.pick((60, 256))
+
+    def integers(dtype, sizes, span=256):
+        def draw(sizes):
+            return np.asarray(g.random.integers(-span // 2, span // 2, sizes) + 128 * (dtype.kind == "u"), dtype)
+
+        is_constant = all(isinstance(size, int) for size in sizes) and g.chance(0.75)
+        return g.constant(draw(sizes)) if is_constant else g.input(dtype, sizes, draw)
+
+    data = g.input(data_type, x.shape, lambda sizes: g.random.integers(0, 256, sizes).astype(data_type))
+    zeros = integers(data_type, []), integers(filter_type, g.pick(([], filter_shape[:1])), 8)
+    inputs = [data, integers(filter_type, filter_shape, span), *zeros[: g.between(0, 2)]]
+    g.add("Cast", [g.add("ConvInteger", inputs, shape, INT32, group=groups, **attributes)], None, FLOAT, to=1)
+
+
+def recurrent_layer(g):
+    x = g.operand("f", rank=3)
+    require(x.dtype == FLOAT and max(runs(x.shape[0])) <= 33 and isinstance(x.shape[2], int))
+    (name, gates), hidden, layout = g.pick((("RNN", 1), ("GRU", 3), ("LSTM", 4))), g.size(), g.between(0, 1)
+    direction = g.pick(("forward", "reverse", "bidirectional", "bidirectional"))
+    ways, batch = 1 + (direction == "bidirectional"), x.shape[1 - layout]
+    require(max(runs(product([*x.shape[:2], gates, hidden, hidden + x.shape[2]]))) <= MOST_MULTIPLICATIONS)
+    state = [batch, ways, hidden] if layout else [ways, batch, hidden]
+    x = g.add("Tanh", [x])  # Saturated gates cancel, and leave results that are all rounding.
+    inputs = [x, *(weights(g, FLOAT, [ways, gates * hidden, terms], 4 * terms) for terms in (x.shape[2], hidden))]
+    if g.chance(0.3):
+        inputs += [g.leaf(FLOAT, [ways, 2 * gates * hidden]), None, g.leaf(FLOAT, state)]
+    outputs = [*x.shape[:2], ways, hidden] if layout else [x.shape[0], *state]
+    more = {"linear_before_reset": g.between(0, 1)} if name == "GRU" else {}
+    g.tensors += g.multiple(
+        name, inputs, FLOAT, [outputs, state], hidden_size=hidden, direction=direction, layout=layout, **more
+    )
+
+
 def pooling(g):
     x = image(g)
     if g.chance(0.2):
@@ -166,4 +207,13 @@ def upsample(g):
 
 
 #: Each step with its weight.
-STEPS = {matrix_product: 8, gemm: 2, attention: 2, convolution: 7, pooling: 3, upsample: 0.5}
+STEPS = {
+    matrix_product: 8,
+    gemm: 2,
+    attention: 2,
+    convolution: 7,
+    integer_convolution: 1,
+    recurrent_layer: 1.5,
+    pooling: 3,
+    upsample: 0.5,
+}

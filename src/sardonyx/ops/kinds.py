@@ -100,6 +100,14 @@ class Convolution:
 
 
 @dataclass(frozen=True)
+class IntegerConvolution:
+    """Inputs are data and weights of bytes, then an optional zero point for each, as for ConvInteger."""
+
+    window: Window
+    groups: int = 1
+
+
+@dataclass(frozen=True)
 class Pooling:
     """The maximum or the mean of each window. A last window may hang over the padding, as with `ceil_mode`.
 
@@ -187,6 +195,7 @@ Kind: TypeAlias = (
     | Reduction
     | Contraction
     | Convolution
+    | IntegerConvolution
     | Pooling
     | Lookup
     | Scatter

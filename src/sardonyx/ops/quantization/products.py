@@ -16,7 +16,7 @@ from sardonyx.graph.opsets import NEWEST
 from sardonyx.graph.types import TensorType
 from sardonyx.ops.building import along
 from sardonyx.ops.checks import check_broadcasts_to
-from sardonyx.ops.kinds import Contraction
+from sardonyx.ops.kinds import Contraction, IntegerConvolution
 from sardonyx.ops.linear.matmul import MatMul, multiply_matrices, product_contraction, product_shape
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.quantization.linear import as_scalar, is_single
@@ -150,6 +150,10 @@ class QuantizedConvolution(Operator):
 class ConvInteger(QuantizedConvolution):
     def infer(self, x: TensorType, w: TensorType, *zero_points: TensorType | None) -> TensorType:
         return self.output_type(x, w, INT32)
+
+    def lower(self, x: TensorType, w: TensorType, *zero_points: TensorType | None) -> IntegerConvolution:
+        real = self.convolution.lower(x.with_dtype(FLOAT32), w.with_dtype(FLOAT32))
+        return IntegerConvolution(real.window, real.groups)
 
     @staticmethod
     def operands(

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from sardonyx.devices.cpu.plan import integers
 from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, require, stretched
 from sardonyx.devices.cpu.plan.steps import Product
@@ -75,8 +73,7 @@ def _strides(labels: Sequence[int | str], side: Tensor, sizes: dict[int | str, D
 
 
 def _zero_point(zero: Tensor | None, side: Tensor, *, by_row: bool) -> Tensor:
-    if zero is None:
-        zero = Tensor.of_array(np.zeros((), side.dtype))
-    elif by_row and len(zero.shape) == 1 and len(side.shape) > 1:
+    zero = integers.zero_or(zero, side)
+    if by_row and len(zero.shape) == 1 and len(side.shape) > 1:
         zero = zero.with_axes([*zero.axes, (1, 0)])
     return broadcast(zero, side.shape)

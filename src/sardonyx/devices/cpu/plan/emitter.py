@@ -111,7 +111,7 @@ class Emitter:
             self.finer[result] = finer
         return result
 
-    def padded(self, tensor: Tensor, before: Shape, shape: Shape, fill: float, order: Sequence[int]) -> Tensor:
+    def padded(self, tensor: Tensor, before: Shape, shape: Shape, fill: float | Tensor, order: Sequence[int]) -> Tensor:
         """`tensor` starting at `before` in a tensor of `shape` that is otherwise `fill`; what overhangs is cut."""
         ranges = []
         for axis, (start, size) in enumerate(zip(before, shape, strict=True)):
@@ -126,7 +126,13 @@ class Emitter:
             first, end = ranges[axis]
             for start, length in ((0, first), (end, shape[axis] - end)):
                 if length != 0:
-                    self.write(inside.sliced(axis, start, length), scalar.constant(fill, tensor.dtype))
+                    border = inside.sliced(axis, start, length)
+                    self.write(
+                        border,
+                        load(broadcast(fill, border.shape))
+                        if isinstance(fill, Tensor)
+                        else scalar.constant(fill, tensor.dtype),
+                    )
             inside = inside.sliced(axis, first, end - first)
         self.write(inside, load(tensor))
         return result

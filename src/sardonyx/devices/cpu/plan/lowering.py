@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import singledispatch
 
 from sardonyx.devices.cpu.codegen.selection import LONGEST_ROW
-from sardonyx.devices.cpu.plan import contractions, lookups, maps, windows
+from sardonyx.devices.cpu.plan import contractions, integers, lookups, maps, windows
 from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, layout_like, require
 from sardonyx.devices.cpu.plan.reductions import reduce_axes
 from sardonyx.devices.cpu.plan.steps import Selection, load
@@ -151,6 +151,14 @@ def _convolution(kind: kinds.Convolution, emitter: Emitter, operands: Operands) 
     require(operands[0].dtype == operands.output.dtype, "a convolution that changes type")
     convolve = windows.convolve_transposed if kind.transposed else windows.convolve
     return [convolve(emitter, kind, operands[0], operands[1], operands.optional(2), operands.output.dims)]
+
+
+@lower.register
+def _integer_convolution(
+    kind: kinds.IntegerConvolution, emitter: Emitter, operands: Operands
+) -> Sequence[Tensor | None]:
+    zero_points = operands.optional(2), operands.optional(3)
+    return [integers.convolve(emitter, kind, operands[0], operands[1], zero_points, operands.output.dims)]
 
 
 @lower.register

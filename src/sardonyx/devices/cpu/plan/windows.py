@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +16,16 @@ import numpy as np
 from sardonyx import scalar
 from sardonyx.devices.cpu.codegen.elements import identity
 from sardonyx.devices.cpu.plan import winograd
-from sardonyx.devices.cpu.plan.emitter import FEWEST_COLUMNS, Emitter, broadcast, require
+from sardonyx.devices.cpu.plan.emitter import FEWEST_COLUMNS, Emitter, require
+from sardonyx.devices.cpu.plan.images import (
+    along_channels,
+    as_rows,
+    channels_last,
+    extent_of,
+    padded_image,
+    split_groups,
+    windows_of,
+)
 from sardonyx.devices.cpu.plan.steps import Product, load, reduce, size
 from sardonyx.devices.cpu.plan.tensors import Tensor, count_of, nominal
 from sardonyx.graph import dims
@@ -38,10 +46,10 @@ def convolve(
     require(dims.equal(data.shape[1], channels * kind.groups), "the channels of a convolution")
     if tile := winograd.best_tile(emitter, kind, weights, shape):
         return winograd.convolve(emitter, tile, kind.window, data, weights, bias, shape)
-    result = Tensor.fresh(data.dtype, shape, _channels_last(len(shape)))
+    result = Tensor.fresh(data.dtype, shape, channels_last(len(shape)))
     window = replace(kind.window, kernel=weights.shape[2:])
-    padded = _padded(emitter, data, window.before, _extent(window, shape), 0)
-    _slide(emitter, padded, window, _split(weights, 0, kind.groups), bias, result)
+    padded = padded_image(emitter, data, window.before, extent_of(window, shape), 0)
+    _slide(emitter, padded, window, split_groups(weights, 0, kind.groups), bias, result)
     return result
 
 
@@ -57,8 +65,8 @@ def convolve_transposed(
         if not winograd.best_tile(emitter, plain_kind, flipped, shape):  # That method looks at its results anyway.
             _, flipped = _as_convolution(window, _finite(emitter, weights))
         return convolve(emitter, plain_kind, data, flipped, bias, shape)
-    result = Tensor.fresh(data.dtype, shape, _channels_last(rank))
-    weights = _split(_finite(emitter, weights), 0, kind.groups).permuted([0, 2, 1, *range(3, rank + 1)])
+    result = Tensor.fresh(data.dtype, shape, channels_last(rank))
+    weights = split_groups(_finite(emitter, weights), 0, kind.groups).permuted([0, 2, 1, *range(3, rank + 1)])
     # Enough zeros on both sides for every phase. Those that no phase reads are cut by the view.
     kernel, cropped = ([static(each) for each in sizes] for sizes in (weights.shape[3:], window.before))
     geometry = list(zip(kernel, window.strides, window.dilations, cropped, shape[2:], strict=True))
@@ -67,7 +75,7 @@ def convolve_transposed(
         margin + (length - 1 + crop) // stride + 1
         for margin, (_, stride, _, crop, length) in zip(margins, geometry, strict=True)
     ]
-    padded = _padded(emitter, data, tuple(margins), tuple(extent), 0)
+    padded = padded_image(emitter, data, tuple(margins), tuple(extent), 0)
 
     for phases in itertools.product(*map(range, window.strides)):
         source, taken, into, dilations = padded, weights, result, []
@@ -85,7 +93,7 @@ def convolve_transposed(
             continue
         if 0 in taken.shape:
             zero = scalar.constant(0, data.dtype)
-            emitter.write(into, zero if bias is None else load(_along_channels(bias, into.shape)))
+            emitter.write(into, zero if bias is None else load(along_channels(bias, into.shape)))
         else:
             plain = Window(taken.shape[3:], (1,) * len(phases), tuple(dilations), (), ())
             _slide(emitter, source, plain, taken, bias, into)
@@ -115,13 +123,13 @@ def _as_convolution(window: Window, weights: Tensor) -> tuple[Convolution, Tenso
 def pool(emitter: Emitter, kind: Pooling, data: Tensor, shape: Shape) -> Tensor:
     window, is_mean = kind.window, kind.statistic == "mean"
     combine = "add" if is_mean else "maximum"
-    padded = _padded(emitter, data, window.before, _extent(window, shape), identity(combine, data.dtype))
-    windows = _windows(padded, window, shape)
+    padded = padded_image(emitter, data, window.before, extent_of(window, shape), identity(combine, data.dtype))
+    windows = windows_of(padded, window, shape)
     value = reduce(combine, load(windows))
     if is_mean:
         counts = [_taps_counted(kind, axis, data.shape[axis + 2], windows.shape) for axis in range(len(shape) - 2)]
         value /= math.prod(counts[1:], start=counts[0]).astype(data.dtype)
-    result = Tensor.fresh(data.dtype, shape, _channels_last(len(shape)))
+    result = Tensor.fresh(data.dtype, shape, channels_last(len(shape)))
     emitter.write_reduced(result, windows.shape, value)
     return result
 
@@ -151,74 +159,30 @@ def _slide(
     groups, outputs, *depth, taps = weights.shape
     is_narrow = isinstance(outputs, int) and isinstance(taps, int) and outputs < _FEW_OUTPUTS <= outputs * taps
     if not (is_narrow and groups == window.strides[-1] == 1 and nominal(dims.product(depth)) >= _LEAST_DEPTH):
-        _multiply(emitter, _windows(padded, window, into.shape), weights, bias, into)
+        _multiply(emitter, windows_of(padded, window, into.shape), weights, bias, into)
         return
     rank, dilation = len(into.shape), window.dilations[-1]
     shape = (into.shape[0], taps * outputs, *into.shape[2:-1], into.shape[-1] + (taps - 1) * dilation)
-    parts = Tensor.fresh(into.dtype, shape, _channels_last(rank))
+    parts = Tensor.fresh(into.dtype, shape, channels_last(rank))
     by_tap = emitter.arranged(weights.permuted([0, rank, *range(1, rank)]), [0, *range(4, rank + 1), 3, 1, 2])
     by_tap = by_tap.with_axes([(1, 0), (taps * outputs, 1), *by_tap.axes[3:], (1, 0)])
-    _multiply(emitter, _windows(padded, replace(window, kernel=by_tap.shape[3:]), shape), by_tap, None, parts)
+    _multiply(emitter, windows_of(padded, replace(window, kernel=by_tap.shape[3:]), shape), by_tap, None, parts)
     shifts = (taps, outputs + dilation * taps * outputs)
     terms = parts.with_axes([*zip(into.shape, parts.strides, strict=True), shifts])
     value = reduce("add", load(terms))
     if bias is not None:
-        value += load(_along_channels(bias, terms.shape))
+        value += load(along_channels(bias, terms.shape))
     emitter.write_reduced(into, terms.shape, value)
 
 
 def _multiply(emitter: Emitter, windows: Tensor, weights: Tensor, bias: Tensor | None, into: Tensor) -> None:
     groups, rank = static(weights.shape[0]), len(into.shape)
-    pixels, taps = range(3, rank + 1), range(rank + 1, len(windows.shape) + 1)
+    taps = range(3, rank + 1)
     require(dims.equal(weights.shape[1] * groups, into.shape[1]), "the channels of a convolution")
-    left = _split(windows, 1, groups).permuted([1, 0, *pixels, *taps, 2])
     if weights.shape[2] == 1 and groups > 1:  # Depthwise: vectors run across groups.
-        weights = emitter.arranged(weights, [*pixels, 2, 1, 0])
+        weights = emitter.arranged(weights, [*taps, 2, 1, 0])
     elif nominal(weights.shape[1]) < FEWEST_COLUMNS:  # No tiles: vectors run along the window, as in the input.
-        weights = emitter.arranged(weights, [0, 1, *pixels, 2])
-    right = weights.permuted([0, *pixels, 2, 1])
-    into_rows, bias_rows = (
-        None if each is None else _split(each, 1, groups).permuted([1, 0, *pixels, 2])
-        for each in (into, bias and _along_channels(bias, into.shape))
-    )
-    assert into_rows is not None
-    emitter.write_product(into_rows, Product(left, right, 1, rank - 1), bias_rows)
-
-
-def _channels_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
-
-
-def _along_channels(vector: Tensor, shape: Shape) -> Tensor:
-    return broadcast(vector.with_axes([*vector.axes, *[(1, 0)] * (len(shape) - 2)]), shape)
-
-
-def _split(tensor: Tensor, axis: int, groups: int) -> Tensor:
-    """`axis` as two: the group, and the place within it."""
-    axes = tensor.axes
-    length, stride = axes[axis]
-    axes[axis : axis + 1] = (groups, stride * (length // groups)), (length // groups, stride)
-    return tensor.with_axes(axes)
-
-
-def _extent(window: Window, shape: Shape) -> Shape:
-    """How much of the padded input the windows span."""
-    geometry = zip(shape[2:], window.kernel, window.strides, window.dilations, strict=True)
-    return tuple((length - 1) * stride + (taps - 1) * dilation + 1 for length, taps, stride, dilation in geometry)
-
-
-def _padded(emitter: Emitter, data: Tensor, before: Sequence[Dim], extent: Shape, fill: float) -> Tensor:
-    """At least `extent`, and channels last. The whole input is kept, so that its producer can write it in place."""
-    order = _channels_last(len(data.shape))
-    spans = zip(extent, before, data.shape[2:], strict=True)
-    shape = (*data.shape[:2], *(dims.maximum(needed, start + length) for needed, start, length in spans))
-    padded = emitter.padded(data, (0, 0, *before), shape, fill, order)
-    return padded if padded.strides[1] in (0, 1) else emitter.arranged(padded, order)
-
-
-def _windows(padded: Tensor, window: Window, shape: Shape) -> Tensor:
-    """The axes batch, channel, each window's position, and each tap within it."""
-    strides = padded.strides[2:]
-    positions = zip(shape[2:], (a * b for a, b in zip(strides, window.strides, strict=True)), strict=True)
-    taps = zip(window.kernel, (a * b for a, b in zip(strides, window.dilations, strict=True)), strict=True)
-    return padded.with_axes([(shape[0], padded.strides[0]), padded.axes[1], *positions, *taps])
+        weights = emitter.arranged(weights, [0, 1, *taps, 2])
+    right = weights.permuted([0, *taps, 2, 1])
+    bias = bias and as_rows(along_channels(bias, into.shape), groups)
+    emitter.write_product(as_rows(into, groups), Product(as_rows(windows, groups), right, 1, rank - 1), bias)

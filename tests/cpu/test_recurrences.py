@@ -1,0 +1,88 @@
+"""Recurrences whose parts run on threads of their own, and those that must not be split."""
+
+import numpy as np
+import pytest
+
+import sardonyx as sx
+from sardonyx.devices.cpu import device as cpu
+from tests.cpu.plans import floats, model_of, steps
+from tests.random_graphs.thresholds import low_thresholds
+from tests.support.matching import assert_same
+from tests.support.oracle import onnxruntime_results
+
+pytestmark = pytest.mark.usefixtures("no_faults")
+
+
+@pytest.fixture(autouse=True)
+def four_cores(monkeypatch):
+    monkeypatch.setattr(cpu, "available_cores", lambda: 4)
+
+
+def repeated(evaluator, feeds):
+    return [step.split(",")[0].removeprefix("cpu ") for step in steps(evaluator, feeds) if "repeated" in step]
+
+
+def layer(op_type, direction, hidden=48):
+    ways, rows = 1 + (direction == "bidirectional"), {"LSTM": 4, "GRU": 3}[op_type] * hidden
+    text = f"""g (float[T, B, 20] x, int32[B] lengths) => (y, h) {{
+      y, h = {op_type}<hidden_size = {hidden}, direction = "{direction}">(x, w, r, "", lengths)
+    }}"""
+    return model_of(text, w=floats(ways, rows, 20) / 4, r=floats(ways, rows, hidden) / 8)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 4])
+@pytest.mark.parametrize("direction", ["reverse", "bidirectional"])
+@pytest.mark.parametrize("op_type", ["LSTM", "GRU"])
+def test_one_plan_serves_batches_that_are_split_and_those_that_are_not(op_type, direction, threads, plans):
+    model = layer(op_type, direction)
+    evaluator = sx.Evaluator(model, threads=threads)
+    for length, batch in ((40, 5), (2, 2), (40, 2), (41, 13)):
+        feeds = {"x": floats(length, batch, 20), "lengths": (np.arange(batch, dtype=np.int32) * 7 - 1) % length + 1}
+        assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-5)
+    (step,) = repeated(evaluator, feeds)
+    assert step.endswith(f"in {threads + threads % 2 if direction == 'bidirectional' else threads} parts")
+    assert len(plans) == 1
+
+
+def test_a_turn_of_an_lstm_is_a_product_its_gates_and_a_copy_to_the_output():
+    text = "g (float[5, 1, 20] x) => (y) { y = LSTM<hidden_size = 48>(x, w, r) }"
+    evaluator = sx.Evaluator(model_of(text, w=floats(1, 192, 20), r=floats(1, 192, 48)))
+    assert repeated(evaluator, {"x": floats(5, 1, 20)}) == ["3 steps"]
+
+
+BODIES = {
+    "rows apart": ("p = MatMul(s, w)  q = Add(p, x)  t = Softmax(q)", True),
+    "a state that is read after its update": ("t = Add(s, x)  o = MatMul(s, w)", True),
+    "transposed": ("p = Transpose(s)  t = Add(p, x)", False),
+    "along the batch": ("q = Add(s, x)  t = Softmax<axis = 0>(q)", False),
+    "as the right side": ("p = MatMul(x, s)  t = Tanh(p)", False),
+    "one row for all": ("p = Gather(s, second)  t = Add(p, x)", False),
+    "rows looked up": ("p = Gather(s, order)  t = Add(p, x)", False),
+    "reversed": ("p = Slice(s, last, never, first, last)  t = Sub(x, p)", False),
+}
+
+
+@pytest.mark.parametrize(("body", "is_split"), BODIES.values(), ids=BODIES)
+def test_only_independent_rows_are_split(body, is_split):
+    stacked = "" if "o =" in body else "o = Neg(t)"
+    text = f"""g (float[8, 8] start, float[30, 8, 8] xs) => (end, ys) {{
+      end, ys = Scan(start, xs) <num_scan_inputs = 1,
+        body = step (float[8, 8] s, float[8, 8] x) => (float[8, 8] t, float[8, 8] o) {{ {body}  {stacked} }}>
+    }}"""
+    numbers = {"second": 1, "order": [3, 1, 7, 0, 0, 6, 2, 5], "last": [-1], "never": [-99], "first": [0]}
+    model = model_of(text, w=floats(8, 8), **{name: np.array(value) for name, value in numbers.items()})
+    feeds = {"start": floats(8, 8), "xs": floats(30, 8, 8) / 4}
+    with low_thresholds():
+        evaluator = sx.Evaluator(model, threads=2)
+        assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-4)
+        assert ("parts" in repeated(evaluator, feeds)[0]) == is_split
+
+
+def test_trained_weights_are_packed_once_for_all_parts():
+    model, feeds = layer("LSTM", "bidirectional"), {"x": floats(30, 6, 20), "lengths": np.full(6, 30, np.int32)}
+    target, optimizer = floats(30, 2, 6, 48), sx.optim.SGD(1.0)
+    ours, reference = (sx.Trainer(model, "mse", optimizer, device=each, threads=4) for each in ("cpu", "reference"))
+    for _ in range(2):
+        assert ours.step(feeds, target) == pytest.approx(reference.step(feeds, target), 1e-5)
+    assert_same([*ours.weights.values()], [*reference.weights.values()], 1e-4, 1e-6)
+    assert ours.explain(feeds, target).count("pack 48x192") == 2
