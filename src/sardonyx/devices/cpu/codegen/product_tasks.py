@@ -79,6 +79,8 @@ class ProductTaskArguments(NamedTuple):
     fetch_pace: Any
     #: Whether neighbouring tasks, which one thread takes in turn, share their columns and not their rows.
     rows_first: Any
+    #: How many batches take turns at each block.
+    interleaved: Any
     #: Whether the result is too large to be in cache when the epilogue comes to it.
     fetches_streams: Any
     scratch: Any
@@ -128,8 +130,7 @@ class _Writer:
             batch, _, _, first_column, _ = self.block_of(self.previous)
             has_packed.value = batch.equals(self.batch) & first_column.equals(self.first_column)
 
-        for row in code.loop(0, self.rows):
-            code.store(self.row_offsets + row * WORD, first.offset("left_rows", self.first_row + row))
+        first.list_offsets("left_rows", self.first_row, self.rows, self.row_offsets)
         left = first.address("left") + first.offset("left_batches", self.batch)
         self.multiply(first, left, self.first_column, self.end_column, has_packed.value)
         with code.when(self.arguments["second"].differs(0)):
@@ -143,7 +144,8 @@ class _Writer:
         code, arguments, columns = self.code, self.arguments, self.first["columns"]
         rows, row_block, column_block = arguments["rows"], arguments["row_block"], arguments["column_block"]
         row_blocks, column_blocks = (rows - 1) // row_block + 1, (columns - 1) // column_block + 1
-        batch, within = task // (row_blocks * column_blocks), task % (row_blocks * column_blocks)
+        together, blocks = arguments["interleaved"], row_blocks * column_blocks
+        batch, within = task // together // blocks * together + task % together, task // together % blocks
         rows_first = arguments["rows_first"].differs(0)
         _, first_row, end_row = split_block(code.select(rows_first, within, within // column_blocks), rows, row_block)
         _, first, end = split_block(code.select(rows_first, within // row_blocks, within), columns, column_block)
@@ -198,8 +200,7 @@ class _Writer:
         code, runs, length = self.code, factors["runs"], factors["run_length"]
         for first_run in code.loop(0, runs, factors["runs_per_block"]):
             count = code.minimum(runs - first_run, factors["runs_per_block"])
-            for run in code.loop(0, count):
-                code.store(self.run_offsets + run * WORD, factors.offset("left_runs", first_run + run))
+            factors.list_offsets("left_runs", first_run, count, self.run_offsets)
             for start in code.loop(0, length, factors["piece_length"]):
                 piece, first = code.minimum(length - start, factors["piece_length"]), first_run * length + start
                 end = first + count * piece

@@ -60,6 +60,17 @@ class Record:
             rest.value //= size
         return total.value + rest.value * axes[last + 1]
 
+    def list_offsets(self, field: str, first: Value, count: Value, table: Value) -> None:
+        """Fills `table` with those of `count` elements from `first` on. Along the last axis, they take no division."""
+        code, axes = self.start.code, self.nested(field)
+        size, stride, done = axes[1], axes[2], code.variable(0)
+        with code.repeat_while(lambda: done.value < count):
+            index, place = first + done.value, table + done.value * WORD
+            start, run = self.offset(field, index), code.minimum(count - done.value, size - index % size)
+            for within in code.loop(0, run):
+                code.store(place + within * WORD, start + within * stride)
+            done.value += run
+
 
 def axes_record(axes: Sequence[tuple[Any, Any]]) -> tuple[Any, ...]:
     """Sizes and strides, given outermost first, in the form that `Record.offset` reads."""

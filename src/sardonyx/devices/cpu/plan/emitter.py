@@ -65,6 +65,8 @@ class Emitter:
         self.loops: list[Step] = []
         #: A size in the run that is being planned, for choices between algorithms.
         self.estimate = estimate
+        #: Whether the node that is being lowered gives one of the graph's outputs, which leave in C order.
+        self.is_delivering = False
         #: For reshaped copies, the same elements as a view of their source.
         self.finer: dict[Tensor, Finer] = {}
         self._copies: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}

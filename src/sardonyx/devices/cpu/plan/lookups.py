@@ -17,6 +17,9 @@ _LONG_ROW, _SPARSE = 16, 4
 
 
 def gather(emitter: Emitter, kind: Lookup, data: Tensor, indices: Tensor, space: Shape) -> Tensor:
+    grows = emitter.is_delivering and emitter.estimate(dims.product(space)) >= 2 * emitter.estimate(data.size)
+    if grows and data.memory_order() != sorted(data.memory_order()):
+        data = emitter.shared_copy(data, range(len(data.shape)))  # An image is transposed before it is enlarged.
     start, offset = _places(kind, data, indices, space)
     if offset is None:
         return start

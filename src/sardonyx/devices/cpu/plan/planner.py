@@ -73,17 +73,19 @@ class Planner:
         self._input_names = set(types)
 
     def plan(self) -> Plan:
+        wanted = set(self._graph.outputs)
         for node in self._graph.nodes:
+            self._emitter.is_delivering = not wanted.isdisjoint(node.outputs)
             self._visit(node, is_typed=False)
         rest = self._postponed.graph(self._graph.outputs, self._values)
         leaving = [name for name in self._graph.outputs if name not in self._postponed.outputs]
         leaving += [name for name in (rest.inputs if rest else ()) if name not in self._input_names]
         outputs = self._deliver([name for name in dict.fromkeys(leaving) if self._values.is_computed(name)])
-        wanted = {
+        needed = {
             *leaving,
             *(name for step in self._steps if isinstance(step, Fallback) for name in step.nodes[0].reads),
         }
-        constants = {name: self._values.constants[name] for name in wanted if name in self._values.constants}
+        constants = {name: self._values.constants[name] for name in needed if name in self._values.constants}
         return Plan(self._steps, self._inputs, outputs, constants, rest)
 
     def _deliver(self, names: Sequence[str]) -> dict[str, Tensor]:

@@ -3,11 +3,14 @@
 Tiles of the input and the kernels are taken as polynomials and evaluated at a few points. There, a convolution
 is one matrix product for each point, and interpolation gives the output tiles. With 4x4 outputs from 6x6
 points that is a quarter of the multiplications, for about ten times the rounding error.
+
+With a dilation, the pixels that lie so far apart form images of their own, the *phases*, which are convolved plainly.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -42,7 +45,7 @@ class _Matrices(NamedTuple):
 
 def best_tile(emitter: Emitter, kind: Convolution, weights: Tensor, shape: Shape) -> int | None:
     """The size of output tile that would be fastest, or None if a direct convolution would be."""
-    is_plain = kind.groups == 1 and kind.window.strides == kind.window.dilations == (1, 1)
+    is_plain = kind.groups == 1 and kind.window.strides == (1, 1)
     if not is_plain or weights.shape[2:] != (3, 3) or weights.dtype != FLOAT32:
         return None
     batch, outputs, height, width, inputs = map(emitter.estimate, (*shape, weights.shape[1]))
@@ -51,7 +54,8 @@ def best_tile(emitter: Emitter, kind: Convolution, weights: Tensor, shape: Shape
     def cost(tile: int | None) -> float:
         if tile is None:
             return 0.85 * 9 * inputs * outputs * (max(batch * height * width, _FETCH) + preparing / 2)
-        tiles = batch * -(-height // tile) * -(-width // tile)
+        spans = zip((height, width), kind.window.dilations, strict=True)
+        tiles = batch * math.prod(-(-length // (tile * dilation)) * dilation for length, dilation in spans)
         products = inputs * outputs * (max(tiles, _FETCH) + preparing)
         return (tile + 2) ** 2 * (products + tiles * (inputs + outputs) * _TRANSFORM)
 
@@ -62,17 +66,20 @@ def convolve(
     emitter: Emitter, tile: int, window: Window, data: Tensor, weights: Tensor, bias: Tensor | None, shape: Shape
 ) -> Tensor:
     matrices, (batch, outputs), inputs = _matrices(tile), shape[:2], weights.shape[1]
-    down, across = (dims.ceil_divide(length, tile) for length in shape[2:])
+    tall, wide = window.dilations
+    down, across = dims.ceil_divide(shape[2], tile * tall), dims.ceil_divide(shape[3], tile * wide)
+    height, width = down * tile * tall, across * tile * wide
 
     def by_tile(image: Tensor, size: int) -> Tensor:
-        """The axes: row and column within a tile, batch, row and column of the tile, channel."""
+        """The axes: row and column within a tile, batch, the tile's row and phase, its column and phase, channel."""
         _, channels, (_, row), (_, column) = image.axes
-        tiles = (batch, image.strides[0]), (down, row * tile), (across, column * tile)
-        return image.with_axes([(size, row), (size, column), *tiles, channels])
+        rows, columns = ((down, row * tile * tall), (tall, row)), ((across, column * tile * wide), (wide, column))
+        within = (size, row * tall), (size, column * wide)
+        return image.with_axes([*within, (batch, image.strides[0]), *rows, *columns, channels])
 
-    extent = (data.shape[0], inputs, down * tile + 2, across * tile + 2)
+    extent = (data.shape[0], inputs, height + 2 * tall, width + 2 * wide)
     padded = emitter.arranged(emitter.padded(data, (0, 0, *window.before), extent, 0, _CHANNELS_LAST), _CHANNELS_LAST)
-    result = Tensor.fresh(FLOAT32, (batch, outputs, down * tile, across * tile), _CHANNELS_LAST)
+    result = Tensor.fresh(FLOAT32, (batch, outputs, height, width), _CHANNELS_LAST)
     source, into = by_tile(padded, tile + 2), by_tile(result, tile)
     kernels = _evaluated_weights(emitter, matrices.weights, weights)
     for band in _bands(emitter, source, outputs) if weights.array is not None else [(2, 0, batch)]:
@@ -82,9 +89,9 @@ def convolve(
 
 def _bands(emitter: Emitter, tiles: Tensor, outputs: Dim) -> list[tuple[int, Dim, Dim]]:
     """Slices of the batch or of the rows, for each of which the values at the points stay in cache."""
-    points, _, batch, down, across, inputs = map(emitter.estimate, tiles.shape)
-    size = 4 * points**2 * batch * down * across * (inputs + emitter.estimate(outputs))
-    count = min(size // _BAND_BYTES, batch * down * across // _LEAST_TILES, _MOST_BANDS)
+    points, _, batch, *grid, inputs = map(emitter.estimate, tiles.shape)
+    size = 4 * points**2 * batch * math.prod(grid) * (inputs + emitter.estimate(outputs))
+    count = min(size // _BAND_BYTES, batch * math.prod(grid) // _LEAST_TILES, _MOST_BANDS)
     axis = 2 if batch >= count else 3
     length = tiles.shape[axis]
     if count < 2 or not dims.at_most(count, length):
@@ -96,17 +103,17 @@ def _bands(emitter: Emitter, tiles: Tensor, outputs: Dim) -> list[tuple[int, Dim
 def _convolve_tiles(
     emitter: Emitter, matrices: _Matrices, source: Tensor, kernels: Tensor, bias: Tensor | None, into: Tensor
 ) -> None:
-    points, _, batch, down, across, inputs = source.shape
+    points, _, batch, *grid, inputs = source.shape
 
     def at_points(channels: Dim) -> Tensor:
         """A matrix for each point. A gap between them keeps a tile's entries out of each other's cache sets."""
-        matrix = Tensor.fresh(FLOAT32, (down, across, channels))
+        matrix = Tensor.fresh(FLOAT32, (*grid, channels))
         whole = Tensor.fresh(FLOAT32, (batch, points, points, matrix.size + _GAP))
         return whole.with_axes([*whole.axes[1:3], whole.axes[0], *matrix.axes])
 
     evaluated, products = at_points(inputs), at_points(into.shape[-1])
     _store(emitter, evaluated, _transformed(matrices.data, source))
-    emitter.write_product(products, Product(evaluated, kernels, 2, 3))
+    emitter.write_product(products, Product(evaluated, kernels, 2, 1 + len(grid)))
 
     values = _transformed(matrices.output, products)
     # An infinity would become NaN all over its tile. Between them the corners see every point, and report it.

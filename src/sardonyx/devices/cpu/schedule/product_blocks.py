@@ -30,6 +30,8 @@ class Tiling(NamedTuple):
     width: int
     #: Whether each task packs its own block of the right side.
     packs: bool
+    #: Whether the batches lie side by side within each row of the left side, as a convolution's groups do.
+    has_groups: bool
 
 
 class ProductBlocks(NamedTuple):
@@ -40,6 +42,7 @@ class ProductBlocks(NamedTuple):
     fetch_stride: int
     fetch_pace: int
     rows_first: int
+    interleaved: int
     fetches_streams: int
     tile_stride: int
     #: Where in a thread's scratch memory the packed right sides lie, and how deep the first is.
@@ -76,7 +79,7 @@ def block_product(
     """
     if min(batches, rows, columns) <= 0:
         return _NOTHING
-    machine, height, width, packs = tiling
+    machine, height, width, packs, has_groups = tiling
     tiles, panels, depth = ceil(rows, height), ceil(columns, width), runs * length
     block_runs, block_length = depth_blocks(runs, length)
     block_depth, wanted = block_runs * block_length, _wanted_tasks(tiling, batches, rows, panels, depth)
@@ -94,6 +97,10 @@ def block_product(
             most_panels = max(min(most_panels, machine.cache_bytes // 4 // (block_depth * width * 4)), 1)
         column_blocks = min(max(ceil(panels, most_panels), ceil(wanted, row_blocks)), panels)
     row_blocks = max(row_blocks, ceil(wanted, column_blocks))
+    # Narrow groups share their cache lines. So all take a few rows, while those are in cache, before any goes on.
+    interleaves = has_groups and not packs and batches * depth * columns * 4 <= machine.cache_bytes // 2
+    if interleaves:
+        row_blocks = max(row_blocks, ceil(rows * row_stride, machine.cache_bytes // 4))
     if wanted > 1:
         more_rows = range(1 if column_blocks > 2 and not right_stays else 3)
         options = [(row_blocks + a, column_blocks + b) for a in more_rows for b in range(1 if right_stays else 4)]
@@ -119,6 +126,7 @@ def block_product(
         fetch_stride=fetch_stride,
         fetch_pace=fetch_pace,
         rows_first=columns > rows or right_stays,
+        interleaved=batches if interleaves else 1,
         fetches_streams=_outgrows_cache(machine, batches * rows * columns),
         tile_stride=stride,
         room=room,
@@ -136,7 +144,7 @@ def block_whole_rows(
     """For an epilogue that needs whole rows, in tiles of `row_length`. A second product needs so much room to pack."""
     if min(batches, rows, columns) <= 0:
         return _NOTHING
-    machine, height, width, packs = tiling
+    machine, height, width, packs, _ = tiling
     tiles, panels = ceil(rows, height), ceil(columns, width)
     wanted = _wanted_tasks(tiling, batches, rows, panels, depth)
     most_rows = min(
@@ -160,6 +168,7 @@ def block_whole_rows(
         fetch_stride=0,
         fetch_pace=0,
         rows_first=False,
+        interleaved=1,
         fetches_streams=_outgrows_cache(machine, batches * rows * columns),
         tile_stride=stride,
         room=room,

@@ -60,7 +60,8 @@ class ProductScheduler:
         batches, rows = dims.product(space[: product.batch_rank]), dims.product(space[product.batch_rank : -1])
         depth = first.runs * first.run_length
         height = tile_height(self._target, first.panel_width // self._target.lanes, product.group)
-        tiling = Tiling(self._machine, height, first.panel_width, packs=first.pack != 0)
+        has_groups = 0 < nominal(innermost_stride(first.left_batches)) < nominal(innermost_stride(first.left_rows))
+        tiling = Tiling(self._machine, height, first.panel_width, first.pack != 0, has_groups)
         if loop.feeder or loop.reduced:
             padded = [dims.ceil_divide(each.columns, each.panel_width) * each.panel_width for each in factors]
             second_room = padded[-1] * first.columns * 4 if loop.feeder and last.pack else 0
@@ -89,6 +90,7 @@ class ProductScheduler:
             fetch_stride=blocks.fetch_stride,
             fetch_pace=blocks.fetch_pace,
             rows_first=blocks.rows_first,
+            interleaved=blocks.interleaved,
             fetches_streams=blocks.fetches_streams,
             scratch=address(scratch),
             scratch_bytes=blocks.scratch_per_thread,
