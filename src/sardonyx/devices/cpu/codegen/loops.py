@@ -18,6 +18,7 @@ from typing import Any, Literal, NamedTuple
 from sardonyx.devices.cpu.codegen import elements, transcendental
 from sardonyx.devices.cpu.codegen.ir import BIT, CACHE_LINE, I64, POINTER, Module, Type, Value, Variable
 from sardonyx.devices.cpu.codegen.records import Record, raise_fault
+from sardonyx.devices.cpu.codegen.transposing import SIDE, load_rows, store_rows
 from sardonyx.graph.dtypes import DType
 
 #: Record, frame, first row, row after the last, the same for columns, tile read, tile written, tiles' row stride.
@@ -43,6 +44,8 @@ class Operand(NamedTuple):
     moves_in_middle: bool = False
     #: False only in a kernel that takes several rows at once, which then load it once between them.
     moves_by_row: bool = True
+    #: True only in such a kernel, if the elements of those rows lie side by side and have four bytes.
+    is_transposed: bool = False
 
 
 class Instruction(NamedTuple):
@@ -89,7 +92,8 @@ class LoopKernel:
     masks_tail: bool
     #: Whether a sweep goes so far down its columns that it should ask for rows ahead. No processor sees those coming.
     looks_ahead: bool = False
-    #: If above 1, the kernel's one sweep sums for so many neighbouring rows, as in a depthwise convolution.
+    #: If above 1, so many neighbouring rows go together: to share one sweep, as in a depthwise convolution, or to
+    #: transpose operands in registers.
     rows_at_once: int = 1
 
     def write(self, module: Module, name: str) -> None:
@@ -145,12 +149,13 @@ class _Writer:
                     along[kernel.outer_rank - 1] = 0
                 strides.append([0, *along, step])
         self.row_strides, *self.axis_strides, self.steps = zip(*strides, strict=True)
+        self.to_next_row = [each[0] + each[kernel.outer_rank] for each in strides]
 
     def write(self) -> None:
         for point, rows in self.rows():
             if rows > 1:
                 for columns in self.columns(point):
-                    self.finish_together(columns, rows)
+                    (self.finish_together if self.kernel.middle else self.finish_transposing)(columns, rows)
             elif self.kernel.reduces_columns:
                 self.finish(point)
             else:
@@ -178,14 +183,13 @@ class _Writer:
                 start = start.moved(self.axis_strides[axis], index)
                 if axis == last:
                     count = code.minimum(count, self.sizes[axis] - index)
-            strides = [a + b for a, b in zip(self.axis_strides[last], self.row_strides, strict=True)]
             grouped: Value | int = 0
             if (together := self.kernel.rows_at_once) > 1:
                 grouped = count - count % together
                 for index in code.loop(0, grouped, together):
-                    yield start.moved(strides, index), together
+                    yield start.moved(self.to_next_row, index), together
             for index in code.loop(grouped, count):
-                yield start.moved(strides, index), 1
+                yield start.moved(self.to_next_row, index), 1
             row.value += count
 
     def columns(self, point: _Point) -> Iterator[_Point]:
@@ -222,15 +226,36 @@ class _Writer:
     def finish_together(self, point: _Point, rows: int) -> None:
         """As `finish`. The rows' sums do not wait for each other, and they share what they all load."""
         (index,) = (index for index, each in enumerate(self.instructions) if each.operation == "reduce")
-        strides = self.axis_strides[self.kernel.outer_rank - 1]
         totals = [self.code.variable(self.start_of(index, point.lanes)) for _ in range(rows)]
         for inner in self.sweep(point):
             for row, total in enumerate(totals):
-                self.accumulate(index, total, inner.moved(strides, row))
+                self.accumulate(index, total, inner.moved(self.to_next_row, row))
         for row, total in enumerate(totals):
-            own = point.moved(strides, row)
+            own = point.moved(self.to_next_row, row)
             own.values[index] = total.value
             self.store(self.kernel.writes, own)
+
+    def finish_transposing(self, point: _Point, rows: int) -> None:
+        """As `finish`, without sweeps."""
+        if point.mask or point.lanes < SIDE or point.lanes.bit_count() > 1:
+            for row in self.code.loop(0, rows):
+                self.finish(point.moved(self.to_next_row, row))
+            return
+        operands, writes = self.kernel.operands, self.kernel.writes
+        for first in range(0, rows, SIDE):
+            points = [point.moved(self.to_next_row, first + row) for row in range(SIDE)]
+            for index, (operation, dtype, _, where) in enumerate(self.instructions):
+                if operation == "load" and isinstance(where, tuple) and operands[where[0]].is_transposed:
+                    loaded = load_rows(self.strided_places(where, points[0], None), elements.STORED[dtype])
+                    for own, value in zip(points, loaded, strict=True):
+                        own.values[index] = value
+            for own in points:
+                self.evaluate((write.value for write in writes), own)
+                self.store([write for write in writes if not operands[write.operand].is_transposed], own)
+            for write in writes:
+                if operands[write.operand].is_transposed:
+                    values = [own.values[write.value].splat(point.lanes) for own in points]
+                    store_rows(self.strided_places(write[:2], points[0], None), values)
 
     def run_sweep(self, point: _Point, phase: int, reductions: Sequence[int], writes: list[Write]) -> None:
         roots = [*(self.instructions[index].inputs[0] for index in reductions), *(write.value for write in writes)]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from sardonyx.devices.cpu.codegen.ir import CACHE_LINE, FLOAT, I64, POINTER, Code, Module, Value
 from sardonyx.devices.cpu.codegen.records import Record
+from sardonyx.devices.cpu.codegen.transposing import transposed
 
 #: Record, frame, batch, first panel, panel after the last, the same for depth, destination, its bytes per panel.
 PACK = (POINTER, POINTER, I64, I64, I64, I64, I64, POINTER, I64)
@@ -112,19 +112,6 @@ class PackKernel:
             places = [source + (lane * column_step + row * 4) for lane in range(lanes)]
             for place in places:
                 code.prefetch(place + lanes * column_step, level=2)
-            for lane, line in enumerate(_transposed([code.load(place, vector) for place in places])):
+            for lane, line in enumerate(transposed([code.load(place, vector) for place in places])):
                 code.store(packed + (row + lane) * row_bytes, line)
         return rows & -lanes
-
-
-def _transposed(rows: Sequence[Value]) -> Sequence[Value]:
-    """Swaps the off-diagonal blocks of a square, at every block size in turn."""
-    size, result = len(rows), list(rows)
-    for block in (1 << power for power in range(size.bit_length() - 1)):
-        for top in (row for row in range(size) if not row & block):
-            upper, lower = result[top], result[top + block]
-            result[top] = upper.shuffle([lane + size - block if lane & block else lane for lane in range(size)], lower)
-            result[top + block] = upper.shuffle(
-                [lane + (size if lane & block else block) for lane in range(size)], lower
-            )
-    return result

@@ -31,16 +31,21 @@ class PackBlocks(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def loop_blocks(machine: Machine, rows: int, columns: int, cost: int, granule: int, widest: int) -> LoopBlocks:
-    """`cost` is in operations for each element. Columns are cut at multiples of `granule`, or not at all if 0."""
+def loop_blocks(
+    machine: Machine, rows: int, columns: int, cost: int, granule: int, widest: int, together: int = 1
+) -> LoopBlocks:
+    """`cost` is in operations for each element.
+
+    Columns are cut at multiples of `granule`, or not at all if that is 0; rows at multiples of `together`.
+    """
     if rows <= 0 or columns <= 0:
         return LoopBlocks(0, 1, 1)
     tasks = task_count(machine, rows * ceil(columns, machine.lanes) * cost // _OPERATIONS_PER_CYCLE)
     column_block = columns
     if granule:
-        column_block = round_up(ceil(columns, ceil(tasks, rows)), granule)
+        column_block = round_up(ceil(columns, ceil(tasks, ceil(rows, together))), granule)
         column_block = min(column_block, widest or column_block)
-    row_block = ceil(rows, ceil(tasks, ceil(columns, column_block)))
+    row_block = round_up(ceil(rows, ceil(tasks, ceil(columns, column_block))), together)
     return LoopBlocks(ceil(rows, row_block) * ceil(columns, column_block), row_block, column_block)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from sardonyx.devices.cpu.codegen.loops import Instruction, LoopArguments, LoopKernel, Operand, Write
 from sardonyx.devices.cpu.codegen.tasks import LoopTask, LoopTaskArguments
+from sardonyx.devices.cpu.codegen.transposing import SIDE
 from sardonyx.devices.cpu.plan.steps import Loop
 from sardonyx.devices.cpu.plan.tensors import COUNTING, Tensor, nominal
 from sardonyx.devices.cpu.schedule.blocking import Machine, loop_blocks
@@ -30,6 +31,8 @@ _LONG_SWEEP = 40
 #: In a shorter row the tail is much of the work, so it gets a vector of its very length, and no slow mask.
 _SHORT_ROW = 48
 _ROWS_AT_ONCE = 4
+#: A loop that costs more gains little by transposing in registers, for which its code is repeated.
+_MOST_TRANSPOSING = 48
 
 
 class _Axis(NamedTuple):
@@ -61,6 +64,7 @@ def loop_call(loop: Loop, machine: Machine) -> Call:
         fitted.cost,
         0 if fitted.kernel.reduces_columns or loop.scatters else granule,
         _TRANSPOSING_COLUMNS if transposes else 0,
+        fitted.kernel.rows_at_once,
     )
     arguments = LoopTaskArguments(Entry(fitted.kernel), fitted.arguments, fitted.rows, fitted.columns, *blocks[1:])
     title = "scatter" if loop.scatters else "reduction" if loop.reduced else "loop"
@@ -80,7 +84,10 @@ def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> F
     cost = sum(map(_cost, expressions)) + len(loop.stores)
     outer, middle, inner = _arrange(loop, Counter(base for base, _ in places.values()), lanes, cost)
 
-    rows_at_once = _rows_at_once(loop, outer, middle, inner, lanes)
+    transposed = _transposed_operands(loop, tensors, outer, inner) if cost <= _MOST_TRANSPOSING else set()
+    rows_at_once = (
+        _transposing_rows(loop, outer[-1], cost) if transposed else _rows_at_once(loop, outer, middle, inner, lanes)
+    )
 
     operands, records = [], []
     for index, tensor in enumerate(tensors):
@@ -89,7 +96,7 @@ def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> F
         step = {0: 0, 1: unit}.get(inner.strides[index])  # type: ignore[arg-type]
         moves = any(axis.strides[index] != 0 for axis in middle)
         moves_by_row = rows_at_once == 1 or outer[-1].strides[index] != 0
-        operands.append(Operand("count" if is_count else "memory", step, moves, moves_by_row))
+        operands.append(Operand("count" if is_count else "memory", step, moves, moves_by_row, index in transposed))
         strides = (axis.strides[index] * unit for axis in (*outer, *middle, inner))
         records.append((tensor.offset if is_count else address(tensor), *strides))
     tile_read, tile_written = len(operands), len(operands) + 1
@@ -193,11 +200,33 @@ def _arrange(loop: Loop, tensors: Counter[Tensor], lanes: int, cost: int) -> tup
 
     inner = min(reversed(axes[-1:] if loop.scatters else axes), key=time_per_element, default=single)
     others = [axis for axis in axes if axis is not inner]
-    return (
-        [axis for axis in others if not axis.is_reduced] or [single],
-        [axis for axis in others if axis.is_reduced],
-        inner,
+    outer = [axis for axis in others if not axis.is_reduced]
+    if not loop.reduced and not loop.scatters:  # What the inner axis must gather, neighbouring rows should share.
+        outer.sort(key=lambda axis: nominal(axis.size) >= SIDE and bool(_across(axis, inner)))
+    return outer or [single], [axis for axis in others if axis.is_reduced], inner
+
+
+def _across(rows: _Axis, inner: _Axis) -> set[int]:
+    """The operands that are contiguous along `rows` instead of `inner`."""
+    pairs = enumerate(zip(rows.strides, inner.strides, strict=True))
+    return {index for index, (by_row, step) in pairs if by_row == 1 and step not in (0, 1)}
+
+
+def _transposed_operands(loop: Loop, tensors: Sequence[Tensor], outer: Sequence[_Axis], inner: _Axis) -> set[int]:
+    if loop.reduced or loop.scatters or min(nominal(outer[-1].size), nominal(inner.size)) < SIDE:
+        return set()
+    unfit = {COUNTING, *(tensor.buffer for expression, tensor in loop.loads() if expression.operands)}
+    across = _across(outer[-1], inner)
+    return {index for index in across if tensors[index].dtype.itemsize == 4 and tensors[index].buffer not in unfit}
+
+
+def _transposing_rows(loop: Loop, rows: _Axis, cost: int) -> int:
+    """Enough for whole cache lines, if that leaves few rows over and the code short. A product's strips are low."""
+    size = nominal(rows.size)
+    fitting = (
+        each for each in (4 * SIDE, 2 * SIDE) if size % each <= size // 8 and each * cost <= 2 * _MOST_TRANSPOSING
     )
+    return SIDE if loop.product else next(fitting, SIDE)
 
 
 def _merged(axes: Iterable[_Axis]) -> list[_Axis]:
