@@ -12,7 +12,7 @@ from sardonyx.ops.kinds import Map
 from tests.support.models import parse
 
 TRUTH = {
-    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh")},
+    **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
     "erf": np.vectorize(math.erf),
 }
 FLOAT32 = np.finfo(np.float32)
@@ -45,7 +45,8 @@ def with_and_without_fused_multiply_add(request, monkeypatch):
 def test_error_bound(name):
     binades = np.arange(0, 0x7F800000, 16381, dtype=np.uint32).view(np.float32)
     dense = np.concatenate([np.linspace(0, end, 60_001, dtype=np.float32) for end in (2, 10, 105)])
-    x = np.concatenate([binades, -binades, dense, -dense])
+    near_zeros = (np.arange(700_000) * (np.pi / 2)).astype(np.float32)
+    x = np.concatenate([binades, -binades, dense, -dense, near_zeros[: None if name in ("sin", "cos") else 0]])
     actual, expected = computed(name, x), true(name, x)
     expected = np.where(abs(expected) > FLOAT32.max, np.copysign(np.inf, expected), expected)
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=float(FLOAT32.smallest_subnormal))
@@ -68,7 +69,7 @@ def test_sigmoid_keeps_the_error_bound_for_all_normal_results():
 
 @pytest.mark.parametrize("name", TRUTH)
 def test_special_values_are_exact(name):
-    edge = {"log": [1, -1], "log1p": [-1, -2]}.get(name, [FLOAT32.max, -FLOAT32.max])
+    edge = {"log": [1, -1], "log1p": [-1, -2], "sin": [], "cos": []}.get(name, [FLOAT32.max, -FLOAT32.max])
     x = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, *edge], np.float32)
     actual, expected = computed(name, x), true(name, x)
     np.testing.assert_array_equal(actual, expected)

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from sardonyx.devices.cpu.plan import lookups, maps, reductions, traffic, windows, winograd
+from sardonyx.devices.cpu.plan import convolutions, lookups, maps, pooling, reductions, traffic, winograd
 from sardonyx.devices.cpu.schedule import blocking, loops, product_blocks, products
 
 LOW = {
@@ -11,7 +11,8 @@ LOW = {
     maps: {"_SMALL": 2},
     reductions: {"_LARGE": 8, "_MOST_ROWS": 4, "_LONG_ROW": 2},
     traffic: {"_LARGE": 2},
-    windows: {"_LEAST_DEPTH": 1},
+    convolutions: {"_LEAST_DEPTH": 1},
+    pooling: {"_LONG_WINDOW": 1},
     winograd: {"_TRANSFORM": 0, "_FETCH": 1, "_BAND_BYTES": 64, "_LEAST_TILES": 1, "_MOST_BANDS": 3},
     blocking: {"_LEAST_TASK": 10},
     loops: {"_FAR_ELEMENTS": 1, "_LONG_SWEEP": 2, "_ROWS_AT_ONCE": 2},

@@ -8,7 +8,7 @@ from sardonyx.graph import dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType, normalize_axis
-from sardonyx.ops.building import widened
+from sardonyx.ops.building import positions, widened
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 
@@ -107,6 +107,9 @@ class Hardmax(RowFunction):
         if x.size:
             np.put_along_axis(result, dtypes.widen(x).argmax(axis, keepdims=True), 1, axis)
         return result
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        return b.cast(b.Equal(positions(b, x, self.axis), b.ArgMax(x, axis=self.axis)), x.dtype)
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> None:
         return None

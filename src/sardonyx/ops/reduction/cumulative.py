@@ -15,6 +15,9 @@ from sardonyx.ops.checks import check_inputs, check_one_element
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 
+#: NumPy goes along the axis one element at a time. If those lie so many bytes apart, whole slices are faster.
+_LONG_SLICE = 1024
+
 
 class Cumulative(Operator):
     function: ClassVar[np.ufunc]
@@ -30,7 +33,12 @@ class Cumulative(Operator):
         )
         if self.exclusive:
             source, target = source[..., :-1], target[..., 1:]
-        self.function.accumulate(source, -1, wide.dtype, target)
+        if source.ndim > 1 and source.size and abs(source.strides[-1]) >= _LONG_SLICE:
+            target[..., 0] = source[..., 0]
+            for index in range(1, source.shape[-1]):
+                self.function(target[..., index - 1], source[..., index], out=target[..., index])
+        else:
+            self.function.accumulate(source, -1, wide.dtype, target)
         return result.astype(x.dtype, copy=False)
 
     def infer(self, x: TensorType, axis: TensorType) -> TensorType:

@@ -13,6 +13,9 @@ from sardonyx.ops.checks import agreed_shape, check_inputs, check_one_element
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 
+#: Boxes are compared in batches: as many as are still wanted and a few more, up to a limit.
+_SPARE_RIVALS, _MOST_RIVALS = 24, 128
+
 
 @register
 class NonMaxSuppression(Operator):
@@ -63,13 +66,25 @@ def _number(name: str, tensor: Array) -> Any:
 
 def _survivors(lows: Array, highs: Array, ranked: Array, limit: int, tolerated: float) -> list[int]:
     """The best boxes, each of which strikes out all that overlap it by more than is tolerated."""
-    areas = (highs - lows).prod(1)
     kept: list[int] = []
     while ranked.size and len(kept) < limit:
-        best, ranked = ranked[0], ranked[1:]
-        kept.append(best)
-        sides = np.maximum(np.minimum(highs[best], highs[ranked]) - np.maximum(lows[best], lows[ranked]), 0)
-        shared = sides[:, 0] * sides[:, 1]
-        # Boxes without area give NaN, which exceeds nothing.
-        ranked = ranked[~(shared / (areas[best] + areas[ranked] - shared) > tolerated)]
-    return kept
+        rivals, ranked = np.split(ranked, [min(limit - len(kept) + _SPARE_RIVALS, _MOST_RIVALS)])
+        if kept:
+            rivals = rivals[~_overlaps(lows, highs, np.array(kept), rivals, tolerated).any(0)]
+        # Each rival's row of strikes is the bits of one integer.
+        strikes, struck = np.packbits(_overlaps(lows, highs, rivals, rivals, tolerated), 1, bitorder="little"), 0
+        for place, box in enumerate(rivals.tolist()):
+            if not struck >> place & 1:
+                kept.append(box)
+                struck |= int.from_bytes(strikes[place], "little")
+    return kept[:limit]
+
+
+def _overlaps(lows: Array, highs: Array, firsts: Array, seconds: Array, tolerated: float) -> Array:
+    """Whether each of `firsts` overlaps each of `seconds` by more than is tolerated."""
+    (low, high), (other_low, other_high) = ((lows[each].T.copy(), highs[each].T.copy()) for each in (firsts, seconds))
+    sides = np.minimum(high[..., None], other_high[:, None]) - np.maximum(low[..., None], other_low[:, None])
+    shared = np.multiply(*np.maximum(sides, 0, out=sides))
+    areas = np.multiply(*(high - low))[:, None] + np.multiply(*(other_high - other_low))
+    # Boxes without area give NaN, which exceeds nothing.
+    return np.asarray(shared / (areas - shared) > tolerated)

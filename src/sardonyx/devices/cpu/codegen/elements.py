@@ -106,8 +106,7 @@ def _on_floats(code: Code, operation: str, *operands: Value) -> Value:
     if operation in transcendental.INLINE and left.type.element == "float":
         return transcendental.INLINE[operation](left)
     name = _C_NAMES.get(operation, operation) + ("f" if left.type.element == "float" else "")
-    lanes = ([operand.lane(lane) for operand in operands] for lane in range(left.type.lanes))
-    return code.vector([code.call(name, left.type.times(1), *lane) for lane in lanes])
+    return transcendental.from_library(name, *operands)
 
 
 def _on_integers(code: Code, operation: str, signed: bool, *operands: Value) -> Value:

@@ -1,6 +1,6 @@
-"""exp, log, erf and tanh of float32 vectors, inline. NaN and infinities come out as from the C library.
+"""exp, log, erf, tanh, sin and cos of float32 vectors, inline. NaN and infinities come out as from the C library.
 
-The coefficients are minimax fits of the relative error. Each function is within 1e-6 of the true value,
+The listed coefficients are minimax fits of the relative error. Each function is within 1e-6 of the true value,
 relatively, with or without fused multiply-add. A subnormal result may be off by one more unit in its last place.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from sardonyx.devices.cpu.codegen.ir import FLOAT, I32, Value
+from sardonyx.devices.cpu.codegen.ir import DOUBLE, FLOAT, I32, I64, Value
 
 #: exp(r) for |r| <= ln(2) / 2, lowest power first.
 _EXP = (1, 1, 0.50000001, 0.166665189, 0.0416662058, 0.00836888791, 0.00139504884)
@@ -27,8 +27,11 @@ _TANH = (
 #: ln(2) in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-#: Adding this rounds a float to an integer, which is then found in its lowest bits.
-_ROUNDER = 1.5 * 2**23
+#: Likewise pi / 2, for float64 and up to so many radians. The last term is what math.pi / 2 lacks.
+_QUARTER_HIGH, _MOST_RADIANS = round(math.pi * 2**31) / 2**32, 2**20
+_QUARTER_TURN = _QUARTER_HIGH, math.pi / 2 - _QUARTER_HIGH + 6.123233995736766e-17
+#: Adding this rounds a float, or a double, to an integer, which is then found in its lowest bits.
+_ROUNDER, _WIDE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
 #: What float32 adds to an exponent, and the point below which exp is 0.
 _BIAS, _VANISHES = 127, -103.98
 _BELOW_ONE = 1 - 2**-24
@@ -102,11 +105,44 @@ def tanh(x: Value) -> Value:
     return _saturating_odd(x, *_TANH)
 
 
+def sin(x: Value) -> Value:
+    return _circular(x, 0, "sinf")
+
+
+def cos(x: Value) -> Value:
+    return _circular(x, 1, "cosf")
+
+
 INLINE: dict[str, Callable[[Value], Value]] = {
-    function.__name__: function for function in (exp, expm1, log, log1p, erf, tanh)
+    function.__name__: function for function in (exp, expm1, log, log1p, erf, tanh, sin, cos)
 }
 #: Shorter ways, by the `detail` that says where they apply.
 EXPONENTIALS = {"not positive": exp_of_negative, "in a sigmoid": exp_beside_one}
+
+
+def _circular(x: Value, quarters: int, library: str) -> Value:
+    """The sine, so many quarter turns further on. Whole quarters are taken out in float64."""
+    code, wide = x.code, x.convert("fpext", DOUBLE)
+    shifted = code.intrinsic("fmuladd", wide, 2 / math.pi, _WIDE_ROUNDER)
+    for part in _QUARTER_TURN:
+        wide = code.intrinsic("fmuladd", shifted - _WIDE_ROUNDER, -part, wide)
+    rest, quadrant = wide.convert("fptrunc", FLOAT), shifted.convert("bitcast", I64).convert("trunc", I32) + quarters
+    cosine, sine = (
+        _polynomial(rest * rest, [(-1) ** term / math.factorial(2 * term + odd) for term in range(5)]) for odd in (0, 1)
+    )
+    magnitude = code.select((quadrant & 1).equals(0), sine * rest, cosine).convert("bitcast", I32)
+    result = code.variable((magnitude ^ (quadrant & 2) << 30).convert("bitcast", FLOAT))
+    is_far = code.intrinsic("fabs", x) > _MOST_RADIANS
+    with code.when(code.any(is_far)):
+        result.value = code.select(is_far, from_library(library, x), result.value)
+    return result.value
+
+
+def from_library(name: str, *operands: Value) -> Value:
+    """A function of the C library, lane by lane."""
+    code, vector = operands[0].code, operands[0].type
+    lanes = ([operand.lane(lane) for operand in operands] for lane in range(vector.lanes))
+    return code.vector([code.call(name, vector.times(1), *lane) for lane in lanes])
 
 
 def _saturating_odd(x: Value, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Value:

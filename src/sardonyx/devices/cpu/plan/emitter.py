@@ -60,8 +60,8 @@ def layout_like(tensors: Sequence[Tensor], rank: int) -> Sequence[int]:
 
 
 class Emitter:
-    def __init__(self, target: Target, estimate: Callable[[Dim], int]) -> None:
-        self.target = target
+    def __init__(self, target: Target, estimate: Callable[[Dim], int], *, is_repeated: bool = False) -> None:
+        self.target, self._is_repeated = target, is_repeated
         self.loops: list[Step] = []
         #: A size in the run that is being planned, for choices between algorithms.
         self.estimate = estimate
@@ -78,8 +78,8 @@ class Emitter:
         self._copies.clear()
 
     def sibling(self) -> Emitter:
-        """An emitter for another list of loops in the same plan."""
-        return Emitter(self.target, self.estimate)
+        """An emitter for loops of a recurrence in the same plan."""
+        return Emitter(self.target, self.estimate, is_repeated=True)
 
     def write(self, into: Tensor, value: Scalar) -> Tensor:
         self.loops.append(Loop(into.shape, [Store(into, value)]))
@@ -153,7 +153,8 @@ class Emitter:
         left, right, batch_rank = product.left, product.right, product.batch_rank
         outer = batch_rank + product.row_rank
         # Attention for one new token reads its keys and values once, so packing them would not pay.
-        is_read_once = right.buffer.constant is None and batch_rank > 0 and dims.product(into.shape[batch_rank:-1]) == 1
+        is_one_row = dims.product(into.shape[batch_rank:-1]) == 1
+        is_read_once = is_one_row and right.buffer.constant is None and (batch_rank > 0 or not self._is_repeated)
         if left.dtype == FLOAT32 and nominal(into.shape[-1]) >= FEWEST_COLUMNS and not is_read_once:
             value = product.result() if bias is None else product.result() + load(bias)
             self.loops.append(Loop(into.shape, [Store(into, value)], product=product))

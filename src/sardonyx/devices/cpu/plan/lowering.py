@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import singledispatch
 
 from sardonyx.devices.cpu.codegen.selection import LONGEST_ROW
-from sardonyx.devices.cpu.plan import contractions, integers, lookups, maps, windows
+from sardonyx.devices.cpu.plan import contractions, convolutions, integers, lookups, maps, pooling, transposed
 from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, layout_like, require
 from sardonyx.devices.cpu.plan.reductions import reduce_axes
 from sardonyx.devices.cpu.plan.steps import Selection, load
@@ -149,7 +149,7 @@ def _contraction(kind: kinds.Contraction, emitter: Emitter, operands: Operands) 
 @lower.register
 def _convolution(kind: kinds.Convolution, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
     require(operands[0].dtype == operands.output.dtype, "a convolution that changes type")
-    convolve = windows.convolve_transposed if kind.transposed else windows.convolve
+    convolve = transposed.convolve_transposed if kind.transposed else convolutions.convolve
     return [convolve(emitter, kind, operands[0], operands[1], operands.optional(2), operands.output.dims)]
 
 
@@ -164,4 +164,4 @@ def _integer_convolution(
 @lower.register
 def _pooling(kind: kinds.Pooling, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
     require(not any(operands.outputs[1:]), "the indices of a pooling")
-    return [windows.pool(emitter, kind, operands[0], operands.output.dims)]
+    return [pooling.pool(emitter, kind, operands[0], operands.output.dims)]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from sardonyx.devices.cpu.codegen import transcendental
 from sardonyx.devices.cpu.codegen.loops import Instruction, LoopArguments, LoopKernel, Operand, Write
 from sardonyx.devices.cpu.codegen.tasks import LoopTask, LoopTaskArguments
 from sardonyx.devices.cpu.codegen.transposing import SIDE
@@ -20,7 +21,7 @@ from sardonyx.graph.dims import Dim
 from sardonyx.scalar.expression import Scalar, ordered
 
 #: Rough costs, in vector operations.
-_COSTS = {"constant": 0, "divide": 4, "sqrt": 6, **dict.fromkeys(("exp", "expm1", "log", "log1p", "erf", "tanh"), 20)}
+_COSTS = {"constant": 0, "divide": 4, "sqrt": 6, **dict.fromkeys(transcendental.INLINE, 20)}
 _LIBRARY_CALL = 100
 _ROW_OVERHEAD = 12
 #: Columns of a task in which some operand is transposed, so that its lines are still cached for the next row.
@@ -187,10 +188,12 @@ def _arrange(loop: Loop, tensors: Counter[Tensor], lanes: int, cost: int) -> tup
     offsets = ordered(offset for expression, _ in loop.loads() for offset in expression.operands)
     indices = {each.detail for each in offsets if isinstance(each.detail, Tensor)}
 
+    sweep = nominal(dims.product(loop.space[index] for index in loop.reduced))
+
     def time_per_element(axis: _Axis) -> float:
         size = max(nominal(axis.size), 1)
         gathers = sum(
-            count
+            count * (1 if axis.is_reduced or any(each.strides[index] != 0 for index in loop.reduced) else 1 / sweep)
             for stride, (each, count) in zip(axis.strides, tensors.items(), strict=True)
             if stride != 0 and (each in indices or (stride != 1 and each.buffer is not COUNTING))
         )
@@ -297,9 +300,7 @@ def _scatters_whole_rows(loop: Loop, where: dict[Tensor, tuple[int, int]], inner
 
 def _cost(expression: Scalar) -> int:
     operation = expression.operation
-    if operation in ("sin", "cos", "power", "remainder") or (
-        _COSTS.get(operation) == 20 and expression.dtype.itemsize > 4
-    ):
+    if operation in ("power", "remainder") or (_COSTS.get(operation) == 20 and expression.dtype.itemsize > 4):
         # Work on one number, such as an optimizer's bias correction, is done once for a whole row.
         varies = any(any(each.detail.strides) for each in ordered([expression]) if isinstance(each.detail, Tensor))
         return _LIBRARY_CALL if varies else 0
