@@ -1,5 +1,6 @@
 """When a graph is planned again, and when it must not be."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -120,9 +121,9 @@ def test_a_shape_that_depends_on_data_splits_the_plan(plans):
 
 
 def test_what_has_no_kernel_falls_back_and_says_why():
-    model = parse("(float16[5] x) => (float[5] y) { half = Neg(x) wide = Cast<to = 1>(half) y = Exp(wide) }")
-    evaluator, feeds = sx.Evaluator(model), {"x": floats(5).astype(np.float16)}
-    assert [("float16" in step, "Exp" in step) for step in fallbacks(evaluator, feeds)] == [(True, False)] * 2
+    model = parse("(bfloat16[5] x) => (float[5] y) { half = Neg(x) wide = Cast<to = 1>(half) y = Exp(wide) }")
+    evaluator, feeds = sx.Evaluator(model), {"x": floats(5).astype(ml_dtypes.bfloat16)}
+    assert [("bfloat16" in step, "Exp" in step) for step in fallbacks(evaluator, feeds)] == [(True, False)] * 2
     assert_as_reference(evaluator, model, feeds)
 
 

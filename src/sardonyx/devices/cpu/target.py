@@ -43,6 +43,11 @@ class Target:
         """Whether sums of byte products can be had that never saturate."""
         return self.has_integer_products and (self.has("avx512vnni") or self.has("avxvnni"))
 
+    @property
+    def converts_halves(self) -> bool:
+        """Whether instructions convert float16. Otherwise LLVM would call a library that need not be there."""
+        return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

@@ -75,7 +75,12 @@ class Softmax(RowFunction):
 
     def decompose(self, b: Builder, x: Value) -> Value:
         weights = b.Exp(self.shifted(b, x))
-        return b.cast(weights * b.Reciprocal(b.ReduceSum(weights, [self.axis])), x.dtype)
+        if weights.dtype == x.dtype:
+            return weights * b.Reciprocal(b.ReduceSum(weights, [self.axis]))
+        weights = widened(b, b.cast(weights, x.dtype))
+        total = b.ReduceSum(weights, [self.axis])
+        rounded = widened(b, b.cast(total, x.dtype))
+        return b.cast(weights / b.Where(b.IsInf(rounded), total, rounded), x.dtype)
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
         return back.output * (back.grad - b.ReduceSum(back.grad * back.output, [self.axis]))

@@ -9,13 +9,14 @@ from collections.abc import Callable
 import numpy as np
 
 from sardonyx.devices.cpu.codegen import transcendental
-from sardonyx.devices.cpu.codegen.ir import BIT, DOUBLE, FLOAT, I8, I32, I64, Code, Type, Value
-from sardonyx.graph.dtypes import DType
+from sardonyx.devices.cpu.codegen.ir import BIT, DOUBLE, FLOAT, HALF, I8, I16, I32, I64, Code, Type, Value
+from sardonyx.graph.dtypes import FLOAT16, FLOAT32, DType
 
-#: The element types that generated code handles, with their form in memory.
+#: The element types that generated code handles, with their form in memory. float16 is only bits to it.
 STORED: dict[DType, Type] = {
     np.dtype(bool): I8,
-    np.dtype(np.float32): FLOAT,
+    FLOAT16: I16,
+    FLOAT32: FLOAT,
     np.dtype(np.float64): DOUBLE,
     **{np.dtype(f"{sign}int{bits}"): Type(f"i{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
@@ -38,6 +39,10 @@ _C_NAMES = {"power": "pow", "remainder": "fmod"}
 def held(dtype: DType) -> Type:
     """The form of an element in a register."""
     return BIT if dtype.kind == "b" else STORED[dtype]
+
+
+def constant(code: Code, number: float, dtype: DType) -> Value:
+    return code.constant(int(np.float16(number).view(np.int16)) if dtype == FLOAT16 else number, held(dtype))
 
 
 def from_memory(value: Value, dtype: DType) -> Value:
@@ -71,6 +76,12 @@ def apply(operation: str, dtype: DType, *operands: Value) -> Value:
 
 
 def cast(value: Value, source: DType, to: DType) -> Value:
+    if source == FLOAT16:
+        value = value.convert("bitcast", HALF).convert("fpext", FLOAT)
+        return value if to == FLOAT32 else cast(value, FLOAT32, to)
+    if to == FLOAT16:
+        value = value if source == FLOAT32 else cast(value, source, FLOAT32)
+        return value.convert("fptrunc", HALF).convert("bitcast", I16)
     result = held(to)
     if to.kind == "b":
         return value.differs(0)

@@ -318,7 +318,7 @@ class _Writer:
         inputs = [point.values[index] for index in instruction.inputs]
         match instruction.operation:
             case "constant":
-                return code.constant(detail, elements.held(dtype))
+                return elements.constant(code, detail, dtype)
             case "count":
                 return self.place(detail, point, contiguous=0)
             case "load":

@@ -100,6 +100,13 @@ class Emitter:
             self._copies[key] = self.arranged(tensor, order)
         return self._copies[key]
 
+    def mapped(self, tensor: Tensor, function: Callable[[Scalar], Scalar]) -> Tensor:
+        """`function` of each element, in the same layout. What `tensor` repeats is computed once."""
+        distinct = tensor.distinct()
+        value = function(load(distinct))
+        result = self.write(Tensor.fresh(value.dtype, distinct.shape, distinct.memory_order()), value)
+        return result._replace(shape=tensor.shape)
+
     def reshaped(self, tensor: Tensor, shape: Shape) -> Tensor:
         source = self.finer[tensor].view if tensor in self.finer else tensor
         if (view := source.reshaped(shape) or tensor.reshaped(shape)) is not None:

@@ -104,9 +104,7 @@ def _unsigned(emitter: Emitter, tensor: Tensor) -> Tensor:
     """Signed bytes are moved up by 128. So is their zero point, and then the differences are the same."""
     if tensor.dtype == _UINT8:
         return tensor
-    distinct = tensor.with_axes((size if stride != 0 else 1, stride) for size, stride in tensor.axes)
-    moved = Tensor.fresh(_UINT8, distinct.shape, distinct.memory_order())
-    return broadcast(emitter.write(moved, load(distinct).astype(_UINT8) ^ 128), tensor.shape)
+    return emitter.mapped(tensor, lambda each: each.astype(_UINT8) ^ 128)
 
 
 def _suit_bytes(emitter: Emitter, weights: Array) -> bool:

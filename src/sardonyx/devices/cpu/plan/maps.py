@@ -8,8 +8,10 @@ from sardonyx.devices.cpu.codegen.elements import STORED
 from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast, layout_like, require
 from sardonyx.devices.cpu.plan.steps import Loop, Store, load, size
 from sardonyx.devices.cpu.plan.tensors import Tensor, count_of, nominal
+from sardonyx.devices.cpu.target import Target
 from sardonyx.graph import dims
 from sardonyx.graph.dims import Shape
+from sardonyx.graph.dtypes import FLOAT16, FLOAT64
 from sardonyx.scalar.expression import Scalar, ordered, substitute
 
 #: An operand is small if the loop reads each of its elements this often.
@@ -23,7 +25,7 @@ def compute(
     arguments: dict[object, Tensor] = {}
     has_positions = False
     for each in ordered(results):
-        require(each.dtype in STORED, f"arithmetic in {each.dtype}")
+        require(_is_computable(each, emitter.target), f"arithmetic in {each.dtype}")
         has_positions |= each.operation == "position"
         if each.operation == "argument":
             assert isinstance(each.detail, int)
@@ -54,6 +56,14 @@ def compute(
     stores = [Store(Tensor.fresh(value.dtype, space, order), value) for value in substitute(results, replacement)]
     emitter.loops.append(Loop(space, stores))
     return [emitter.reshaped(store.tensor, shape) if finer else store.tensor for store in stores]
+
+
+def _is_computable(expression: Scalar, target: Target) -> bool:
+    """float16 is only converted to and from. From float64 that would go by way of float32, and round twice."""
+    types = {each.dtype for each in (expression, *expression.operands)}
+    if FLOAT16 in types and expression.operation != "constant":
+        return expression.operation == "cast" and FLOAT64 not in types and target.converts_halves
+    return expression.dtype in STORED
 
 
 def _suited(emitter: Emitter, tensor: Tensor, order: Sequence[int]) -> Tensor:

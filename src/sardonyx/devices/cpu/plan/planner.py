@@ -13,6 +13,7 @@ from typing import Any
 
 from sardonyx.devices.cpu.codegen.elements import STORED
 from sardonyx.devices.cpu.plan.emitter import Emitter
+from sardonyx.devices.cpu.plan.halves import is_half, lower_halves, widened
 from sardonyx.devices.cpu.plan.lowering import Operands, lower
 from sardonyx.devices.cpu.plan.postponed import Postponed
 from sardonyx.devices.cpu.plan.recurrence import repeat
@@ -155,7 +156,9 @@ class Planner:
 
     def _lower(self, operator: Operator, outputs: Mapping[str, TensorType | None]) -> bool:
         node = operator.node
-        kind = operator.lower(*(self._values.types[name] if name else None for name in node.inputs))
+        types = [self._values.types[name] if name else None for name in node.inputs]
+        has_halves = any(map(is_half, (*types, *outputs.values())))
+        kind = operator.lower(*(map(widened, types) if has_halves else types))
         if kind is None:
             return False
 
@@ -167,7 +170,7 @@ class Planner:
             inputs = [operands[index] for index in range(operands.count)]
             results: Sequence[Tensor | None] = repeat(self._emitter, kind, inputs, operands.outputs, self._plan_body)
         else:
-            results = lower(kind, self._emitter, operands)
+            results = (lower_halves if has_halves else lower)(kind, self._emitter, operands)
         self._values.tensors.update(
             (name, tensor) for name, tensor in zip(node.outputs, results, strict=False) if tensor
         )

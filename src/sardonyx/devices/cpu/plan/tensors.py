@@ -91,6 +91,10 @@ class Tensor(NamedTuple):
         shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
         return Tensor(self.buffer, shape, strides, self.offset)
 
+    def distinct(self) -> Tensor:
+        """With length 1 on the axes along which it only repeats."""
+        return self.with_axes((1 if stride == 0 else size, stride) for size, stride in self.axes)
+
     def sliced(self, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
         axes = self.axes
         axes[axis] = length, self.strides[axis] * step
