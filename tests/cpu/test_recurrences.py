@@ -86,3 +86,20 @@ def test_trained_weights_are_packed_once_for_all_parts():
         assert ours.step(feeds, target) == pytest.approx(reference.step(feeds, target), 1e-5)
     assert_same([*ours.weights.values()], [*reference.weights.values()], 1e-4, 1e-6)
     assert ours.explain(feeds, target).count("pack 48x192") == 2
+
+
+@pytest.mark.parametrize("turns", [0, 1, 6])
+def test_a_recurrent_weights_gradient_is_one_product_after_the_scan(device, turns):
+    """With s = s @ w + x and w = 2 I, the state before each turn and its gradient are known."""
+    text = """g (float[3, 4] start, float[T, 3, 4] xs, float[4, 4] w) => (float[3, 4] end) {
+      end = Scan(start, xs) <num_scan_inputs = 1,
+        body = step (float[3, 4] s, float[3, 4] x) => (float[3, 4] t) { p = MatMul(s, w)  t = Add(p, x) }>
+    }"""
+    model = sx.grad(model_of(text), "end", ["w"])
+    state, xs, expected = floats(3, 4), floats(turns, 3, 4), np.zeros((4, 4), np.float32)
+    feeds = {"start": state, "xs": xs, "w": 2 * np.eye(4, dtype=np.float32)}
+    for turn, x in enumerate(xs):
+        expected += state.T @ np.full((3, 4), 2.0 ** (turns - 1 - turn))
+        state = 2 * state + x
+    assert_same(sx.Evaluator(model, device).run(["w_grad"], feeds), [expected], 1e-5, 1e-5)
+    assert [node.op_type for node in model.graph.node].count("MatMul") == 1

@@ -3,10 +3,11 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from sardonyx.devices.cpu.plan import convolutions, lookups, maps, pooling, reductions, traffic, winograd
+from sardonyx.devices.cpu.plan import convolutions, emitter, lookups, maps, pooling, reductions, traffic, winograd
 from sardonyx.devices.cpu.schedule import blocking, loops, product_blocks, products
 
 LOW = {
+    emitter: {"_DEEP_SUM": 8},
     lookups: {"_LONG_ROW": 1, "_SPARSE": 0},
     maps: {"_SMALL": 2},
     reductions: {"_LARGE": 8, "_MOST_ROWS": 4, "_LONG_ROW": 2},

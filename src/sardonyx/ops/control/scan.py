@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from sardonyx.ops.control.backward import WantedCaptures, split, walk_back, writ
 from sardonyx.ops.control.bodies import check_arity, empty_stacks, stack, stacked_type, with_declarations
 from sardonyx.ops.gradients import add, is_continuous, or_zeros, zeros_like
 from sardonyx.ops.kinds import Recurrence, Series
+from sardonyx.ops.linear.matmul import sum_of_outer_products, transposed
 from sardonyx.ops.operator import Backward, Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
 
@@ -114,42 +116,63 @@ class Scan(Operator):
         return reduce(lambda left, right: dims.agree(left, right, "the scanned lengths"), lengths or [self.unknown()])
 
     def gradient(self, b: Builder, back: Backward, *inputs: Value) -> tuple[Value | None, ...]:
-        """One scan records the state before each step. A second, in reverse, repeats each step and walks back."""
+        """One scan records the state before each step. A second, in reverse, repeats each step and walks back.
+
+        That one sums the gradients of outer values as it goes. But where each step's share is a matrix product, as
+        for a recurrent weight, it stacks the two sides, and one large product sums them all afterwards.
+        """
         count, outer = self.state_count, WantedCaptures(b, self.node, back)
         body_types = self.body_types([each.tensor for each in inputs])
         recorded = self._states_before_each_step(b, inputs, body_types) if count else []
         states = [index for index in range(count) if is_continuous(inputs[index].type)]
         series = [index for index in range(count, len(inputs)) if back.needed[index]]
         flows = {index: grad for index, grad in enumerate(back.grads) if index >= count and grad is not None}
-        carried = [*(or_zeros(back.grads[index], inputs[index]) for index in states), *map(zeros_like, outer.values)]
         input_axes = (*[0] * count, *self.input_axes)
         input_directions = (*[0] * count, *self.input_directions)
         flow_axes = [self.output_axes[index - count] for index in flows]
         flow_directions = [self.output_directions[index - count] for index in flows]
+        flow_types = [*map(_without_axis, (grad.tensor for grad in flows.values()), flow_axes)]
+        last_grads = [or_zeros(back.grads[index], inputs[index]) for index in states]
+        #: Whether each outer value's gradient is a sum of products. Writing the body finds that out.
+        is_product = [False] * len(outer.values)
 
-        def step(*given: Value) -> list[Value]:
-            state_grads, totals, step_inputs, flow_grads = split(given, len(states), len(outer.values), len(inputs))
-            results = b.inline(self.body, step_inputs)
-            variables = [*(step_inputs[index] for index in states), *outer.values, *(step_inputs[i] for i in series)]
-            grads = walk_back(back, [results[i] for i in (*states, *flows)], [*state_grads, *flow_grads], variables)
-            earlier, shares, slices = split(grads, len(states), len(totals))
-            return [*earlier, *map(add, totals, shares), *slices]
+        def write() -> tuple[list[Value], Graph]:
+            is_summed = [not each for each in is_product]
 
-        flow_types = map(_without_axis, (grad.tensor for grad in flows.values()), flow_axes)
+            def step(*given: Value) -> list[Value]:
+                state_grads, totals, step_inputs, flow_grads = split(given, len(states), sum(is_summed), len(inputs))
+                results = b.inline(self.body, step_inputs)
+                variables = [*(step_inputs[i] for i in states), *outer.values, *(step_inputs[i] for i in series)]
+                grads = walk_back(back, [results[i] for i in (*states, *flows)], [*state_grads, *flow_grads], variables)
+                earlier, shares, slices = split(grads, len(states), len(outer.values))
+                sides = [_sides_of_product(b, share) for share in shares]
+                is_product[:] = map(bool, sides)
+                stacked = (side for pair, summed in zip(sides, is_summed, strict=True) if not summed for side in pair)
+                return [*earlier, *map(add, totals, compress(shares, is_summed)), *slices, *stacked]
+
+            carried = [*last_grads, *map(zeros_like, compress(outer.values, is_summed))]
+            return carried, write_body(b, [*(each.tensor.plain() for each in carried), *body_types, *flow_types], step)
+
+        carried, body = write()
+        if any(is_product):
+            carried, body = write()
+        plain = [0] * 2 * sum(is_product)
         results = b.multi(
             "Scan",
             *(*carried, *recorded, *inputs[count:], *flows.values()),
-            outputs=len(carried) + len(series),
-            body=write_body(b, [*(each.tensor.plain() for each in carried), *body_types, *flow_types], step),
+            outputs=len(body.outputs),
+            body=body,
             num_scan_inputs=len(inputs) + len(flows),
             scan_input_axes=[*input_axes, *flow_axes],
             scan_input_directions=[1 - each for each in (*input_directions, *flow_directions)],
-            scan_output_axes=[input_axes[index] for index in series] or None,
-            scan_output_directions=[1 - input_directions[index] for index in series] or None,
+            scan_output_axes=[*(input_axes[index] for index in series), *plain] or None,
+            scan_output_directions=[*(1 - input_directions[index] for index in series), *plain] or None,
         )
-        first, totals, stacks = split(results, len(states), len(outer.values))
+        first, totals, stacks, sides = split(results, len(states), len(carried) - len(states), len(series))
+        products = map(sum_of_outer_products, repeat(b), sides[::2], sides[1::2])
         by_input = dict(zip((*states, *series), (*first, *stacks), strict=True))
-        return (*map(by_input.get, range(len(inputs))), *outer.spread(totals))
+        of_outer = [next(products) if each else totals.pop(0) for each in is_product]
+        return (*map(by_input.get, range(len(inputs))), *outer.spread(of_outer))
 
     def _states_before_each_step(
         self, b: Builder, inputs: Sequence[Value], body_types: Sequence[TensorType]
@@ -202,3 +225,12 @@ def _kept_state(initial: TensorType, result: ValueType) -> TensorType:
     agreed = [(old, dims.agree(old, new, "a state's old and new sizes")) for old, new in pairs]
     # A named size stays as it is, so that it still matches the initial state's where the two meet after an If.
     return initial.with_shape(old if dims.is_determined(old) else size for old, size in agreed)
+
+
+def _sides_of_product(b: Builder, value: Value) -> tuple[Value, ...]:
+    """If `value` is a product of two matrices: those, each with the contracted axis first."""
+    source = b.producer(value)
+    if not source or (source.domain, source.op_type) != ("", "MatMul"):
+        return ()
+    left, right = map(b.value, source.inputs)
+    return (transposed(b, left), right) if len(left.tensor.shape or ()) == len(right.tensor.shape or ()) == 2 else ()

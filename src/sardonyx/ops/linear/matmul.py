@@ -78,17 +78,17 @@ class MatMul(Operator):
             grad, left = b.Unsqueeze(grad, [-2]), b.Unsqueeze(left, [0])
         # A matrix shared by a whole batch gets its gradient from one product over all the batch's rows.
         if left.rank == 2 < right.rank:
-            to_left = _sum_of_outer_products(b, transposed(b, grad), transposed(b, right))
+            to_left = sum_of_outer_products(b, transposed(b, grad), transposed(b, right))
         else:
             to_left = grad @ transposed(b, right)
-        to_right = _sum_of_outer_products(b, left, grad) if right.rank == 2 else transposed(b, left) @ grad
+        to_right = sum_of_outer_products(b, left, grad) if right.rank == 2 else transposed(b, left) @ grad
         return (
             b.Squeeze(to_left, [0]) if left_is_vector else to_left,
             b.Squeeze(to_right, [1]) if right_is_vector else to_right,
         )
 
 
-def _sum_of_outer_products(b: Builder, left: Value, right: Value) -> Value:
+def sum_of_outer_products(b: Builder, left: Value, right: Value) -> Value:
     """[..., m] and [..., n] give [m, n]."""
     left, right = (x if x.rank == 2 else b.Flatten(x, axis=x.rank - 1) for x in (left, right))
     return transposed(b, left) @ right

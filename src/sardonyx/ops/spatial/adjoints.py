@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -46,6 +47,13 @@ class Adjoints:
     def to_weights(self, image: Value, windows: Value, groups: int) -> Value:
         """The windows are the kernel of a convolution that sums over the batch, in place of the channels."""
         b, swap = self.b, [1, 0, *self._axes]
+        if are_static(reach := [slide.reach for slide in self.geometry]) and min(numbers(reach)) < 0:
+            image = self._trimmed(image, b.constant([each if each < 0 else UNREACHABLE for each in numbers(reach)]))
+        is_pointwise = all((slide.kernel, slide.before, slide.after) == (1, 0, 0) for slide in self.geometry)
+        if groups == 1 and is_pointwise and not any(self.node.output_padding or ()):
+            # As a plain product, it can come out as the weights lie.
+            (seen,), pixels = self.taps(image), string.ascii_letters[3 : len(self._axes) + 3]
+            return b.Unsqueeze(b.Einsum(windows, seen, equation=f"ab{pixels},ac{pixels}->bc"), self._axes)
         if groups == 1:
             image = b.Transpose(image, perm=swap)
         else:

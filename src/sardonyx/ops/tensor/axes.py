@@ -44,16 +44,18 @@ class Transpose(Operator):
         return View((tuple(Walk(axis) for axis in self.order(data.rank)),))
 
     def gradient(self, b: Builder, back: Backward, data: Value) -> Value:
-        if self.perm is None:
+        if self.perm is None and data.tensor.shape is None:
             return b.Transpose(back.grad)
-        inverse, rank, source = np.argsort(self.perm).tolist(), len(self.perm), b.producer(back.grad)
+        rank, source = data.rank if self.perm is None else len(self.perm), b.producer(back.grad)
+        inverse = np.argsort(self.order(rank)).tolist()
         if inverse[-1:] == [rank - 2] and source and (source.domain, source.op_type) == ("", "MatMul"):
             sides = [*map(b.value, source.inputs)]
             if all(len(side.tensor.shape or ()) == rank for side in sides):
                 # With its sides swapped, the product lies as the data does: a weight, say, or attention's keys.
                 swap = [*range(rank - 2), rank - 1, rank - 2]
                 left, right = (b.Transpose(side, perm=swap) for side in sides)
-                return b.Transpose(right @ left, perm=[swap[axis] for axis in inverse])
+                rest = [swap[axis] for axis in inverse]
+                return right @ left if rest == sorted(rest) else b.Transpose(right @ left, perm=rest)
         return b.Transpose(back.grad, perm=inverse)
 
 

@@ -47,7 +47,8 @@ class Gather(Operator):
         return b.Squeeze(b.Slice(data, [index], [index + 1 or dims.UNREACHABLE], [self.axis]), [self.axis])
 
     def gradient(self, b: Builder, back: Backward, data: Value, indices: Value) -> Value:
-        if self.axis == 0:
+        is_one_slice = indices.tensor.shape == () and indices.constant is not None and data.tensor.shape is not None
+        if self.axis == 0 and not is_one_slice:
             return add_rows(b, b.full_like(data, 0), indices, back.grad)
         if data.tensor.shape is None or indices.tensor.shape is None:
             return route_back(b, back.grad, data, lambda numbers: b.Gather(numbers, indices, axis=self.axis))

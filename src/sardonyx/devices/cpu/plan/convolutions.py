@@ -52,6 +52,7 @@ def slide(emitter: Emitter, padded: Tensor, window: Window, weights: Tensor, bia
     """
     groups, outputs, *depth, taps = weights.shape
     is_narrow = isinstance(outputs, int) and isinstance(taps, int) and outputs < _FEW_OUTPUTS <= outputs * taps
+    is_narrow = is_narrow and nominal(into.shape[-1]) >= nominal(taps)  # The margins are computed too.
     if not (is_narrow and groups == window.strides[-1] == 1 and nominal(dims.product(depth)) >= _LEAST_DEPTH):
         _multiply(emitter, windows_of(padded, window, into.shape), weights, bias, into)
         return

@@ -23,6 +23,8 @@ FEWEST_COLUMNS = 4
 _BLAS_IS_FASTER = 1 << 22
 #: Sums longer than this are kept in float64, since the error of float32 grows with the length.
 _LONG_SUM = 1 << 17
+#: A sum of more products than this, over several axes, goes in two stages if the partial sums take little room.
+_DEEP_SUM = 512
 
 
 def require(fact: bool | None, what: str) -> None:
@@ -158,14 +160,18 @@ class Emitter:
     def write_product(self, into: Tensor, product: Product, bias: Tensor | None = None) -> None:
         """`into` and `bias` have the product's batch axes, row axes and columns."""
         left, right, batch_rank = product.left, product.right, product.batch_rank
-        outer = batch_rank + product.row_rank
         # Attention for one new token reads its keys and values once, so packing them would not pay.
         is_one_row = dims.product(into.shape[batch_rank:-1]) == 1
         is_read_once = is_one_row and right.buffer.constant is None and (batch_rank > 0 or not self._is_repeated)
         if left.dtype == FLOAT32 and nominal(into.shape[-1]) >= FEWEST_COLUMNS and not is_read_once:
             value = product.result() if bias is None else product.result() + load(bias)
             self.loops.append(Loop(into.shape, [Store(into, value)], product=product))
-            return
+        else:
+            self._write_untiled(into, product, bias)
+
+    def _write_untiled(self, into: Tensor, product: Product, bias: Tensor | None) -> None:
+        left, right, batch_rank = product.left, product.right, product.batch_rank
+        outer = batch_rank + product.row_rank
         space = (*into.shape, *left.shape[outer:])
         if left.dtype == FLOAT64 and min(map(nominal, (into.shape[-1], dims.product(into.shape[batch_rank:-1])))) >= 32:
             require(self.estimate(dims.product(space)) < _BLAS_IS_FASTER, "its size in float64, where NumPy is faster")
@@ -174,7 +180,16 @@ class Emitter:
         rows = [(size, 0) for size in into.shape[batch_rank:outer]]
         right = right.with_axes([*right.axes[:batch_rank], *rows, columns, *depth])
         working = summing_type(into.dtype, dims.product(size for size, _ in depth))
-        value = reduce("add", term(load(left).astype(working), load(right).astype(working))).astype(into.dtype)
+        terms = term(load(left).astype(working), load(right).astype(working))
+        rank, moving = len(into.shape), [axis for axis in range(len(into.shape), len(space)) if space[axis] != 1]
+        is_deep = len(moving) > 1 and nominal(dims.product(space[rank:])) > _DEEP_SUM
+        if is_deep and self.estimate(dims.product(space[: moving[0] + 1])) <= 4 * self.estimate(left.buffer.size):
+            # As for the gradient of a depthwise kernel: all taps take a row of the image before any goes on.
+            space = space[: moving[0] + 1]
+            parts = Tensor.fresh(working, space, left.with_axes(left.axes[: len(space)]).memory_order())
+            self.write_reduced(parts, left.shape, reduce("add", terms))
+            terms = load(parts)
+        value = reduce("add", terms).astype(into.dtype)
         if bias is not None:
-            value += load(bias.with_axes([*bias.axes, *((size, 0) for size, _ in depth)]))
+            value += load(bias.with_axes([*bias.axes, *((size, 0) for size in space[rank:])]))
         self.write_reduced(into, space, value)

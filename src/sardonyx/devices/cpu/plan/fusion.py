@@ -117,7 +117,10 @@ def _can_reduce(producer: Loop, axes: frozenset[int]) -> bool:
         return producer.reduced == axes
     if producer.product is None:
         return True
-    return axes == {len(producer.space) - 1} and _suits_whole_rows(producer.product)
+    # In a weight's gradient the depth is the batch, which may turn out to be of any size.
+    product = producer.product
+    is_bounded = product.batch_rank > 0 or all(isinstance(size, int) for size in product.right.shape[:-1])
+    return axes == {len(producer.space) - 1} and is_bounded and _suits_whole_rows(product)
 
 
 def _suits_whole_rows(product: Product) -> bool:

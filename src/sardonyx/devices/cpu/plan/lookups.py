@@ -35,8 +35,15 @@ def scatter(emitter: Emitter, kind: Scatter, data: Tensor, indices: Tensor, upda
     require(data.dtype.kind != "b" or kind.combine is None, "combining booleans")
     if _is_sparse(emitter, kind.places, data, updates):
         return _scatter_sparsely(emitter, kind, data, indices, updates)
-    result = emitter.write(Tensor.fresh(data.dtype, data.shape), load(data))
-    _store(emitter, *_places(kind.places, result, indices, updates.shape), load(updates), kind.combine)
+    # Among the axes of the indices, the order decides which write is the last. Into a constant, such as
+    # a gradient's zeros, the others go as the updates lie.
+    places, indexing = kind.places, iter(sorted(kind.places.indices))
+    order = [next(indexing) if axis in places.indices else axis for axis in updates.memory_order()]
+    depths = [order.index(source) if isinstance(source, int) else -1 for source in places.data]
+    layout = None if any(data.strides) else sorted(range(len(depths)), key=depths.__getitem__)
+    result = emitter.write(Tensor.fresh(data.dtype, data.shape, layout), load(data))
+    loop = _storing(*_places(places, result, indices, updates.shape), load(updates), kind.combine)
+    emitter.loops.append(loop if layout is None else loop.viewed(lambda tensor: tensor.permuted(order)))
     return result
 
 
@@ -67,20 +74,19 @@ def _scatter_sparsely(emitter: Emitter, kind: Scatter, data: Tensor, indices: Te
     entries = emitter.write(Tensor.fresh(INT64, data.shape[:1]), scalar.constant(0, INT64))
     entry = Lookup(kind.places.data[:1], kind.places.indices)
     number = load(numbers._replace(buffer=COUNTING, offset=1))
-    _store(emitter, *_places(entry, entries, indices, numbers.shape), number, None)
+    emitter.loops.append(_storing(*_places(entry, entries, indices, numbers.shape), number, None))
 
     def in_table(space: Shape, entry: Scalar) -> tuple[Tensor, Scalar]:
         return broadcast(table.sliced(0, 0, 1), space), entry * size(table.strides[0] * table.dtype.itemsize, space)
 
     place = in_table(updates.shape, load(*_places(entry, entries, indices, updates.shape)))
-    _store(emitter, *place, load(updates), kind.combine)
+    emitter.loops.append(_storing(*place, load(updates), kind.combine))
     own_entry = load(entries.with_axes([*entries.axes, *((length, 0) for length in row)]))
     return emitter.write(Tensor.fresh(data.dtype, data.shape), load(*in_table(data.shape, own_entry)))
 
 
-def _store(emitter: Emitter, start: Tensor, offset: Scalar | None, value: Scalar, combine: str | None) -> None:
-    store = Store(start, value, scalar.constant(0, INT64) if offset is None else offset, combine)
-    emitter.loops.append(Loop(start.shape, [store]))
+def _storing(start: Tensor, offset: Scalar | None, value: Scalar, combine: str | None) -> Loop:
+    return Loop(start.shape, [Store(start, value, scalar.constant(0, INT64) if offset is None else offset, combine)])
 
 
 def _places(kind: Lookup, data: Tensor, indices: Tensor, space: Shape) -> tuple[Tensor, Scalar | None]:
