@@ -126,17 +126,22 @@ class Binding:
     #: The address of `words`.
     start: int = 0
     _known: dict[Any, int] = field(default_factory=dict)
+    #: By the identity of the arguments, which the fields of one choice share, and the program keeps alive.
+    _choices: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
     def value_of(self, word: Any) -> int:
-        if isinstance(word, OffsetOf):
+        kind = type(word)
+        if kind is OffsetOf:
             return self.offsets[word.buffer] + self.value_of(word.bytes)
-        if isinstance(word, Chosen):
-            return word.chooser(*map(self.value_of, word.arguments))[word.field]
-        if not isinstance(word, algebra.Expression):
+        if kind is Chosen:
+            if (key := id(word.arguments)) not in self._choices:
+                self._choices[key] = word.chooser(*map(self.value_of, word.arguments))
+            return self._choices[key][word.field]
+        if kind is not algebra.Expression:
             return word  # type: ignore[no-any-return]
-        if word not in self._known:
-            self._known[word] = algebra.evaluate(word, self.sizes)
-        return self._known[word]
+        if (value := self._known.get(word)) is None:
+            value = self._known[word] = algebra.evaluate(word, self.sizes)
+        return value
 
     def work_of(self, stretch: Stretch) -> int:
         return sum(count * self.value_of(operations) for operations, count in stretch.work.items())
