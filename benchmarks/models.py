@@ -30,6 +30,7 @@ EXPORTS = {
     "image-decoder": Export((1, 4, 64, 64), dynamo=False),
     "narrow-layers": Export((1, 3, 256, 256), dynamo=False),
     "large-windows": Export((1, 3, 224, 224), dynamo=False),
+    "lstm-batch": Export((32, 100, 128), dynamo=False),
     "ranker": Export((16, 20), "int64", dynamo=False),
 }
 DOWNLOADS = {

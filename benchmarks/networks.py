@@ -19,10 +19,10 @@ class FirstOutput(nn.Module):
 
 
 class Recurrent(nn.Module):
-    def __init__(self):
+    def __init__(self, directions=2):
         super().__init__()
-        self.layers = nn.LSTM(128, 256, num_layers=2, batch_first=True, bidirectional=True)
-        self.head = nn.Linear(512, 32)
+        self.layers = nn.LSTM(128, 256, num_layers=2, batch_first=True, bidirectional=directions == 2)
+        self.head = nn.Linear(256 * directions, 32)
 
     def forward(self, x):
         return self.head(self.layers(x)[0])
@@ -124,6 +124,7 @@ _NETWORKS = {
     "resnet18": _resnet18,
     "unet": UNet,
     "lstm": Recurrent,
+    "lstm-batch": lambda: Recurrent(directions=1),
     "image-decoder": _image_decoder,
     "narrow-layers": lambda: _separable(nn.Conv2d(3, 8, 3, padding=1), 3, (12, 20, 6)),
     "large-windows": lambda: _separable(nn.Conv2d(3, 96, 4, 4), 13, (96, 96, 96)),

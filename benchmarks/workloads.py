@@ -59,4 +59,6 @@ OTHERS = {
     "piper": Workload("piper", _phonemes),
 }
 #: Chosen because they are hard for Sardonyx, so their mean says nothing about models at large.
-HARD = {model: _exported(model) for model in ("image-decoder", "narrow-layers", "large-windows", "ranker")}
+HARD = {
+    model: _exported(model) for model in ("image-decoder", "narrow-layers", "large-windows", "lstm-batch", "ranker")
+}

@@ -27,7 +27,7 @@ the registry, with the versions that onnx {onnx.__version__} defines.
 | | zero | it is constant between jumps, or its inputs are discrete |
 | | no | asking for a gradient through it is an error |
 
-`cpu` compiles bool, 8 to 64-bit integers, float32 and float64, and leaves some attribute values to NumPy.
+`cpu` compiles bool, 8 to 64-bit integers, float16, float32 and float64, and leaves some attribute values to NumPy.
 `Evaluator.explain` tells what happens to each node of a model.
 """
 

@@ -1,4 +1,4 @@
-"""Products and convolutions of bytes, summed in int32. They are exact: no instruction is let saturate."""
+"""Products and convolutions of bytes, summed in int32. They are exact: no instruction may saturate."""
 
 from __future__ import annotations
 
@@ -51,6 +51,7 @@ def convolve(
     shape: Shape,
 ) -> Tensor:
     rank, groups, channels = len(shape), kind.groups, static(weights.shape[1])
+    require(data.dtype.itemsize == weights.dtype.itemsize == 1, "operands that are not bytes")
     require(dims.equal(data.shape[1], channels * groups), "the channels of a convolution")
     require(groups == 1 or channels % _FEWEST_CHANNELS == 0, "the channels in each group")
     data_zero, weights_zero = (zero_or(*pair) for pair in zip(zero_points, (data, weights), strict=True))

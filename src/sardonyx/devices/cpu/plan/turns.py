@@ -55,22 +55,23 @@ def independent_rows(repeat: Repeat) -> Dim:
     rows = loops[0].space[0]
     stacks = {buffer for loop in loops if loop.scatters and loop in repeat.ending for buffer in loop.writes()}
     carried = set(repeat.writes()) - stacks - {repeat.counter.buffer}
-    for loop in loops:
-        tensors = [*(store.tensor for store in loop.stores), *(tensor for _, tensor in loop.loads())]
-        if product := loop.product:
-            if product.batch_rank or not product.row_rank or product.right.buffer in carried:
-                return 1
-            tensors.append(product.left)
-        # A view whose rows take up the whole buffer between them has each within its own share of that.
-        if 0 in loop.reduced or any(
-            tensor.buffer in carried and tensor.strides[0] * rows != tensor.buffer.size for tensor in tensors
-        ):
-            return 1
-        if not carried.isdisjoint(loop.writes() if loop.scatters else ()) or any(
-            load.operands and tensor.buffer in carried for load, tensor in loop.loads()
-        ):
-            return 1
-    return rows
+    return rows if all(_keeps_rows_apart(loop, carried) for loop in loops) else 1
+
+
+def _keeps_rows_apart(loop: Loop, carried: set[Buffer]) -> bool:
+    """`carried` are the buffers through which a row could reach another."""
+    accesses = [(store.tensor, store.offset is not None) for store in loop.stores]
+    accesses += [(tensor, bool(expression.operands)) for expression, tensor in loop.loads()]
+    if product := loop.product:
+        if product.batch_rank or not product.row_rank or product.right.buffer in carried:
+            return False
+        accesses.append((product.left, False))
+    # A view whose rows take up the whole buffer between them has each within its own share of that.
+    return 0 not in loop.reduced and all(
+        not is_indexed and tensor.strides[0] * loop.space[0] == tensor.buffer.size
+        for tensor, is_indexed in accesses
+        if tensor.buffer in carried
+    )
 
 
 def some_rows(repeat: Repeat, start: Dim, count: Dim) -> Repeat:

@@ -1,4 +1,4 @@
-"""Fitting a loop to the loop kernel: which axes merge, which one is vectorised, and what is left to run time."""
+"""Fitting a loop to the loop kernel: its operands, how wide its vectors are, and what is left to run time."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from sardonyx.devices.cpu.codegen import transcendental
 from sardonyx.devices.cpu.codegen.loops import Instruction, LoopArguments, LoopKernel, Operand, Write
@@ -14,6 +14,7 @@ from sardonyx.devices.cpu.codegen.tasks import LoopTask, LoopTaskArguments
 from sardonyx.devices.cpu.codegen.transposing import SIDE
 from sardonyx.devices.cpu.plan.steps import Loop
 from sardonyx.devices.cpu.plan.tensors import COUNTING, Tensor, nominal
+from sardonyx.devices.cpu.schedule.axes import Axis, across, arrange
 from sardonyx.devices.cpu.schedule.blocking import Machine, loop_blocks
 from sardonyx.devices.cpu.schedule.calls import Call, Entry, address, choose
 from sardonyx.graph import dims
@@ -23,7 +24,6 @@ from sardonyx.scalar.expression import Scalar, ordered
 #: Rough costs, in vector operations.
 _COSTS = {"constant": 0, "divide": 4, "sqrt": 6, **dict.fromkeys(transcendental.INLINE, 20)}
 _LIBRARY_CALL = 100
-_ROW_OVERHEAD = 12
 #: Columns of a task in which some operand is transposed, so that its lines are still cached for the next row.
 _TRANSPOSING_COLUMNS = 128
 #: A loop over this many elements does not find them in a core's own caches.
@@ -34,13 +34,6 @@ _SHORT_ROW = 48
 _ROWS_AT_ONCE = 4
 #: A loop that costs more gains little by transposing in registers, for which its code is repeated.
 _MOST_TRANSPOSING = 48
-
-
-class _Axis(NamedTuple):
-    size: Dim
-    #: Of each tensor of the loop.
-    strides: tuple[Dim, ...]
-    is_reduced: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,7 +76,7 @@ def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> F
     places = _shared_places([*stored, *(each.detail for each in expressions if isinstance(each.detail, Tensor))])
     tensors = list(dict.fromkeys(tensor for tensor, _ in places.values()))
     cost = sum(map(_cost, expressions)) + len(loop.stores)
-    outer, middle, inner = _arrange(loop, Counter(base for base, _ in places.values()), lanes, cost)
+    outer, middle, inner = arrange(loop, Counter(base for base, _ in places.values()), lanes, cost)
 
     transposed = _transposed_operands(loop, tensors, outer, inner) if cost <= _MOST_TRANSPOSING else set()
     rows_at_once = (
@@ -168,79 +161,21 @@ def _shared_places(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Tensor, int]
     return places
 
 
-def _arrange(loop: Loop, tensors: Counter[Tensor], lanes: int, cost: int) -> tuple[list[_Axis], list[_Axis], _Axis]:
-    """The outer axes, of which there is at least one, the middle axes, and the inner axis.
-
-    `tensors` are the operands, each with the number of places that the loop touches in it.
-    """
-    axes = [
-        _Axis(size, tuple(tensor.strides[axis] for tensor in tensors), axis in loop.reduced)
-        for axis, size in enumerate(loop.space)
-    ]
-    single = _Axis(1, (0,) * len(tensors))
-    if loop.product:
-        return _merged(axes[:-1]) or [single], [], axes[-1]
-    if not loop.scatters:  # There, the order decides which of several writes to one place is the last.
-        guide = min(tensors, key=lambda tensor: tensor.strides.count(0))
-        axes = [axes[axis] for axis in guide.memory_order()]
-    axes = [*_merged(each for each in axes if not each.is_reduced), *_merged(each for each in axes if each.is_reduced)]
-
-    offsets = ordered(offset for expression, _ in loop.loads() for offset in expression.operands)
-    indices = {each.detail for each in offsets if isinstance(each.detail, Tensor)}
-
-    sweep = nominal(dims.product(loop.space[index] for index in loop.reduced))
-
-    def time_per_element(axis: _Axis) -> float:
-        size = max(nominal(axis.size), 1)
-        gathers = sum(
-            count * (1 if axis.is_reduced or any(each.strides[index] != 0 for index in loop.reduced) else 1 / sweep)
-            for stride, (each, count) in zip(axis.strides, tensors.items(), strict=True)
-            if stride != 0 and (each in indices or (stride != 1 and each.buffer is not COUNTING))
-        )
-        if gathers and len(axes) > 2 and axis is axes[0] and not isinstance(axis.size, int):
-            size = 1  # Most likely a batch, and often of one.
-        return (math.ceil(size / lanes) * (cost + gathers * lanes * 2) + _ROW_OVERHEAD) / size
-
-    inner = min(reversed(axes[-1:] if loop.scatters else axes), key=time_per_element, default=single)
-    others = [axis for axis in axes if axis is not inner]
-    outer = [axis for axis in others if not axis.is_reduced]
-    if not loop.reduced and not loop.scatters:  # What the inner axis must gather, neighbouring rows should share.
-        outer.sort(key=lambda axis: nominal(axis.size) >= SIDE and bool(_across(axis, inner)))
-    return outer or [single], [axis for axis in others if axis.is_reduced], inner
-
-
-def _across(rows: _Axis, inner: _Axis) -> set[int]:
-    """The operands that are contiguous along `rows` instead of `inner`."""
-    pairs = enumerate(zip(rows.strides, inner.strides, strict=True))
-    return {index for index, (by_row, step) in pairs if by_row == 1 and step not in (0, 1)}
-
-
-def _transposed_operands(loop: Loop, tensors: Sequence[Tensor], outer: Sequence[_Axis], inner: _Axis) -> set[int]:
+def _transposed_operands(loop: Loop, tensors: Sequence[Tensor], outer: Sequence[Axis], inner: Axis) -> set[int]:
     if loop.reduced or loop.scatters or min(nominal(outer[-1].size), nominal(inner.size)) < SIDE:
         return set()
     unfit = {COUNTING, *(tensor.buffer for expression, tensor in loop.loads() if expression.operands)}
-    across = _across(outer[-1], inner)
-    return {index for index in across if tensors[index].dtype.itemsize == 4 and tensors[index].buffer not in unfit}
+    found = across(outer[-1], inner)
+    return {index for index in found if tensors[index].dtype.itemsize == 4 and tensors[index].buffer not in unfit}
 
 
-def _transposing_rows(loop: Loop, rows: _Axis, cost: int) -> int:
+def _transposing_rows(loop: Loop, rows: Axis, cost: int) -> int:
     """Enough for whole cache lines, if that leaves few rows over and the code short. A product's strips are low."""
     size = nominal(rows.size)
     fitting = (
         each for each in (4 * SIDE, 2 * SIDE) if size % each <= size // 8 and each * cost <= 2 * _MOST_TRANSPOSING
     )
     return SIDE if loop.product else next(fitting, SIDE)
-
-
-def _merged(axes: Iterable[_Axis]) -> list[_Axis]:
-    merged: list[_Axis] = []
-    for axis in axes:
-        if axis.size == 1:
-            continue
-        if merged and all(a == b * axis.size for a, b in zip(merged[-1].strides, axis.strides, strict=True)):
-            axis = axis._replace(size=merged.pop().size * axis.size)
-        merged.append(axis)
-    return merged
 
 
 def _widths(columns: Dim, lanes: int, granule: int, most_vectors: int, is_reduced: bool) -> tuple[int, int, bool]:
@@ -274,7 +209,7 @@ def _unrolled(sizes: Sequence[Dim], cost: int, reduces_columns: bool) -> tuple[i
     return tuple(reversed(result))
 
 
-def _rows_at_once(loop: Loop, outer: Sequence[_Axis], middle: Sequence[_Axis], inner: _Axis, lanes: int) -> int:
+def _rows_at_once(loop: Loop, outer: Sequence[Axis], middle: Sequence[Axis], inner: Axis, lanes: int) -> int:
     """A sum of products loads two vectors for each step, and in a short row it also waits for the step before."""
     sums = [each for each in loop.expressions() if each.operation == "reduce"]
     is_one_sum = len(sums) == 1 and sums[0].operands[0].detail == "unrounded" and not inner.is_reduced
@@ -284,12 +219,12 @@ def _rows_at_once(loop: Loop, outer: Sequence[_Axis], middle: Sequence[_Axis], i
     return _ROWS_AT_ONCE if gains and nominal(outer[-1].size) >= 2 * _ROWS_AT_ONCE else 1
 
 
-def _sweeps_far(loop: Loop, middle: Sequence[_Axis], inner: _Axis) -> bool:
+def _sweeps_far(loop: Loop, middle: Sequence[Axis], inner: Axis) -> bool:
     is_long = bool(middle) and not inner.is_reduced and nominal(middle[-1].size) >= _LONG_SWEEP
     return is_long and nominal(dims.product(loop.space)) >= _FAR_ELEMENTS
 
 
-def _scatters_whole_rows(loop: Loop, where: dict[Tensor, tuple[int, int]], inner: _Axis) -> bool:
+def _scatters_whole_rows(loop: Loop, where: dict[Tensor, tuple[int, int]], inner: Axis) -> bool:
     """Whether the lanes of a vector are sure to go to different places."""
     offsets = ordered(store.offset for store in loop.stores if store.offset is not None)
     indices = (each.detail for each in offsets if isinstance(each.detail, Tensor))
