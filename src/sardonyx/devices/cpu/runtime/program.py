@@ -130,14 +130,13 @@ class Binding:
     _choices: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
     def value_of(self, word: Any) -> int:
-        kind = type(word)
-        if kind is OffsetOf:
+        if isinstance(word, OffsetOf):
             return self.offsets[word.buffer] + self.value_of(word.bytes)
-        if kind is Chosen:
+        if isinstance(word, Chosen):
             if (key := id(word.arguments)) not in self._choices:
                 self._choices[key] = word.chooser(*map(self.value_of, word.arguments))
             return self._choices[key][word.field]
-        if kind is not algebra.Expression:
+        if not isinstance(word, algebra.Expression):
             return word  # type: ignore[no-any-return]
         if (value := self._known.get(word)) is None:
             value = self._known[word] = algebra.evaluate(word, self.sizes)
