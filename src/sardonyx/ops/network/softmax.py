@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from sardonyx.graph import dtypes
+from sardonyx.graph import dims, dtypes
 from sardonyx.graph.builder import Builder, Value
 from sardonyx.graph.dtypes import Array
 from sardonyx.graph.types import TensorType, normalize_axis
@@ -114,6 +114,8 @@ class Hardmax(RowFunction):
         return result
 
     def decompose(self, b: Builder, x: Value) -> Value:
+        if dims.equal(x.dims[self.axis], 0):
+            return x
         return b.cast(b.Equal(positions(b, x, self.axis), b.ArgMax(x, axis=self.axis)), x.dtype)
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> None:
