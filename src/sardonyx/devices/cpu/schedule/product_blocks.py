@@ -118,8 +118,9 @@ def block_product(
     room = TABLE_BYTES + (row_block if block_depth < depth else strip_rows) * stride
     room_depth = block_depth if packs else depth
     scratch = round_up(room + packs * column_block * room_depth * 4, 128)
+    tasks = batches * ceil(rows, row_block) * ceil(columns, column_block)
     return ProductBlocks(
-        tasks=batches * ceil(rows, row_block) * ceil(columns, column_block),
+        tasks=tasks,
         rows=row_block,
         columns=column_block,
         strip_rows=strip_rows,
@@ -133,7 +134,7 @@ def block_product(
         room_depth=room_depth,
         second_room=0,
         scratch_per_thread=scratch,
-        scratch=scratch * machine.threads,
+        scratch=scratch * min(machine.threads, tasks),
     )
 
 
@@ -160,8 +161,9 @@ def block_whole_rows(
     room = TABLE_BYTES + 2 * row_block * stride
     after_first = room + packs * panels * width * depth * 4
     scratch = round_up(after_first + second_room, 128)
+    tasks = batches * ceil(rows, row_block)
     return ProductBlocks(
-        tasks=batches * ceil(rows, row_block),
+        tasks=tasks,
         rows=row_block,
         columns=panels * width,
         strip_rows=row_block,
@@ -175,7 +177,7 @@ def block_whole_rows(
         room_depth=depth,
         second_room=after_first,
         scratch_per_thread=scratch,
-        scratch=scratch * machine.threads,
+        scratch=scratch * min(machine.threads, tasks),
     )
 
 
