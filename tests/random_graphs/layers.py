@@ -172,14 +172,16 @@ def integer_convolution(g):
 
 def recurrent_layer(g):
     x = g.operand("f", rank=3)
-    require(x.dtype == FLOAT and max(runs(x.shape[0])) <= 33 and isinstance(x.shape[2], int))
+    require(x.dtype == FLOAT and isinstance(x.shape[2], int))
     (name, gates), hidden, layout = g.pick((("RNN", 1), ("GRU", 3), ("LSTM", 4))), g.size(), g.between(0, 1)
     direction = g.pick(("forward", "reverse", "bidirectional", "bidirectional"))
     ways, batch = 1 + (direction == "bidirectional"), x.shape[1 - layout]
     require(max(runs(product([*x.shape[:2], gates, hidden, hidden + x.shape[2]]))) <= MOST_MULTIPLICATIONS)
+    require(max(runs(x.shape[layout])) <= 33)
     state = [batch, ways, hidden] if layout else [ways, batch, hidden]
     x = g.add("Tanh", [x])  # Saturated gates cancel, and leave results that are all rounding.
-    inputs = [x, *(weights(g, FLOAT, [ways, gates * hidden, terms], 4 * terms) for terms in (x.shape[2], hidden))]
+    # Weights are small, since large ones make a recurrence chaotic.
+    inputs = [x, *(weights(g, FLOAT, [ways, gates * hidden, terms], 64 * terms) for terms in (x.shape[2], hidden))]
     if g.chance(0.3):
         inputs += [g.leaf(FLOAT, [ways, 2 * gates * hidden]), None, g.leaf(FLOAT, state)]
     outputs = [*x.shape[:2], ways, hidden] if layout else [x.shape[0], *state]

@@ -173,7 +173,8 @@ def top(g):
     values, places = g.multiple(
         "TopK", [x, g.ints([count])], x.dtype, [shape] * 2, axis=written, largest=g.between(0, 1)
     )
-    g.tensors += [replace(places, dtype=INT64), values]
+    is_exact = x.dtype.kind != "f" or x in dict(g.inputs)  # Among many computed floats, a last bit reorders some.
+    g.tensors += [replace(places, dtype=INT64), values] if is_exact else [values]
 
 
 def triangle(g):
