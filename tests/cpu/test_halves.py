@@ -55,7 +55,7 @@ def test_every_number_is_converted_exactly():
         [ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties), np.float32([65519, 65520, np.nan])]
     )
     evaluator, feeds = sx.Evaluator(model_of(text)), {"x": ALL, "near": near}
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         np.testing.assert_equal(evaluator.run(None, feeds), [ALL.astype(np.float32), near.astype(np.float16)])
     assert not fallbacks(evaluator, feeds)
 
