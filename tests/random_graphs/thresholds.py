@@ -18,7 +18,7 @@ LOW = {
     blocking: {"_LEAST_TASK": 10},
     loops: {"_FAR_ELEMENTS": 1, "_LONG_SWEEP": 2, "_ROWS_AT_ONCE": 2},
     product_blocks: {"DEEPEST": 16, "_MANY_ROWS": 8, "_FEWEST_PANELS": 1, "_STRIP_DEPTH": 1},
-    products: {"_WORTH_PACKING": 2},
+    products: {"_WORTH_PACKING": 2, "_WORTH_UNROLLING": 200},
 }
 
 

@@ -47,10 +47,13 @@ def arrange(loop: Loop, tensors: Counter[Tensor], lanes: int, cost: int) -> tupl
 
     sweep = nominal(dims.product(loop.space[index] for index in loop.reduced))
 
+    def is_swept(tensor: Tensor) -> bool:
+        return any(tensor.strides[axis] != 0 for axis in loop.reduced)
+
     def time_per_element(axis: Axis) -> float:
         size = max(nominal(axis.size), 1)
         gathers = sum(
-            count * (1 if axis.is_reduced or any(each.strides[index] != 0 for index in loop.reduced) else 1 / sweep)
+            count * (1 if axis.is_reduced or each in indices or is_swept(each) else 1 / sweep)
             for stride, (each, count) in zip(axis.strides, tensors.items(), strict=True)
             if stride != 0 and (each in indices or (stride != 1 and each.buffer is not COUNTING))
         )

@@ -31,6 +31,8 @@ _WORTH_PACKING = 128
 _MANY_COLUMNS = 384
 #: As in a network's first convolution, with its few channels.
 _SHORT_RUN = 12
+#: Rows from which a single short run is worth a kernel of its own.
+_WORTH_UNROLLING = 8192
 
 
 class Setting(NamedTuple):
@@ -138,7 +140,8 @@ class ProductScheduler:
         needs_epilogue = not (streams and _only_stores(loop, width))
         epilogue = fit(loop, self._target.lanes, width, writes_tile=writes_tile) if needs_epilogue else None
         fixed_step = next((each for each in (4, 4 * height) if each == step), None)
-        short_runs = length if run_axes and step == 4 and isinstance(length, int) and length <= _SHORT_RUN else 0
+        is_often = run_axes or nominal(dims.product(loop.space[:-1])) >= _WORTH_UNROLLING
+        short_runs = length if is_often and step == 4 and isinstance(length, int) and length <= _SHORT_RUN else 0
         return Factors(
             multiply=Entry(MultiplyKernel(Tiles(vectors, fixed_step, product.group, short_runs))),
             left=0 if loop.feeder else address(left),
