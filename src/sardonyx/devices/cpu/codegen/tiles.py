@@ -82,7 +82,7 @@ def widest_panel(target: Target) -> int:
 
 def tile_height(target: Target, vectors: int, group: int) -> int:
     """Each row needs a general register for its address, and x86 can spare eight."""
-    spare = 3 if group == 4 and not target.has_vnni else 2
+    spare = 1 if group == 1 else 3 if group == 4 and not target.has_vnni else 2
     return min((target.vector_registers - spare) // vectors - 1, 8)
 
 
@@ -179,7 +179,7 @@ class Tiles:
         """One step of depth: the outer product of a column of the left side and a row of the panel."""
         size = code.target.vector_bytes
         panel_row = [code.load(right.value + column * size, vector) for column in range(self.vectors)]
-        if self.vectors * size > CACHE_LINE:  # The processor's own prefetcher does not keep up with wider rows.
+        if self.vectors * size >= 2 * CACHE_LINE:  # The processor's own prefetcher does not keep up with wider rows.
             for line in range(0, self.vectors * size, CACHE_LINE):
                 code.prefetch(right.value + (_ROWS_AHEAD * self.vectors * size + line), level=1)
         right.value += self.vectors * size

@@ -122,7 +122,7 @@ class ProductScheduler:
     def _factors(self, loop: Loop, *, writes_tile: bool) -> Factors:
         product, columns = loop.product, loop.space[-1]
         assert product is not None
-        vectors = self._panel_vectors(columns)
+        vectors = self._panel_vectors(columns, product.group)
         width, height = vectors * self._target.lanes, tile_height(self._target, vectors, product.group)
         pack, pack_arguments = packer(product.right, product.batch_rank, width, self._target.lanes)
         tasks_pack = self._setting.counter is None and _suits_tasks(product, pack)
@@ -190,12 +190,14 @@ class ProductScheduler:
             self._pack_now(source, call, width)
         return packed
 
-    def _panel_vectors(self, columns: Dim) -> int:
-        """The widest panel, unless a narrower one wastes much less on padding."""
+    def _panel_vectors(self, columns: Dim, group: int) -> int:
+        """The widest panel, unless another wastes much less on padding."""
         widest = widest_panel(self._target)
         if not isinstance(columns, int):
             return widest
         needed = -(-columns // self._target.lanes)
+        if needed == 3 and group == 1:  # Even with sixteen registers, that beats three panels or two padded ones.
+            return needed
         return min(range(widest, 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
 
 
