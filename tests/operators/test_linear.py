@@ -250,3 +250,10 @@ def test_batch_normalization_of_doubles_computes_in_doubles(device):
     (result,) = run(Sample("BatchNormalization", [x, *[parameter] * 4], {"epsilon": 0.0}), device)
     wide = parameter.astype(np.float64)
     assert_same(result, (x - wide) / np.sqrt(wide) * wide + wide, 1e-14, 0)
+
+
+@pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize("length", [1, 5])
+def test_running_sums_of_long_slices(exclusive, reverse, length):
+    sample = Sample("CumSum", [draw.floats(2, length, 300), fixed(1)], {"exclusive": exclusive, "reverse": reverse})
+    assert_same(run(sample), onnxruntime_results(sample.model(), sample.feeds), 1e-6, 1e-6)

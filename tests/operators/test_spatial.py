@@ -210,3 +210,14 @@ def test_symbolic_size(case, size):
 def test_refusal(case, message, symbolic, device):
     with pytest.raises(sx.Error, match=message):
         sx.Evaluator(case.model(symbolic), device).run(None, case.feeds)
+
+
+@pytest.mark.parametrize(("most", "overlap"), [(3, 0.5), (150, 0.3), (1000, 0.0), (1000, 0.6)])
+def test_suppression_among_more_boxes_than_are_compared_at_once(most, overlap):
+    generator = np.random.default_rng(0)
+    corners = generator.uniform(0, 40, (2, 700, 2))
+    boxes = np.concatenate([corners, corners + generator.uniform(5, 20, corners.shape)], -1).astype(np.float32)
+    limits = fixed([most]), fixed([overlap], np.float32)
+    case = Sample("NonMaxSuppression", [boxes, generator.random((2, 3, 700), np.float32), *limits])
+    model = case.model()
+    np.testing.assert_equal(sx.Evaluator(model).run(None, case.feeds), onnxruntime_results(model, case.feeds))
