@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from sardonyx.devices.cpu.plan.steps import Loop, Step
@@ -52,14 +53,18 @@ def recompute(steps: Sequence[Step]) -> None:
                 step.stores = step.rewritten(lambda tensor: tensor, late)
 
 
-def _with_eras(steps: Sequence[Step]) -> Iterator[tuple[int, Step, bool]]:
-    """Each step, with the number of products up to it, and whether it is a map that loads only in place.
+def eras(steps: Sequence[Step]) -> dict[Step, int]:
+    """For each step, the number of products up to it.
 
     Loops on either side of a product do not fuse, so what passes from one era to a later one is kept in memory.
     """
-    era = 0
-    for step in steps:
-        era += isinstance(step, Loop) and step.product is not None
+    counts = accumulate(int(isinstance(step, Loop) and step.product is not None) for step in steps)
+    return dict(zip(steps, counts, strict=True))
+
+
+def _with_eras(steps: Sequence[Step]) -> Iterator[tuple[int, Step, bool]]:
+    """Each step, with its era, and whether it is a map that loads only in place."""
+    for step, era in eras(steps).items():
         yield era, step, isinstance(step, Loop) and step.is_map and not any(each.operands for each, _ in step.loads())
 
 

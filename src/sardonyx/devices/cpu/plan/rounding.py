@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from sardonyx.devices.cpu.plan.steps import Loop, reduce
@@ -36,8 +37,12 @@ def widen_means(loop: Loop) -> None:
         return reduce("add", each.operands[0].astype(FLOAT64)).astype(FLOAT32) if is_mean else each
 
     if means:
-        values = substitute((store.value for store in loop.stores), widened)
-        loop.stores = [store._replace(value=value) for store, value in zip(loop.stores, values, strict=True)]
+        _substitute_in(loop, widened)
+
+
+def _substitute_in(loop: Loop, replacement: Callable[[Scalar], Scalar]) -> None:
+    values = substitute((store.value for store in loop.stores), replacement)
+    loop.stores = [store._replace(value=value) for store, value in zip(loop.stores, values, strict=True)]
 
 
 def _has_reduction(value: Scalar) -> bool:
@@ -59,9 +64,7 @@ def shorten_exponentials(loop: Loop) -> None:
         return each
 
     if any(each.operation == "exp" for each in loop.expressions()):
-        roots = (store.value for store in loop.stores)
-        values = substitute(roots, lambda each: marked(each) if each.dtype == FLOAT32 else each)
-        loop.stores = [store._replace(value=value) for store, value in zip(loop.stores, values, strict=True)]
+        _substitute_in(loop, lambda each: marked(each) if each.dtype == FLOAT32 else each)
 
 
 def _same(first: Scalar, second: Scalar) -> bool:

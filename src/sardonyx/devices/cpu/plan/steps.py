@@ -142,10 +142,10 @@ class Loop:
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> Loop:
         """A loop like this one, with `view` applied to every tensor that has its rows: all but a right side."""
+        assert self.feeder is None
         stores = self.rewritten(view, {})
         product = self.product and replace(self.product, left=view(self.product.left))
-        feeder = self.feeder and self.feeder.viewed(view)
-        return Loop(stores[0].tensor.shape, stores, self.reduced, product, feeder, self.nodes)
+        return Loop(stores[0].tensor.shape, stores, self.reduced, product, nodes=self.nodes)
 
 
 @dataclass(eq=False)

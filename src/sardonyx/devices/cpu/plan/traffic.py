@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
+from sardonyx.devices.cpu.plan.recomputation import eras
 from sardonyx.devices.cpu.plan.spaces import Misfit, change_of_space
 from sardonyx.devices.cpu.plan.steps import Loop, Step, Store, load
 from sardonyx.devices.cpu.plan.tensors import Buffer, Tensor, nominal
-from sardonyx.scalar.expression import Scalar, ordered, substitute
+from sardonyx.scalar.expression import substitute
 
 #: A tensor with fewer elements stays in a core's own caches, where storing it costs less than computing it twice.
 _LARGE = 1 << 16
@@ -52,11 +53,8 @@ class _Uses:
         self.position = {step: index for index, step in enumerate(steps)}
         self.readers: dict[Buffer, set[Step]] = defaultdict(set)
         self.writers: dict[Buffer, list[Step]] = defaultdict(list)
-        #: The number of products up to each step.
-        self.era: dict[Step, int] = {}
-        era = 0
+        self.era = eras(steps)
         for step in steps:
-            self.era[step] = era = era + (isinstance(step, Loop) and step.product is not None)
             for buffer in step.reads():
                 self.readers[buffer].add(step)
             for buffer in step.writes():
@@ -71,9 +69,8 @@ def _spare(loop: Loop, store: Store, uses: _Uses) -> None:
     readers = [each for each in uses.readers[buffer] if isinstance(each, Loop) and _reads_in_place(each, buffer)]
     if len(readers) < len(uses.readers[buffer]) or len(uses.writers[buffer]) > 1:
         return
-    if (value := _from_memory(loop, store, uses)) is None:
+    if (recipe := _from_memory(loop, store, uses)) is None:
         return
-    recipe = Loop(loop.space, [store._replace(value=value)])
     streams = {tensor.buffer for _, tensor in recipe.loads() if _is_large(tensor)}
     # A store costs as much as two loads. And the arena must not grow: one buffer may live longer in place of this one.
     added = sum(reader not in uses.readers[stream] for reader in readers for stream in streams)
@@ -93,22 +90,23 @@ def _spare(loop: Loop, store: Store, uses: _Uses) -> None:
             uses.readers[source].add(reader)
 
 
-def _from_memory(loop: Loop, store: Store, uses: _Uses) -> Scalar | None:
-    """The stored value in terms of what stays in memory after the loop, if that takes little arithmetic."""
+def _from_memory(loop: Loop, store: Store, uses: _Uses) -> Loop | None:
+    """The one store, in terms of what stays in memory after the loop, if that takes little arithmetic."""
     others = {
         each.value: load(each.tensor)
         for each in loop.stores
         if each is not store and len(uses.writers[each.tensor.buffer]) == 1
     }
     (value,) = substitute([store.value], lambda each: each, others)
-    expressions = ordered([value])
+    recipe = Loop(loop.space, [store._replace(value=value)])
+    expressions = recipe.expressions()
     if sum(bool(each.operands) for each in expressions) > _MOST_OPERATIONS:
         return None
     for each in expressions:
         writers = uses.writers[each.detail.buffer] if isinstance(each.detail, Tensor) else ()
         if each.operation not in _CHEAP or any(uses.position[writer] > uses.position[loop] for writer in writers):
             return None
-    return None if Loop(loop.space, [store._replace(value=value)]).can_fault() else value
+    return None if recipe.can_fault() else recipe
 
 
 def _reads_in_place(reader: Loop, buffer: Buffer) -> bool:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sardonyx.devices.cpu.plan.emitter import Emitter, broadcast
+from sardonyx.devices.cpu.plan.images import channels_last
 from sardonyx.devices.cpu.plan.steps import Loop, Product, Store, load
 from sardonyx.devices.cpu.plan.tensors import Tensor
 from sardonyx.graph import dims
@@ -28,7 +29,7 @@ from sardonyx.scalar import Scalar
 
 #: For each size of output tile, the points besides infinity. Ones near 1 in size keep the error small.
 _POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
-_CHANNELS_LAST = (0, 2, 3, 1)
+_CHANNELS_LAST = channels_last(4)
 _GAP = 48
 #: Each band reads all the kernels again, so it needs enough tiles; and each takes time to plan.
 _BAND_BYTES, _LEAST_TILES, _MOST_BANDS = 2 << 20, 96, 8

@@ -44,8 +44,7 @@ class RecurrenceScheduler:
         machine, all_rows = self._setting.machine, set(map(independent_rows, group))
         rows = all_rows.pop() if len(all_rows) == 1 else 1
         splits = min(ceil(machine.threads, len(group)), _MOST_PARTS, rows if isinstance(rows, int) else _MOST_PARTS)
-        products = [step for step in group[0].body if isinstance(step, Loop) and step.product]
-        weights = sum(step.product.right.size for step in products if step.product)
+        weights = sum(step.product.right.size for step in group[0].body if isinstance(step, Loop) and step.product)
         work = sum(map(_work, group[0].body))
         tasks = choose(_tasks, machine, len(group), splits, rows, weights, work, group[0].turns)
 
