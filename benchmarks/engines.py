@@ -12,7 +12,7 @@ LITERAL_JUDGE = "ONNX Runtime, node by node"
 
 
 def _sardonyx(threads, device="cpu"):
-    import sardonyx.devices.cpu.device
+    import sardonyx.backends.cpu.device
     import sardonyx.evaluator
     from sardonyx.ops.registry import built_ins
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import seconds
-from sardonyx.devices.cpu.codegen.ir import FLOAT, I64, POINTER
-from sardonyx.devices.cpu.runtime import jit
-from sardonyx.devices.cpu.target import chosen_target
+from sardonyx.backends.cpu.codegen.ir import FLOAT, I64, POINTER
+from sardonyx.backends.cpu.runtime import jit
+from sardonyx.backends.cpu.target import chosen_target
 
 #: Enough independent sums to hide the latency of two FMA units, and few enough for 16 registers.
 _SUMS = 12

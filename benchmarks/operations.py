@@ -1,10 +1,10 @@
 """Counts the arithmetic that an FMA peak is a yardstick for: that of matrix products and convolutions."""
 
-from sardonyx.graph.load import load
-from sardonyx.graph.types import type_of
+from sardonyx.formats.load import load
+from sardonyx.ir.types import type_of
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference
 from sardonyx.shapes.costs import count_operations
+from sardonyx.transforms.inference import Inference
 
 _PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Gemm", "LSTM", "MatMul"}
 

@@ -9,8 +9,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import sardonyx as sx
-from sardonyx.graph.load import load
-from sardonyx.ops.kinds import Map
+from sardonyx.formats.load import load
+from sardonyx.ir.primitives import Map
 from tests.support.matching import assert_same
 from tests.support.models import parse
 from tests.support.text_models import inferred_types

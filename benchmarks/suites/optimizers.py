@@ -58,8 +58,8 @@ def _sardonyx(update, gradient, threads):
     """Only a device updates in place, as it does for the trainer; `Evaluator` would return new arrays."""
     import onnx.parser
 
-    from sardonyx.devices import open_device
-    from sardonyx.graph.load import load
+    from sardonyx.backends import open_device
+    from sardonyx.formats.load import load
     from sardonyx.ops.registry import Registry
 
     model = onnx.parser.parse_model(f"""

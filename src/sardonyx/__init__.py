@@ -12,17 +12,17 @@ from sardonyx.errors import Error
 
 if TYPE_CHECKING:
     from sardonyx import optim, scalar
-    from sardonyx.autodiff.grad import grad
     from sardonyx.comparison.search import compare
     from sardonyx.evaluator import Evaluator
-    from sardonyx.graph.builder import Builder, Value
-    from sardonyx.graph.types import TensorType
+    from sardonyx.ir.builder import Builder, Value
+    from sardonyx.ir.primitives import Map
+    from sardonyx.ir.types import TensorType
     from sardonyx.limits import Limits
-    from sardonyx.ops.kinds import Map
     from sardonyx.ops.operator import Backward, Operator
-    from sardonyx.passes.optimizer_bodies import with_optimizer_bodies
     from sardonyx.shapes.annotation import infer_shapes
     from sardonyx.training.trainer import Trainer
+    from sardonyx.transforms.autodiff.grad import grad
+    from sardonyx.transforms.optimizer_bodies import with_optimizer_bodies
 
 __all__ = [
     "Backward",
@@ -45,18 +45,18 @@ __all__ = [
 
 _HOMES = {
     "Backward": "sardonyx.ops.operator",
-    "Builder": "sardonyx.graph.builder",
+    "Builder": "sardonyx.ir.builder",
     "Evaluator": "sardonyx.evaluator",
     "Limits": "sardonyx.limits",
-    "Map": "sardonyx.ops.kinds",
+    "Map": "sardonyx.ir.primitives",
     "Operator": "sardonyx.ops.operator",
-    "TensorType": "sardonyx.graph.types",
+    "TensorType": "sardonyx.ir.types",
     "Trainer": "sardonyx.training.trainer",
-    "Value": "sardonyx.graph.builder",
+    "Value": "sardonyx.ir.builder",
     "compare": "sardonyx.comparison.search",
-    "grad": "sardonyx.autodiff.grad",
+    "grad": "sardonyx.transforms.autodiff.grad",
     "infer_shapes": "sardonyx.shapes.annotation",
-    "with_optimizer_bodies": "sardonyx.passes.optimizer_bodies",
+    "with_optimizer_bodies": "sardonyx.transforms.optimizer_bodies",
 }
 
 

@@ -11,22 +11,22 @@ from typing import Any
 import numpy as np
 import onnx
 
-from sardonyx.autodiff.loading import load_checked
-from sardonyx.devices import open_device
-from sardonyx.devices.protocol import Executable, StepReport
-from sardonyx.devices.tracing import Tracer
+from sardonyx.backends import open_device
+from sardonyx.backends.protocol import Executable, StepReport
+from sardonyx.backends.tracing import Tracer
 from sardonyx.errors import InputError, ModelError, ShapeError
-from sardonyx.graph.builder import as_attribute
-from sardonyx.graph.feeds import conform
-from sardonyx.graph.ir import Graph
-from sardonyx.graph.load import Source, check_attributes, check_names
-from sardonyx.graph.rename import resolve_links
-from sardonyx.graph.types import UNKNOWN, OptionalType, SequenceType, TensorType, ValueType
-from sardonyx.graph.weights import Weights
+from sardonyx.formats.feeds import conform
+from sardonyx.formats.load import Source, check_attributes, check_names
+from sardonyx.ir.builder import as_attribute
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.rename import resolve_links
+from sardonyx.ir.types import UNKNOWN, OptionalType, SequenceType, TensorType, ValueType
+from sardonyx.ir.weights import Weights
 from sardonyx.limits import Limits, exhausted, time_limit
 from sardonyx.ops.operator import Operator
-from sardonyx.passes.inference import Inference
-from sardonyx.passes.pruning import prune
+from sardonyx.transforms.autodiff.loading import load_checked
+from sardonyx.transforms.inference import Inference
+from sardonyx.transforms.pruning import prune
 
 _MOST_REQUESTS = 256
 

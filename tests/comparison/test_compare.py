@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import sardonyx as sx
-from sardonyx.data.reading import read_feeds
-from sardonyx.graph.load import load
+from sardonyx.formats.load import load
+from sardonyx.formats.reading import read_feeds
 from sardonyx.testing import Engine, open_engine
 from tests.support import hub
 from tests.support.faults import backend, wrong_at, wrong_when_fused

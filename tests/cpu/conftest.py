@@ -1,7 +1,7 @@
 import pytest
 
-from sardonyx.devices.cpu.execution import Fault
-from sardonyx.devices.cpu.plan.planner import Planner
+from sardonyx.backends.cpu.execution import Fault
+from sardonyx.backends.cpu.plan.planner import Planner
 
 
 @pytest.fixture

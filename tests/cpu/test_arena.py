@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from sardonyx.devices.cpu.runtime.arena import Lifetime, lay_out
+from sardonyx.backends.cpu.runtime.arena import Lifetime, lay_out
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import sardonyx as sx
-from sardonyx.devices.cpu.target import host_target
-from sardonyx.graph.load import load
+from sardonyx.backends.cpu.target import host_target
+from sardonyx.formats.load import load
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference
 from sardonyx.testing import assert_device_checks
+from sardonyx.transforms.inference import Inference
 from tests.cpu.plans import fallbacks, floats, model_of, steps
 from tests.operators.sample import Fixed, all_samples
 from tests.support.matching import assert_same

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sardonyx as sx
-from sardonyx.devices.cpu.schedule import scheduler
+from sardonyx.backends.cpu.schedule import scheduler
 from tests.cpu.plans import floats, model_of, steps
 from tests.support.matching import assert_same
 from tests.support.models import parse

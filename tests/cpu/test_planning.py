@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import sardonyx as sx
-from sardonyx.devices.cpu.runtime import jit
+from sardonyx.backends.cpu.runtime import jit
 from tests.cpu.plans import assert_as_reference, fallbacks, floats, steps
 from tests.support.matching import assert_same
 from tests.support.models import parse

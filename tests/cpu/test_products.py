@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import sardonyx as sx
-from sardonyx.devices.cpu import device as cpu
-from sardonyx.devices.cpu.target import host_target
+from sardonyx.backends.cpu import device as cpu
+from sardonyx.backends.cpu.target import host_target
 from tests.cpu.plans import fallbacks, floats, model_of
 from tests.support.matching import relative_error
 from tests.support.models import parse

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sardonyx as sx
-from sardonyx.devices.cpu import device as cpu
+from sardonyx.backends.cpu import device as cpu
 from tests.cpu.plans import floats, model_of, steps
 from tests.random_graphs.thresholds import low_thresholds
 from tests.support.matching import assert_same

@@ -7,10 +7,10 @@ import onnx
 import pytest
 
 import sardonyx as sx
-from sardonyx.devices.cpu import device as cpu
-from sardonyx.devices.cpu.codegen.runner import RunnerKernel, WorkerKernel
-from sardonyx.devices.cpu.runtime import jit
-from sardonyx.devices.cpu.target import AARCH64, Target, host_target
+from sardonyx.backends.cpu import device as cpu
+from sardonyx.backends.cpu.codegen.runner import RunnerKernel, WorkerKernel
+from sardonyx.backends.cpu.runtime import jit
+from sardonyx.backends.cpu.target import AARCH64, Target, host_target
 from tests.cpu.plans import fallbacks, floats
 from tests.support.matching import assert_same
 from tests.support.models import parse

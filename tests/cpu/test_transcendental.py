@@ -8,7 +8,7 @@ import pytest
 
 import sardonyx as sx
 from sardonyx import scalar
-from sardonyx.ops.kinds import Map
+from sardonyx.ir.primitives import Map
 from tests.support.models import parse
 
 TRUTH = {

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import sardonyx as sx
-from sardonyx.devices import open_device
-from sardonyx.devices.cpu import execution
-from sardonyx.devices.cpu.compiled import CompiledGraph
-from sardonyx.devices.cpu.runtime.program import native_runner
-from sardonyx.devices.cpu.runtime.threads import WORKERS
-from sardonyx.graph.alignment import aligned
-from sardonyx.graph.load import load
+from sardonyx.backends import open_device
+from sardonyx.backends.cpu import execution
+from sardonyx.backends.cpu.compiled import CompiledGraph
+from sardonyx.backends.cpu.runtime.program import native_runner
+from sardonyx.backends.cpu.runtime.threads import WORKERS
+from sardonyx.formats.alignment import aligned
+from sardonyx.formats.load import load
 from sardonyx.ops.registry import Registry
 from tests.cpu.plans import floats
 from tests.support.matching import assert_same

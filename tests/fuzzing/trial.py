@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import sardonyx as sx
-from sardonyx.graph import dtypes
-from sardonyx.graph.tensors import TensorReader
+from sardonyx.formats.tensors import TensorReader
+from sardonyx.ir import dtypes
 from tests.fuzzing.guards import guard_arrays, handler
 from tests.fuzzing.mutations import RANDOM_GRAPH, mutant, originals
 

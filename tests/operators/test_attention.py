@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sardonyx as sx
-from sardonyx.graph.load import load
+from sardonyx.formats.load import load
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference
+from sardonyx.transforms.inference import Inference
 from tests.operators.sample import Draw, Sample
 from tests.operators.samples import attention, contrib, recurrent
 from tests.support.gradients import assert_matches_differences, gradient_values

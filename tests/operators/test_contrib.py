@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import sardonyx as sx
 from sardonyx.errors import UnsupportedError
-from sardonyx.graph import dims
-from sardonyx.graph.load import load
+from sardonyx.formats.load import load
+from sardonyx.ir import dims
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference
+from sardonyx.transforms.inference import Inference
 from tests.operators.sample import Draw, fixed
 from tests.operators.samples.contrib import angles, contrib, crossed, grouped, padding, projected, quantized, tokens
 from tests.support import hub

@@ -8,12 +8,12 @@ import pytest
 from onnx import TensorProto
 
 import sardonyx as sx
-from sardonyx.graph import algebra, dims, dtypes
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import algebra, dims, dtypes
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.elementwise.error_function import erf
 from sardonyx.ops.elementwise.family import Unary
 from sardonyx.ops.registry import Registry, built_ins
-from sardonyx.passes.inference import Inference, TypedBuilder
+from sardonyx.transforms.inference import Inference, TypedBuilder
 from tests.operators.sample import Sample, fixed
 from tests.support.matching import assert_same
 

@@ -8,8 +8,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import sardonyx as sx
-from sardonyx.graph import dtypes
-from sardonyx.graph.load import load
+from sardonyx.formats.load import load
+from sardonyx.ir import dtypes
 from sardonyx.ops.registry import Registry
 from tests.operators.sample import Fixed, all_samples
 from tests.support.gradients import assert_matches_differences, gradient_values

@@ -5,11 +5,11 @@ import onnx
 import pytest
 
 import sardonyx as sx
-from sardonyx.graph import algebra
-from sardonyx.graph.load import load
-from sardonyx.graph.types import type_of
+from sardonyx.formats.load import load
+from sardonyx.ir import algebra
+from sardonyx.ir.types import type_of
 from sardonyx.ops.registry import Registry, built_ins
-from sardonyx.passes.inference import Inference
+from sardonyx.transforms.inference import Inference
 from tests.operators.sample import Draw, Sample, all_samples, fixed
 from tests.support.matching import assert_same
 from tests.support.models import parse

@@ -7,10 +7,10 @@ import onnx
 import pytest
 
 import sardonyx as sx
-from sardonyx.graph.load import load
-from sardonyx.graph.types import type_of
+from sardonyx.formats.load import load
+from sardonyx.ir.types import type_of
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.optimizer_bodies import with_optimizer_bodies
+from sardonyx.transforms.optimizer_bodies import with_optimizer_bodies
 from tests.operators.samples.optimizers import SAMPLES, adadelta, caffe2_adam
 from tests.support.matching import assert_same
 from tests.support.oracle import onnxruntime_results

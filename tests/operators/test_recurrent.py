@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sardonyx as sx
-from sardonyx.devices.reference.interpreter import ReferenceDevice
-from sardonyx.graph.load import load
+from sardonyx.backends.reference.interpreter import ReferenceDevice
+from sardonyx.formats.load import load
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference, TypedBuilder
+from sardonyx.transforms.inference import Inference, TypedBuilder
 from tests.operators.samples.recurrent import SAMPLES, layer
 from tests.support.matching import assert_same
 from tests.support.oracle import onnxruntime_results

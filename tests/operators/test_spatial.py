@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import sardonyx as sx
-from sardonyx.graph.load import load
+from sardonyx.formats.load import load
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference
+from sardonyx.transforms.inference import Inference
 from tests.operators.sample import Draw, Sample, fixed
 from tests.operators.samples.spatial import sample, scaled, sized, transforming
 from tests.support.matching import assert_describes, assert_same

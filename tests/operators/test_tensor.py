@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import sardonyx as sx
-from sardonyx.graph import dims
-from sardonyx.graph.algebra import evaluate
-from sardonyx.graph.dtypes import FLOAT32, INT64
-from sardonyx.graph.load import load
-from sardonyx.graph.to_proto import write_graph
-from sardonyx.graph.types import TensorType, Unknown
+from sardonyx.formats.load import load
+from sardonyx.formats.to_proto import write_graph
+from sardonyx.ir import dims
+from sardonyx.ir.algebra import evaluate
+from sardonyx.ir.dtypes import FLOAT32, INT64
+from sardonyx.ir.types import TensorType, Unknown
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference, TypedBuilder
+from sardonyx.transforms.inference import Inference, TypedBuilder
 from tests.operators.sample import Sample, all_samples, fixed
 from tests.support.matching import assert_describes, assert_same
 from tests.support.oracle import onnxruntime_results

@@ -3,8 +3,8 @@
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from sardonyx.devices.cpu.plan import convolutions, emitter, lookups, maps, pooling, reductions, traffic, winograd
-from sardonyx.devices.cpu.schedule import blocking, loops, product_blocks, products
+from sardonyx.backends.cpu.plan import convolutions, emitter, lookups, maps, pooling, reductions, traffic, winograd
+from sardonyx.backends.cpu.schedule import blocking, loops, product_blocks, products
 
 LOW = {
     emitter: {"_DEEP_SUM": 8},

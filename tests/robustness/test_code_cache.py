@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import pytest
 
-from sardonyx.devices.cpu.runtime import cache, jit
-from sardonyx.devices.cpu.target import host_target
+from sardonyx.backends.cpu.runtime import cache, jit
+from sardonyx.backends.cpu.target import host_target
 
 SCRIPT = """
 import numpy as np, onnx, sardonyx as sx

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import sardonyx as sx
 from sardonyx.comparison.preparation import open_case
-from sardonyx.graph.load import load
+from sardonyx.formats.load import load
 from tests.support.matching import assert_same
 from tests.support.models import parse
 

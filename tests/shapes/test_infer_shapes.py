@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 import sardonyx as sx
 from sardonyx.errors import InputError, ModelError, ShapeError
-from sardonyx.graph.types import UNKNOWN, TensorType
+from sardonyx.ir.types import UNKNOWN, TensorType
 from tests.support.annotations import assert_holds, evaluate, shapes
 from tests.support.models import parse
 

@@ -7,12 +7,12 @@ import onnx
 import pytest
 
 import sardonyx as sx
-from sardonyx.graph import dims
-from sardonyx.graph.from_proto import read_type
-from sardonyx.graph.load import load
-from sardonyx.graph.types import OptionalType, SequenceType, TensorType, type_of
+from sardonyx.formats.from_proto import read_type
+from sardonyx.formats.load import load
+from sardonyx.ir import dims
+from sardonyx.ir.types import OptionalType, SequenceType, TensorType, type_of
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference
+from sardonyx.transforms.inference import Inference
 from tests.support.matching import assert_describes, assert_same
 from tests.support.node_cases import node_cases
 

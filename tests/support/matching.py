@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from sardonyx.graph import dtypes
-from sardonyx.graph.types import type_of
+from sardonyx.ir import dtypes
+from sardonyx.ir.types import type_of
 from sardonyx.testing.shapes import describes
 
 

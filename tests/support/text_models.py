@@ -1,9 +1,9 @@
 """The checks that apply to any model."""
 
 import sardonyx as sx
-from sardonyx.graph.load import load
+from sardonyx.formats.load import load
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference
+from sardonyx.transforms.inference import Inference
 from tests.support.matching import assert_describes, assert_same
 from tests.support.oracle import onnxruntime_results
 

@@ -51,7 +51,7 @@ def compare(
     Without --input, the inputs are generated. Exits with 0 if they agree, 1 if they differ, 2 if they cannot run.
     """
     from sardonyx.comparison import page, search
-    from sardonyx.data.atomic import check_writable, write_file
+    from sardonyx.formats.atomic import check_writable, write_file
 
     names = [name.strip() for name in (engines or ("cpu" if other else "reference,cpu")).split(",")]
     if reduce and reduce.exists() and (reduce.is_file() or any(reduce.iterdir())):

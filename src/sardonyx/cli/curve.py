@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from sardonyx.data.atomic import write_file
+from sardonyx.formats.atomic import write_file
 from sardonyx.training.state import History
 
 _WIDTH, _HEIGHT = 640, 400

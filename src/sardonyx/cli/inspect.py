@@ -28,8 +28,8 @@ def inspect(
     ] = None,
 ) -> None:
     """Show a model's nodes with their shapes, parameters and FLOPs."""
-    from sardonyx.data.writing import write_model
-    from sardonyx.graph.load import read_proto
+    from sardonyx.formats.load import read_proto
+    from sardonyx.formats.writing import write_model
     from sardonyx.shapes.annotation import analysis
     from sardonyx.shapes.report import describe
 

@@ -38,9 +38,9 @@ def gather_feeds(
     model: Path, inputs: list[str] | None, random: bool, sizes: list[str] | None, seed: int
 ) -> dict[str, Any]:
     """The feeds that the options above describe."""
-    from sardonyx.data.generation import random_feeds
-    from sardonyx.data.reading import read_feeds, required_inputs
-    from sardonyx.graph.load import load
+    from sardonyx.formats.load import load
+    from sardonyx.formats.reading import read_feeds, required_inputs
+    from sardonyx.shapes.random_inputs import random_feeds
 
     if sizes and not random:
         raise InputError("--size is for generated inputs: add --random")

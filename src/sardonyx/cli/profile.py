@@ -25,7 +25,7 @@ def profile(
     ] = None,
 ) -> None:
     """Show the time, GFLOP/s and GB/s of each step, with the nodes fused in it."""
-    from sardonyx.data.trace import write_trace
+    from sardonyx.cli.trace import write_trace
     from sardonyx.evaluator import Evaluator
 
     steps = Evaluator(model, device, threads).profile(options.gather_feeds(model, inputs, random, sizes, seed), runs)

@@ -31,9 +31,9 @@ def run(
     timeout: Annotated[float | None, Option(metavar="SECONDS", help="Stop a run that takes longer.")] = None,
 ) -> None:
     """Run a model and summarise its outputs."""
-    from sardonyx.data.summary import Summary, summarise
-    from sardonyx.data.writing import write_values
+    from sardonyx.cli.summary import Summary, summarise
     from sardonyx.evaluator import Evaluator
+    from sardonyx.formats.writing import write_values
 
     evaluator = Evaluator(model, device, threads)
     feeds = options.gather_feeds(model, inputs, random, sizes, seed)

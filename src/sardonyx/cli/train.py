@@ -79,8 +79,8 @@ def train(
     """Train a model's weights, and write the model with the new ones."""
     from sardonyx import optim
     from sardonyx.cli.curve import write_curve
-    from sardonyx.data.atomic import check_writable
-    from sardonyx.data.examples import read_examples
+    from sardonyx.formats.atomic import check_writable
+    from sardonyx.formats.examples import read_examples
     from sardonyx.training.distributed import join
     from sardonyx.training.trainer import Trainer
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from sardonyx.comparison.case import Case
 from sardonyx.comparison.judge import Finding, Judge
-from sardonyx.graph.ir import Node
-from sardonyx.graph.order import needed_nodes
+from sardonyx.ir.graph import Node
+from sardonyx.ir.order import needed_nodes
 
 
 def bisect(judge: Judge, finding: Finding, values: Mapping[str, Any]) -> Finding:

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import onnx
 
-from sardonyx.data.writing import write_values
 from sardonyx.errors import Error
-from sardonyx.graph.ir import Graph, Model, Node
-from sardonyx.graph.load import load
-from sardonyx.graph.order import needed_nodes
-from sardonyx.graph.to_proto import write_type
-from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, type_of
+from sardonyx.formats.load import load
+from sardonyx.formats.to_proto import write_type
+from sardonyx.formats.writing import write_values
+from sardonyx.ir.graph import Graph, Model, Node
+from sardonyx.ir.order import needed_nodes
+from sardonyx.ir.types import UNKNOWN, TensorType, ValueType, type_of
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference
+from sardonyx.transforms.inference import Inference
 
 _SHOWN_ELEMENTS = 16
 

@@ -9,9 +9,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from sardonyx.graph import dtypes
-from sardonyx.graph.dtypes import Array, DType
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dtypes
+from sardonyx.ir.dtypes import Array, DType
+from sardonyx.ir.types import TensorType
 
 _RELATIVE = {"float64": 1e-7, "complex128": 1e-7, "float32": 1e-4, "complex64": 1e-4, "float16": 4e-3}
 _RELATIVE_FOR_NARROWER = 3e-2

@@ -12,10 +12,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from sardonyx import devices
+from sardonyx import backends as devices
 from sardonyx.errors import InputError, RunError, UnsupportedError
 from sardonyx.evaluator import Evaluator
-from sardonyx.graph.dtypes import STRING
+from sardonyx.ir.dtypes import STRING
 from sardonyx.ops.operator import Operator
 
 Feeds: TypeAlias = Mapping[str, Any]

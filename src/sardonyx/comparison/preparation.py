@@ -7,15 +7,15 @@ from typing import Any
 
 from sardonyx.comparison.case import Case
 from sardonyx.comparison.engines import open_engine
-from sardonyx.data.generation import random_feeds
-from sardonyx.data.reading import required_inputs
 from sardonyx.errors import Error, InputError
-from sardonyx.graph.feeds import conform
-from sardonyx.graph.ir import Node
-from sardonyx.graph.load import ModelSource, check_closed, folder_of, load, read_proto
-from sardonyx.graph.tensors import TensorReader
-from sardonyx.graph.types import OptionalType
+from sardonyx.formats.feeds import conform
+from sardonyx.formats.load import ModelSource, check_closed, folder_of, load, read_proto
+from sardonyx.formats.reading import required_inputs
+from sardonyx.formats.tensors import TensorReader
+from sardonyx.ir.graph import Node
+from sardonyx.ir.types import OptionalType
 from sardonyx.ops.operator import Operator
+from sardonyx.shapes.random_inputs import random_feeds
 
 
 def open_case(source: ModelSource, feeds: Mapping[str, Any] | None, new_ops: Sequence[type[Operator]]) -> Case:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from sardonyx.backends.reference.interpreter import ReferenceDevice
 from sardonyx.comparison.case import Case
 from sardonyx.comparison.difference import describe, elements, numbers, precision
-from sardonyx.devices.reference.interpreter import ReferenceDevice
 from sardonyx.errors import Error
-from sardonyx.graph import dtypes
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.ir import Node
+from sardonyx.ir import dtypes
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.graph import Node
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry, built_ins
 

@@ -11,9 +11,9 @@ from typing import Any
 from sardonyx.comparison.case import Case
 from sardonyx.comparison.difference import Difference
 from sardonyx.comparison.judge import Finding
-from sardonyx.data.writing import to_json, write_values
 from sardonyx.errors import InputError
-from sardonyx.graph.ir import Node
+from sardonyx.formats.writing import to_json, write_values
+from sardonyx.ir.graph import Node
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from sardonyx.comparison.judge import Finding, Judge, Trial
 from sardonyx.comparison.preparation import open_case, open_counterpart, without_randomness
 from sardonyx.comparison.report import Fault, Report, Row
 from sardonyx.errors import Error, InputError, RunError
-from sardonyx.graph import dtypes
-from sardonyx.graph.load import ModelSource
+from sardonyx.formats.load import ModelSource
+from sardonyx.ir import dtypes
 from sardonyx.ops.operator import Operator
 
 

@@ -6,10 +6,10 @@ import functools
 import operator
 from collections.abc import Iterable, Sequence
 
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import INT64, DType
-from sardonyx.graph.types import normalize_axis
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import INT64, DType
+from sardonyx.ir.types import normalize_axis
 
 
 def reshape(b: Builder, x: Value, *shape: int | Value) -> Value:

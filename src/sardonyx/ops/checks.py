@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sardonyx.errors import ModelError, RunError, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType, type_of
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.types import TensorType, type_of
 from sardonyx.ops.operator import Operator
 
 

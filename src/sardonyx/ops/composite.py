@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from sardonyx.errors import RunError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_broadcasts_to
 from sardonyx.ops.operator import Operator
 

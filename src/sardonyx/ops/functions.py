@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from sardonyx.errors import ModelError
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.ir import Function, Node
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.graph import Function, Node
 from sardonyx.ops.operator import Operator
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Value
-from sardonyx.graph.types import OptionalType, SequenceType, TensorType, Unknown, ValueType
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Value
+from sardonyx.ir.types import OptionalType, SequenceType, TensorType, Unknown, ValueType
 
 
 def is_continuous(value_type: ValueType) -> bool:

@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 
-from sardonyx.graph.dtypes import INT64, STRING, Array
+from sardonyx.ir.dtypes import INT64, STRING, Array
 
 
 class KeyTable:

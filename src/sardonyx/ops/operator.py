@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from sardonyx.errors import ModelError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.ir import Graph, Node
-from sardonyx.graph.types import ValueType
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.primitives import Primitive
+from sardonyx.ir.types import ValueType
 from sardonyx.ops.gradients import zeros_like
-from sardonyx.ops.kinds import Kind
 from sardonyx.ops.schema import Schema, find_schema
 
 
@@ -99,7 +99,7 @@ class Operator:
         """
         raise NotImplementedError
 
-    def lower(self, *inputs: Any, **context: Any) -> Kind | None:
+    def lower(self, *inputs: Any, **context: Any) -> Primitive | None:
         """What a compiling device should make of the node, from the inputs' types and shapes.
 
         On None or `Unknown` the device tries `decompose`, and then runs `reference`.

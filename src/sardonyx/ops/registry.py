@@ -10,8 +10,8 @@ from functools import cache
 from typing import NamedTuple, TypeVar
 
 from sardonyx.errors import InputError, LimitError, ModelError, UnsupportedError
-from sardonyx.graph.ir import Function, Graph, Link, Node
-from sardonyx.graph.opsets import NEWEST
+from sardonyx.ir.graph import Function, Graph, Link, Node
+from sardonyx.ir.opsets import NEWEST
 from sardonyx.limits import Limits
 from sardonyx.ops.functions import define_function
 from sardonyx.ops.operator import Operator

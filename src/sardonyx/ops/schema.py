@@ -11,11 +11,11 @@ import onnx
 from onnx.defs import OpSchema
 
 from sardonyx.errors import ModelError
-from sardonyx.graph import dtypes
-from sardonyx.graph.dtypes import DType
-from sardonyx.graph.from_proto import ProtoReader
-from sardonyx.graph.ir import Graph, Link, Node
-from sardonyx.graph.types import MapType, OptionalType, SequenceType, TensorType, ValueType
+from sardonyx.formats.from_proto import ProtoReader
+from sardonyx.ir import dtypes
+from sardonyx.ir.dtypes import DType
+from sardonyx.ir.graph import Graph, Link, Node
+from sardonyx.ir.types import MapType, OptionalType, SequenceType, TensorType, ValueType
 
 _PYTHON_TYPES: dict[str, Any] = {
     "INT": int,

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import onnx
 
-from sardonyx.graph import dims
-from sardonyx.graph.ir import Graph, Model
-from sardonyx.graph.load import ModelSource, check_closed, folder_of, read_proto
-from sardonyx.graph.opsets import check_opsets
-from sardonyx.graph.to_proto import write_type
-from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, type_of
+from sardonyx.formats.load import ModelSource, check_closed, folder_of, read_proto
+from sardonyx.formats.to_proto import write_type
+from sardonyx.ir import dims
+from sardonyx.ir.graph import Graph, Model
+from sardonyx.ir.opsets import check_opsets
+from sardonyx.ir.types import UNKNOWN, TensorType, ValueType, type_of
 from sardonyx.ops.registry import Registry
 from sardonyx.shapes.inputs import InputShapes, declare_inputs, input_types
 from sardonyx.shapes.outline import OutlineReader, declarations, size_names, tensor_part

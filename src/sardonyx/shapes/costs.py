@@ -7,14 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from sardonyx.errors import Error
-from sardonyx.graph import dims
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.ir import Node
-from sardonyx.graph.types import UNKNOWN, TensorType, Unknown
-from sardonyx.ops import kinds
+from sardonyx.ir import dims, primitives
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.graph import Node
+from sardonyx.ir.types import UNKNOWN, TensorType, Unknown
 from sardonyx.ops.elementwise.family import Elementwise
 from sardonyx.ops.operator import Operator
-from sardonyx.passes.inference import Inference, TypedBuilder, Types
+from sardonyx.transforms.inference import Inference, TypedBuilder, Types
 
 
 def count_operations(node: Node, types: Types, inference: Inference) -> Dim | None:
@@ -61,17 +60,17 @@ def _own_count(operator: Operator, inputs: Sequence[Any], outputs: Sequence[Any]
     match operator.lower(*inputs):
         case None:
             return None
-        case kinds.Map(results):
+        case primitives.Map(results):
             return output.size * len(results)
-        case kinds.Reduction():
+        case primitives.Reduction():
             return data.size
-        case kinds.Contraction(left, _, result):
+        case primitives.Contraction(left, _, result):
             summed = (size for label, size in zip(left, data.dims, strict=True) if label not in result)
             return 2 * output.size * dims.product(summed)
-        case kinds.Convolution(transposed=transposed):
+        case primitives.Convolution(transposed=transposed):
             return 2 * (data if transposed else output).size * dims.product(inputs[1].dims[1:])
-        case kinds.Pooling(window):
+        case primitives.Pooling(window):
             return output.size * dims.product(window.kernel)
-        case kinds.Scatter(combine=str()):
+        case primitives.Scatter(combine=str()):
             return dims.product(inputs[2].dims)
     return 0

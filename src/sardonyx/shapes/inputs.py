@@ -9,10 +9,10 @@ from typing import TypeAlias
 import onnx
 
 from sardonyx.errors import InputError
-from sardonyx.graph import dims
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.from_proto import names_no_size, read_type
-from sardonyx.graph.types import TensorType, ValueType
+from sardonyx.formats.from_proto import names_no_size, read_type
+from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.types import TensorType, ValueType
 from sardonyx.shapes.outline import size_names, tensor_part
 from sardonyx.shapes.spelling import identifier, parse
 

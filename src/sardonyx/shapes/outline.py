@@ -10,12 +10,12 @@ import numpy as np
 import onnx
 
 from sardonyx.errors import ModelError
-from sardonyx.graph import dtypes
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.from_proto import ProtoReader, read_opsets
-from sardonyx.graph.ir import Graph, Model, Node
-from sardonyx.graph.tensors import TensorReader
-from sardonyx.graph.types import SMALL, Placeholder
+from sardonyx.formats.from_proto import ProtoReader, read_opsets
+from sardonyx.formats.tensors import TensorReader
+from sardonyx.ir import dtypes
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.graph import Graph, Model, Node
+from sardonyx.ir.types import SMALL, Placeholder
 
 
 class WeightlessReader(TensorReader):

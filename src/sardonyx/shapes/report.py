@@ -6,12 +6,12 @@ from collections import ChainMap, Counter
 from collections.abc import Iterator
 from typing import Any
 
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.ir import Graph, Node
-from sardonyx.graph.types import SMALL, UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType
-from sardonyx.passes.inference import Inference, Types
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.types import SMALL, UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType
 from sardonyx.shapes.annotation import Analysis
 from sardonyx.shapes.costs import count_operations
+from sardonyx.transforms.inference import Inference, Types
 
 
 def describe(analysis: Analysis) -> dict[str, Any]:

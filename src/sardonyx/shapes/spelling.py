@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial, reduce
 
-from sardonyx.graph import algebra, dims
-from sardonyx.graph.algebra import Atom, Call, Symbol
-from sardonyx.graph.dims import Dim, Expression
+from sardonyx.ir import algebra, dims
+from sardonyx.ir.algebra import Atom, Call, Symbol
+from sardonyx.ir.dims import Dim, Expression
 
 _ARITHMETIC: dict[type[ast.operator], Callable[[Dim, Dim], Dim]] = {
     ast.Add: operator.add,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import algebra, dims
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.ir import Graph, Node
-from sardonyx.graph.types import TensorType, ValueType
+from sardonyx.ir import algebra, dims
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.types import TensorType, ValueType
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference, Types
+from sardonyx.transforms.inference import Inference, Types
 
 #: An expression that mentions its predecessor twice doubles at every node, so beyond these it becomes a symbol.
 _LONGEST = 600

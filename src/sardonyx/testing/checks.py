@@ -16,7 +16,7 @@ import onnx
 from sardonyx.comparison.difference import Difference, Tolerance, measure
 from sardonyx.comparison.engines import EngineLike
 from sardonyx.errors import InputError
-from sardonyx.graph import dtypes
+from sardonyx.ir import dtypes
 from sardonyx.ops.operator import Operator
 from sardonyx.testing.gradients import assert_gradients
 from sardonyx.testing.subject import Subject

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from sardonyx.autodiff.grad import grad
 from sardonyx.comparison.case import Case
 from sardonyx.comparison.difference import Difference, Tolerance, measure, precision
 from sardonyx.comparison.engines import Engine
 from sardonyx.errors import Error, InputError
-from sardonyx.graph import dtypes
-from sardonyx.graph.dtypes import FLOAT64, Array
+from sardonyx.ir import dtypes
+from sardonyx.ir.dtypes import FLOAT64, Array
 from sardonyx.testing.subject import Subject
+from sardonyx.transforms.autodiff.grad import grad
 
 #: An element that fails in float64 is tried again with a step this much shorter, which clears a nearby kink.
 _REFINEMENT = 1e-4

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from sardonyx import devices
+from sardonyx import backends as devices
 from sardonyx.comparison.difference import Tolerance, elements
 from sardonyx.comparison.engines import EngineLike
 from sardonyx.errors import InputError

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from sardonyx.graph import algebra
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.types import UNKNOWN, MapType, OptionalType, SequenceType, ValueType
+from sardonyx.ir import algebra
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.types import UNKNOWN, MapType, OptionalType, SequenceType, ValueType
 
 
 def describes(inferred: ValueType, value: Any, sizes: dict[str, int]) -> bool:

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sardonyx.devices import NAMES
-from sardonyx.graph.dtypes import Array, DType, is_float
+from sardonyx.backends import NAMES
+from sardonyx.ir.dtypes import Array, DType, is_float
 
 try:
     from hypothesis import strategies

@@ -11,18 +11,18 @@ import onnx
 from sardonyx.comparison.case import Case
 from sardonyx.comparison.difference import Difference, describe
 from sardonyx.comparison.engines import Engine, EngineLike, open_engine
-from sardonyx.data.reading import required_inputs
 from sardonyx.errors import Error, InputError
-from sardonyx.graph import dims
-from sardonyx.graph.feeds import conform
-from sardonyx.graph.load import load
-from sardonyx.graph.opsets import NEWEST
-from sardonyx.graph.to_proto import write_type
-from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, type_of
+from sardonyx.formats.feeds import conform
+from sardonyx.formats.load import load
+from sardonyx.formats.reading import required_inputs
+from sardonyx.formats.to_proto import write_type
+from sardonyx.ir import dims
+from sardonyx.ir.opsets import NEWEST
+from sardonyx.ir.types import UNKNOWN, TensorType, ValueType, type_of
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.schema import find_schema
-from sardonyx.passes.inference import Inference
 from sardonyx.testing.shapes import describes
+from sardonyx.transforms.inference import Inference
 
 #: A node gets the oldest opset, from this one on, in which it has its newest meaning: other engines lag behind.
 _USUAL_OPSET = 21

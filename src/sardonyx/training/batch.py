@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import InputError
-from sardonyx.graph import algebra, dims
-from sardonyx.graph.dtypes import BOOL, Array
-from sardonyx.graph.feeds import as_array, conform
-from sardonyx.graph.types import OptionalType, TensorType, ValueType
+from sardonyx.formats.feeds import as_array, conform
+from sardonyx.ir import algebra, dims
+from sardonyx.ir.dtypes import BOOL, Array
+from sardonyx.ir.types import OptionalType, TensorType, ValueType
 from sardonyx.training.losses import Loss
 from sardonyx.training.network import Network
 

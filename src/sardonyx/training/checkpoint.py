@@ -12,9 +12,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from sardonyx.data.atomic import replacing
 from sardonyx.errors import InputError
-from sardonyx.graph.dtypes import Array
+from sardonyx.formats.atomic import replacing
+from sardonyx.ir.dtypes import Array
 from sardonyx.training.state import Counters, History, State
 
 FORMAT = "sardonyx-checkpoint"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import InputError
-from sardonyx.graph.feeds import as_array
+from sardonyx.formats.feeds import as_array
 from sardonyx.training.batch import fixed_size, fixed_size_error
 from sardonyx.training.learner import Batch, Learner
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import UnsupportedError
-from sardonyx.graph.dtypes import Array
 from sardonyx.host import allowed_cores, available_cores
+from sardonyx.ir.dtypes import Array
 
 #: Gradients travel in buckets of this size: few messages, and no scratch space the size of the model.
 _BUCKET_BYTES = 16 * 2**20

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from sardonyx.data.atomic import check_writable, replacing
 from sardonyx.errors import InputError, UnsupportedError
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.ir import Graph
-from sardonyx.graph.tensors import TensorReader
+from sardonyx.formats.atomic import check_writable, replacing
+from sardonyx.formats.tensors import TensorReader
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.graph import Graph
 from sardonyx.training.weights import stored_tensors
 
 #: Protocol buffers end at 2 GiB.

@@ -6,9 +6,9 @@ import math
 from functools import cache
 from typing import Any, NoReturn
 
-from sardonyx.devices.protocol import Device
+from sardonyx.backends.protocol import Device
 from sardonyx.errors import InputError, RunError
-from sardonyx.graph.types import TensorType
+from sardonyx.ir.types import TensorType
 from sardonyx.optim import Optimizer
 from sardonyx.training.batch import BatchReader
 from sardonyx.training.distributed import Group

@@ -10,15 +10,15 @@ from typing import TypeAlias
 import numpy as np
 from google.protobuf.message import Message
 
-from sardonyx.autodiff.loading import load_checked
-from sardonyx.autodiff.portable import make_portable
 from sardonyx.errors import InputError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.load import Source
-from sardonyx.graph.types import TensorType
-from sardonyx.passes.inference import Inference
+from sardonyx.formats.load import Source
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.types import TensorType
+from sardonyx.transforms.autodiff.loading import load_checked
+from sardonyx.transforms.autodiff.portable import make_portable
+from sardonyx.transforms.inference import Inference
 
 LossSource: TypeAlias = Source | Callable[[Value, Value], Value] | None
 

@@ -8,20 +8,20 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from sardonyx.autodiff.recording import alias, builder_for, expansion
 from sardonyx.errors import GradientError, UnsupportedError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.alignment import Slabs
-from sardonyx.graph.builder import Value
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.ir import Graph, Node
-from sardonyx.graph.opsets import NEWEST
-from sardonyx.graph.types import TensorType, Unknown, ValueType
+from sardonyx.formats.alignment import Slabs
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Value
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.opsets import NEWEST
+from sardonyx.ir.types import TensorType, Unknown, ValueType
 from sardonyx.ops.gradients import is_continuous
 from sardonyx.ops.optimizers.steps import DOMAIN
-from sardonyx.passes.inference import Inference, TypedBuilder
-from sardonyx.passes.pruning import prune
 from sardonyx.training.weights import choose, stored_constants
+from sardonyx.transforms.autodiff.recording import alias, builder_for, expansion
+from sardonyx.transforms.inference import Inference, TypedBuilder
+from sardonyx.transforms.pruning import prune
 
 
 @dataclass

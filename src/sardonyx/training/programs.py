@@ -8,20 +8,20 @@ from functools import partial, reduce
 
 import numpy as np
 
-from sardonyx.autodiff.reverse import differentiate
-from sardonyx.devices.protocol import Device, Executable
+from sardonyx.backends.protocol import Device, Executable
 from sardonyx.errors import GradientError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.optimizers.steps import DOMAIN
 from sardonyx.optim import Optimizer
-from sardonyx.passes.inference import TypedBuilder
-from sardonyx.passes.pruning import prune
 from sardonyx.training.losses import Loss
 from sardonyx.training.network import Forward, Network
 from sardonyx.training.state import State
+from sardonyx.transforms.autodiff.reverse import differentiate
+from sardonyx.transforms.inference import TypedBuilder
+from sardonyx.transforms.pruning import prune
 
 
 class Program:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from sardonyx.graph.alignment import Slabs
-from sardonyx.graph.dtypes import Array, DType
+from sardonyx.formats.alignment import Slabs
+from sardonyx.ir.dtypes import Array, DType
 from sardonyx.optim import Optimizer
 from sardonyx.training.network import Network
 

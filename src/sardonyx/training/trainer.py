@@ -10,16 +10,14 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from sardonyx.autodiff.loading import load_checked
-from sardonyx.data.atomic import check_writable
-from sardonyx.devices import open_device
+from sardonyx.backends import open_device
 from sardonyx.errors import InputError, ModelError
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.load import ModelSource, check_names, folder_of, read_proto
+from sardonyx.formats.atomic import check_writable
+from sardonyx.formats.load import ModelSource, check_names, folder_of, read_proto
+from sardonyx.ir.dtypes import Array
 from sardonyx.limits import Limits
 from sardonyx.ops.operator import Operator
 from sardonyx.optim import AdamW, Optimizer
-from sardonyx.passes.inference import Inference
 from sardonyx.training.batch import fixed_size
 from sardonyx.training.checkpoint import load_checkpoint, save_checkpoint
 from sardonyx.training.datasets import Batching, check_first_batch, dataset
@@ -30,6 +28,8 @@ from sardonyx.training.learner import Learner
 from sardonyx.training.losses import NAMES, LossSource, find_loss
 from sardonyx.training.network import Network
 from sardonyx.training.state import History
+from sardonyx.transforms.autodiff.loading import load_checked
+from sardonyx.transforms.inference import Inference
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

@@ -11,10 +11,10 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from sardonyx.errors import InputError
-from sardonyx.graph import dtypes
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.ir import Graph, Node
-from sardonyx.graph.types import UNKNOWN, ValueType
+from sardonyx.ir import dtypes
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.types import UNKNOWN, ValueType
 from sardonyx.ops.gradients import is_continuous
 
 _ANY = range(sys.maxsize)

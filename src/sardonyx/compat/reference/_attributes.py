@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from sardonyx.graph.dtypes import Array, DType
-from sardonyx.graph.from_proto import ProtoReader
-from sardonyx.graph.tensors import TensorReader
+from sardonyx.formats.from_proto import ProtoReader
+from sardonyx.formats.tensors import TensorReader
+from sardonyx.ir.dtypes import Array, DType
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,16 +10,16 @@ from typing import Any, ClassVar
 import numpy as np
 import onnx
 
+from sardonyx.backends.reference.interpreter import ReferenceDevice
 from sardonyx.compat.reference import _facts
 from sardonyx.compat.reference._attributes import core_attribute
 from sardonyx.compat.reference._errors import OperatorError, RuntimeTypeError, error
 from sardonyx.compat.reference._subgraphs import DelegatingRunner
 from sardonyx.compat.reference.op_run import OpRun, run_nested
-from sardonyx.devices.reference.interpreter import ReferenceDevice
 from sardonyx.errors import Error, UnsupportedError
-from sardonyx.graph import dtypes
-from sardonyx.graph.ir import Graph, Node
-from sardonyx.graph.opsets import NEWEST
+from sardonyx.ir import dtypes
+from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.opsets import NEWEST
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry, built_ins
 from sardonyx.ops.schema import Schema, find_schema

@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
+from sardonyx.backends.protocol import Device, Executable
 from sardonyx.compat.reference._built_in import BuiltIn, core_value
 from sardonyx.compat.reference._errors import OperatorError
-from sardonyx.devices.protocol import Device, Executable
 from sardonyx.errors import ModelError, RunError, ShapeError
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.feeds import conform
-from sardonyx.graph.ir import Graph
-from sardonyx.graph.types import UNKNOWN
+from sardonyx.formats.feeds import conform
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.types import UNKNOWN
 
 
 class CompiledPlan:

@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 from sardonyx.compat.reference._errors import error, onnx_classes
 from sardonyx.compat.reference.op_run import OpRun
 from sardonyx.errors import ModelError
-from sardonyx.graph.load import folder_of, read_proto
-from sardonyx.graph.opsets import NEWEST
+from sardonyx.formats.load import folder_of, read_proto
+from sardonyx.ir.opsets import NEWEST
 
 
 def proto_of(source: Any) -> Any:

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sardonyx.backends.reference.interpreter import ReferenceDevice
+from sardonyx.backends.reference.nodes import NodeRunner
 from sardonyx.compat.reference._attributes import core_attribute
-from sardonyx.devices.reference.interpreter import ReferenceDevice
-from sardonyx.devices.reference.nodes import NodeRunner
-from sardonyx.graph.from_proto import ProtoReader
-from sardonyx.graph.ir import Graph
-from sardonyx.graph.rename import resolve_links
-from sardonyx.graph.types import ValueType
+from sardonyx.formats.from_proto import ProtoReader
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.rename import resolve_links
+from sardonyx.ir.types import ValueType
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Inference
+from sardonyx.transforms.inference import Inference
 
 Body = Callable[[Sequence[Any]], list[Any]]
 

@@ -18,8 +18,8 @@ from sardonyx.compat.reference._errors import (
     error,
 )
 from sardonyx.errors import Error
-from sardonyx.graph.from_proto import ProtoReader
-from sardonyx.graph.opsets import NEWEST
+from sardonyx.formats.from_proto import ProtoReader
+from sardonyx.ir.opsets import NEWEST
 from sardonyx.ops.schema import find_schema
 
 __all__ = [

@@ -12,9 +12,9 @@ from sardonyx.compat.reference._attributes import write_attribute
 from sardonyx.compat.reference._built_in import built_in_class, core_value, is_built_in, version_for
 from sardonyx.compat.reference._errors import RuntimeContextError, RuntimeImplementationError, error
 from sardonyx.compat.reference.op_run import OpFunction
-from sardonyx.graph.opsets import NEWEST
-from sardonyx.graph.to_proto import write_type
-from sardonyx.graph.types import type_of
+from sardonyx.formats.to_proto import write_type
+from sardonyx.ir.opsets import NEWEST
+from sardonyx.ir.types import type_of
 from sardonyx.ops.schema import find_schema
 
 __all__ = ["load_op"]

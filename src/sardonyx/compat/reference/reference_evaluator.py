@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx.model_container import ModelContainer
 
+from sardonyx.backends import open_device
 from sardonyx.compat.reference import _facts, _sources
 from sardonyx.compat.reference._built_in import REGISTRY, is_built_in
 from sardonyx.compat.reference._compiled import CompiledPlan
@@ -18,10 +19,9 @@ from sardonyx.compat.reference._trace import show
 from sardonyx.compat.reference.op_run import OpFunction, OpRunExpand
 from sardonyx.compat.reference.ops import OpFunctionContextDependant, load_op
 from sardonyx.compat.reference.shape_annotation_checker import SymbolBindings, check_value_against_type
-from sardonyx.devices import open_device
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.opsets import NEWEST
-from sardonyx.graph.tensors import TensorReader
+from sardonyx.formats.tensors import TensorReader
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.opsets import NEWEST
 
 __all__ = ["ReferenceEvaluator"]
 

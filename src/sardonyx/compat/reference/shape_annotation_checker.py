@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 
 from sardonyx.compat.reference._errors import ShapeAnnotationError, error
-from sardonyx.graph import dtypes
+from sardonyx.ir import dtypes
 
 __all__ = ["ShapeAnnotationError", "SymbolBindings", "check_value_against_type"]
 

@@ -14,15 +14,15 @@ import onnx
 from sardonyx.compat.shape_inference._errors import InferenceError, ValidationError, raising
 from sardonyx.compat.shape_inference._merging import bare_name, merge_into
 from sardonyx.compat.shape_inference._walk import ConventionalWalk
-from sardonyx.data.atomic import replacing
-from sardonyx.graph import dims
-from sardonyx.graph.from_proto import read_opsets, read_type
-from sardonyx.graph.ir import Graph
-from sardonyx.graph.load import read_proto
-from sardonyx.graph.opsets import NEWEST
-from sardonyx.graph.rename import rename_node, resolve_links
-from sardonyx.graph.to_proto import write_type
-from sardonyx.graph.types import UNKNOWN, type_of
+from sardonyx.formats.atomic import replacing
+from sardonyx.formats.from_proto import read_opsets, read_type
+from sardonyx.formats.load import read_proto
+from sardonyx.formats.to_proto import write_type
+from sardonyx.ir import dims
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.opsets import NEWEST
+from sardonyx.ir.rename import rename_node, resolve_links
+from sardonyx.ir.types import UNKNOWN, type_of
 from sardonyx.ops.registry import Registry
 from sardonyx.ops.schema import Schema
 from sardonyx.shapes.outline import OutlineReader, declarations, size_names

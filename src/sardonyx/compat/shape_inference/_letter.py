@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph.types import OptionalType, TensorType, ValueType
+from sardonyx.ir.types import OptionalType, TensorType, ValueType
 from sardonyx.ops.elementwise.family import Elementwise
 from sardonyx.ops.operator import Operator
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import onnx
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.algebra import Symbol
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType
+from sardonyx.ir import dims
+from sardonyx.ir.algebra import Symbol
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType
 from sardonyx.shapes.outline import tensor_part
 
 

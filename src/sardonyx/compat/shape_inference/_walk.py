@@ -13,10 +13,10 @@ from sardonyx.compat.shape_inference._errors import InferenceError
 from sardonyx.compat.shape_inference._letter import check_by_the_letter, shape_sources
 from sardonyx.compat.shape_inference._merging import bare_name, merged
 from sardonyx.errors import Error, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.ir import Graph, Node
-from sardonyx.graph.types import (
+from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.types import (
     UNKNOWN,
     MapType,
     OptionalType,
@@ -27,8 +27,8 @@ from sardonyx.graph.types import (
 )
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
-from sardonyx.passes.inference import Types
 from sardonyx.shapes.survey import Survey
+from sardonyx.transforms.inference import Types
 
 
 class ConventionalWalk(Survey):

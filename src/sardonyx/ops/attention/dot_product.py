@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import DType
-from sardonyx.graph.ir import Graph
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import DType
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.attention.heads import append, merge_heads, per_batch, split_heads
 from sardonyx.ops.attention.scores import Scores, pad_keys
 from sardonyx.ops.checks import require_positive, require_together

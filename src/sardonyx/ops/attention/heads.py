@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import INT64
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import INT64
 from sardonyx.ops.building import reshape
 
 SWAP_HEADS_AND_SEQUENCE = (0, 2, 1, 3)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.attention.scores import scaled
 from sardonyx.ops.building import reshape
 from sardonyx.ops.checks import require_positive

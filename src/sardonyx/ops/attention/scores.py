@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import DType
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import DType
 from sardonyx.ops.building import along, indices_along, reshape
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import ModelError, RunError
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import BOOL, Array
-from sardonyx.graph.types import UNKNOWN, OptionalType, TensorType, ValueType
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import BOOL, Array
+from sardonyx.ir.types import UNKNOWN, OptionalType, TensorType, ValueType
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, INT64, Array
-from sardonyx.graph.types import UNKNOWN, OptionalType, SequenceType, TensorType, ValueType, either
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT32, INT64, Array
+from sardonyx.ir.types import UNKNOWN, OptionalType, SequenceType, TensorType, ValueType, either
 from sardonyx.ops.checks import check_one_element
 from sardonyx.ops.gradients import zeros_like
 from sardonyx.ops.operator import Backward, Operator

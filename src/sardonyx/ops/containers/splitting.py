@@ -8,11 +8,11 @@ from functools import reduce
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import SMALL, SequenceType, TensorType, ValueType, normalize_axis
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import SMALL, SequenceType, TensorType, ValueType, normalize_axis
 from sardonyx.ops.containers.sequences import SequenceOperator
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register

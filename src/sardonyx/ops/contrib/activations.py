@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.types import TensorType
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.composite import Sizes
 from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.registry import register

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from sardonyx.errors import ModelError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
 from sardonyx.ops.composite import Composite
 from sardonyx.ops.schemaless import Schemaless
 

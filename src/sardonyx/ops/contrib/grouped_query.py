@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.attention.heads import merge_heads, per_batch, split_heads
 from sardonyx.ops.attention.rotary import Rotation, check_pairs, rotate
 from sardonyx.ops.attention.scores import Scores, pad_keys

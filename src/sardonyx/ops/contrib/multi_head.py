@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import ClassVar
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.attention.heads import SWAP_HEADS_AND_SEQUENCE, append, merge_heads, per_batch, split_heads
 from sardonyx.ops.attention.scores import Scores
 from sardonyx.ops.building import indices_along, reshape

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.types import TensorType, normalize_axis
 from sardonyx.ops.building import indices_along
 from sardonyx.ops.checks import require_together
 from sardonyx.ops.composite import Sizes

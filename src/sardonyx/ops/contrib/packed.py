@@ -7,10 +7,10 @@ from typing import ClassVar
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.types import TensorType, static
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.types import TensorType, static
 from sardonyx.ops.building import reshape
 from sardonyx.ops.checks import require_positive
 from sardonyx.ops.composite import Sizes

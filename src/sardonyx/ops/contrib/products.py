@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from sardonyx.errors import ModelError
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.ir import Node
-from sardonyx.graph.opsets import NEWEST
-from sardonyx.graph.types import TensorType
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.graph import Node
+from sardonyx.ir.opsets import NEWEST
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.linear.matmul import MatMul
 from sardonyx.ops.registry import register

@@ -9,10 +9,10 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.ir import Graph, Node
-from sardonyx.graph.order import needed_nodes
-from sardonyx.graph.types import ValueType
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.order import needed_nodes
+from sardonyx.ir.types import ValueType
 from sardonyx.ops.gradients import or_zeros
 from sardonyx.ops.operator import Backward
 

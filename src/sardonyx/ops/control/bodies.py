@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import algebra, dims
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import FLOAT32, Array
-from sardonyx.graph.ir import Graph
-from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, normalize_axis
+from sardonyx.ir import algebra, dims
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import FLOAT32, Array
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.types import UNKNOWN, TensorType, ValueType, normalize_axis
 from sardonyx.ops.checks import check_one_element
 from sardonyx.ops.operator import RunScope, TypeScope
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.ir import Graph
-from sardonyx.graph.types import TensorType, ValueType, either
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.types import TensorType, ValueType, either
 from sardonyx.ops.control.backward import WantedCaptures, walk_back, write_body
 from sardonyx.ops.control.bodies import check_arity, is_true, known_truth
 from sardonyx.ops.operator import Backward, Operator, RunScope, TypeScope

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import BOOL, INT64, Array
-from sardonyx.graph.ir import Graph
-from sardonyx.graph.types import (
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import BOOL, INT64, Array
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.types import (
     UNKNOWN,
     MapType,
     OptionalType,

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import INT64
-from sardonyx.graph.types import SequenceType, TensorType, ValueType, either
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import INT64
+from sardonyx.ir.types import SequenceType, TensorType, ValueType, either
 from sardonyx.ops.control.backward import split, write_body
 
 if TYPE_CHECKING:

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.ir import Graph
-from sardonyx.graph.types import UNKNOWN, TensorType, ValueType, normalize_axis
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.primitives import Recurrence, ScanAxis
+from sardonyx.ir.types import UNKNOWN, TensorType, ValueType, normalize_axis
 from sardonyx.ops.control.backward import WantedCaptures, split, walk_back, write_body
 from sardonyx.ops.control.bodies import check_arity, empty_stacks, stack, stacked_type, with_declarations
 from sardonyx.ops.gradients import add, is_continuous, or_zeros, zeros_like
-from sardonyx.ops.kinds import Recurrence, Series
 from sardonyx.ops.linear.matmul import sum_of_outer_products, transposed
 from sardonyx.ops.operator import Backward, Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
@@ -99,8 +99,8 @@ class Scan(Operator):
     def lower(self, *inputs: TensorType) -> Recurrence:
         return Recurrence(
             self.body,
-            tuple(map(Series, self.input_axes, map(bool, self.input_directions))),
-            tuple(map(Series, self.output_axes, map(bool, self.output_directions))),
+            tuple(map(ScanAxis, self.input_axes, map(bool, self.input_directions))),
+            tuple(map(ScanAxis, self.output_axes, map(bool, self.output_directions))),
         )
 
     def body_types(self, inputs: Sequence[TensorType]) -> list[TensorType]:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.ir import Graph
-from sardonyx.graph.types import UNKNOWN, SequenceType, ValueType
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.types import UNKNOWN, SequenceType, ValueType
 from sardonyx.ops.control.backward import WantedCaptures, split, walk_back, write_body
 from sardonyx.ops.control.bodies import check_arity
 from sardonyx.ops.gradients import zeros_like

@@ -10,11 +10,11 @@ import numpy as np
 
 from sardonyx import scalar
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Shape
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Shape
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.elementwise.error_function import erf
 from sardonyx.ops.elementwise.family import Elementwise, Unary
 from sardonyx.ops.elementwise.saturation import tanh

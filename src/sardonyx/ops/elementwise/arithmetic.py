@@ -10,10 +10,10 @@ import numpy as np
 
 from sardonyx import scalar
 from sardonyx.errors import ModelError, RunError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import Array
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import Array
 from sardonyx.ops.elementwise.family import Elementwise, OnceOneSided, Unary
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register

@@ -6,14 +6,14 @@ import numpy as np
 import onnx
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import BOOL, STRING, Array, DType
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import BOOL, STRING, Array, DType
+from sardonyx.ir.primitives import Map, Reshaping
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.elementwise.conversion import ROUND_MODES, bit_width, convert
 from sardonyx.ops.elementwise.family import SIZE_TYPES
 from sardonyx.ops.elementwise.truncation import truncate_scalar
-from sardonyx.ops.kinds import Map, Reshaping
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 

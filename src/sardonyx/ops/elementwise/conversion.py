@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from sardonyx.errors import RunError
-from sardonyx.graph import dtypes
-from sardonyx.graph.dtypes import FLOAT64, INT64, STRING, Array, DType
+from sardonyx.ir import dtypes
+from sardonyx.ir.dtypes import FLOAT64, INT64, STRING, Array, DType
 from sardonyx.ops.elementwise.truncation import truncate_array
 
 ROUND_MODES = ("up", "down", "nearest")

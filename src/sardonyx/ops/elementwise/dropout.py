@@ -6,12 +6,12 @@ import numpy as np
 
 from sardonyx import scalar
 from sardonyx.errors import RunError, ShapeError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import BOOL, FLOAT32, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import BOOL, FLOAT32, Array
+from sardonyx.ir.primitives import Map, Reshaping
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.elementwise.random import generator
-from sardonyx.ops.kinds import Map, Reshaping
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 

@@ -9,9 +9,9 @@ from functools import cache
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, FLOAT64, Array
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT32, FLOAT64, Array
 from sardonyx.ops.elementwise.family import Unary
 from sardonyx.ops.elementwise.saturation import saturate
 from sardonyx.ops.registry import register

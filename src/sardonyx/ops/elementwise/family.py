@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sardonyx.errors import GradientError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Shape
-from sardonyx.graph.dtypes import BOOL, INT32, INT64, DType
-from sardonyx.graph.types import SMALL, TensorType, Unknown, static
-from sardonyx.ops.kinds import Kind, Map
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Shape
+from sardonyx.ir.dtypes import BOOL, INT32, INT64, DType
+from sardonyx.ir.primitives import Map, Primitive
+from sardonyx.ir.types import SMALL, TensorType, Unknown, static
 from sardonyx.ops.operator import Backward, Operator
 
 #: The types in which a size is taken never to wrap, so that they may hold symbolic values.
@@ -52,7 +52,7 @@ class Elementwise(Operator):
             dtype = self.schema.output_dtype(0, inputs)
         return self.with_sizes(TensorType(dtype, self.output_shape(*inputs)), inputs)
 
-    def lower(self, *inputs: Any, **context: Any) -> Kind | None:
+    def lower(self, *inputs: Any, **context: Any) -> Primitive | None:
         return None if self.formula is None else Map.of(self.formula, *inputs)
 
     def with_sizes(self, output: TensorType, inputs: Sequence[TensorType]) -> TensorType:

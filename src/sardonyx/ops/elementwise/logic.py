@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.graph import dims
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import BOOL, Array
+from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import BOOL, Array
 from sardonyx.ops.elementwise.family import OnceOneSided, Predicate, Stepwise
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar

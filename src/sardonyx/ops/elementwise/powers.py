@@ -9,13 +9,13 @@ import numpy as np
 
 from sardonyx import scalar
 from sardonyx.errors import RunError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT64, Array, DType
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT64, Array, DType
+from sardonyx.ir.primitives import Map
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.elementwise.conversion import convert
 from sardonyx.ops.elementwise.family import OnceOneSided, Unary
-from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import ModelError, RunError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Shape
-from sardonyx.graph.dtypes import FLOAT32, FLOAT64, Array, DType
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Shape
+from sardonyx.ir.dtypes import FLOAT32, FLOAT64, Array, DType
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_rank
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register

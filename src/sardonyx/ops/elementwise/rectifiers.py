@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import FLOAT64, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import FLOAT64, Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_broadcasts_to
 from sardonyx.ops.elementwise.family import Elementwise, Unary, aligned
 from sardonyx.ops.operator import Backward

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.graph import dims
-from sardonyx.graph.dims import Dim
+from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim
 from sardonyx.ops.elementwise.family import Stepwise
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from sardonyx.graph.dtypes import FLOAT32, Array
+from sardonyx.ir.dtypes import FLOAT32, Array
 
 
 def saturate(y: Array, x: Array, limit: float) -> Array:

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import Array, DType
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import Array, DType
+from sardonyx.ir.primitives import Map
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_one_element
 from sardonyx.ops.elementwise.family import Elementwise
-from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar

@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT64
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT64
 from sardonyx.ops.elementwise.family import Unary
 from sardonyx.ops.elementwise.saturation import tanh
 from sardonyx.ops.registry import register

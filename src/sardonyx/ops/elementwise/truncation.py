@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.graph.dtypes import INT32, INT64, Array, DType
+from sardonyx.ir.dtypes import INT32, INT64, Array, DType
 from sardonyx.scalar import Scalar
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.building import indices_along
 from sardonyx.ops.checks import check_inputs, check_least_rank
 from sardonyx.ops.operator import Backward, Operator

@@ -13,13 +13,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType, Unknown
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.primitives import Contraction
+from sardonyx.ir.types import TensorType, Unknown
 from sardonyx.ops.building import positions
-from sardonyx.ops.kinds import Contraction
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 

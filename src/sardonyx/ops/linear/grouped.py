@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from sardonyx.errors import RunError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.building import indices_along
 from sardonyx.ops.checks import agreed_shape, check_inputs
 from sardonyx.ops.operator import Backward, Operator

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import FLOAT64, Array, DType
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import FLOAT64, Array, DType
+from sardonyx.ir.primitives import Contraction
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_broadcasts_to, check_inputs, check_rank
 from sardonyx.ops.elementwise.conversion import convert
-from sardonyx.ops.kinds import Contraction
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 

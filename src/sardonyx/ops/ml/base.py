@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array, DType
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.ml.transforms import TRANSFORMS
 from sardonyx.ops.operator import Operator
 

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from sardonyx.errors import RunError, ShapeError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array, DType
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.keys import KeyTable
 from sardonyx.ops.ml.base import MLOperator, check_lengths
 from sardonyx.ops.operator import Backward

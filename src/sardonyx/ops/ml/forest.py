@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph.dtypes import Array
+from sardonyx.ir.dtypes import Array
 from sardonyx.ops.keys import KeyTable
 
 #: In the order in which TreeEnsemble numbers them.

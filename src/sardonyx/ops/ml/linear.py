@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from sardonyx.errors import ModelError
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, FLOAT64, Array
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT32, FLOAT64, Array
 from sardonyx.ops.ml.base import Classifier, Predictor
 from sardonyx.ops.ml.transforms import TRANSFORMS
 from sardonyx.ops.registry import register

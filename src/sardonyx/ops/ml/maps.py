@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import RunError
-from sardonyx.graph import dims
-from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array, DType
-from sardonyx.graph.types import MapType, SequenceType, TensorType, ValueType, type_of
+from sardonyx.ir import dims
+from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
+from sardonyx.ir.types import MapType, SequenceType, TensorType, ValueType, type_of
 from sardonyx.ops.checks import require_positive
 from sardonyx.ops.ml.base import MLOperator, check_rows
 from sardonyx.ops.registry import register

@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, FLOAT64, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT32, FLOAT64, Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.ml.base import MLOperator, check_rows
 from sardonyx.ops.registry import register
 

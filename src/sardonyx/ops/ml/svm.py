@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from sardonyx.errors import GradientError, ModelError
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, FLOAT64, Array
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT32, FLOAT64, Array
 from sardonyx.ops.control.backward import walk_back, write_body
 from sardonyx.ops.ml.base import Classifier, Predictor, check_lengths
 from sardonyx.ops.ml.transforms import TRANSFORMS, logistic

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import Array
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import Array
 
 #: SOFTMAX_ZERO takes a score this small for zero, and leaves it out unless the whole row is zero.
 _NEGLIGIBLE = 1e-7

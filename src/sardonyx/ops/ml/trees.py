@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT32, Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.keys import KeyTable
 from sardonyx.ops.ml.base import Classifier, Predictor, check_lengths
 from sardonyx.ops.ml.forest import AGGREGATES, MEMBER, MODES, Branches, Forest, check_range

@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from sardonyx.errors import ModelError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT64, Array, DType
-from sardonyx.graph.types import TensorType, normalize_axes, normalize_axis
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT64, Array, DType
+from sardonyx.ir.types import TensorType, normalize_axes, normalize_axis
 from sardonyx.ops.building import count_along, mean_along, moments, sum_along, widened
 from sardonyx.ops.checks import check_broadcasts_to, check_inputs
 from sardonyx.ops.operator import Backward, Operator

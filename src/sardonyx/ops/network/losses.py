@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from sardonyx.errors import RunError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.building import positions, widened
 from sardonyx.ops.checks import agreed_shape, check_inputs, check_least_rank
 from sardonyx.ops.network.softmax import log_softmax

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import TensorType, normalize_axis
 from sardonyx.ops.building import positions, widened
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register

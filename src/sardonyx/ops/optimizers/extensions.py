@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from sardonyx.errors import ModelError
-from sardonyx.graph import dtypes
-from sardonyx.graph.dtypes import INT64
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dtypes
+from sardonyx.ir.dtypes import INT64
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import agreed_shape
 from sardonyx.ops.optimizers.family import Functions, Optimizer
 from sardonyx.ops.registry import register

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sardonyx import scalar
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT64
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT64
+from sardonyx.ir.primitives import Map
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_one_element
-from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Operator
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from sardonyx.errors import ModelError, UnsupportedError
-from sardonyx.graph.types import TensorType
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 

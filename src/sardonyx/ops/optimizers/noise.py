@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, Array
-from sardonyx.graph.types import TensorType
-from sardonyx.ops.kinds import Map
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT32, Array
+from sardonyx.ir.primitives import Map
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.optimizers.steps import DOMAIN
 from sardonyx.ops.registry import register

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from sardonyx.errors import ModelError
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.types import TensorType
-from sardonyx.ops.kinds import Map
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.primitives import Map
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.optimizers.family import Functions, Optimizer
 from sardonyx.ops.registry import register
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType
-from sardonyx.ops.kinds import Map
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.primitives import Map
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 

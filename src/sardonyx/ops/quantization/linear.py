@@ -8,10 +8,10 @@ from __future__ import annotations
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT32, DType
-from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
+from sardonyx.ir.types import TensorType, normalize_axis
 from sardonyx.ops.building import along, indices_along
 from sardonyx.ops.checks import agreed_shape
 from sardonyx.ops.elementwise.conversion import limits

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import ModelError, RunError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import Array, DType
-from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import Array, DType
+from sardonyx.ir.types import TensorType, normalize_axis
 from sardonyx.ops.checks import agreed_shape, check_inputs
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.quantization.gguf_blocks import FORMATS

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DType
-from sardonyx.graph.opsets import NEWEST
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, Array, DType
+from sardonyx.ir.opsets import NEWEST
+from sardonyx.ir.primitives import Contraction, IntegerConvolution
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.building import along
 from sardonyx.ops.checks import check_broadcasts_to
-from sardonyx.ops.kinds import Contraction, IntegerConvolution
 from sardonyx.ops.linear.matmul import MatMul, multiply_matrices, product_contraction, product_shape
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.quantization.linear import as_scalar, is_single

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from sardonyx.errors import ModelError
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import Array
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import Array
 
 
 class _Function(NamedTuple):

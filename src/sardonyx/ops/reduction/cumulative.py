@@ -6,10 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT64, Array
-from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT64, Array
+from sardonyx.ir.types import TensorType, normalize_axis
 from sardonyx.ops.building import widened
 from sardonyx.ops.checks import check_inputs, check_one_element
 from sardonyx.ops.operator import Backward, Operator

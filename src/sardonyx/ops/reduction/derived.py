@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT64, INT64, Array, DType
-from sardonyx.graph.types import Unknown
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT64, INT64, Array, DType
+from sardonyx.ir.types import Unknown
 from sardonyx.ops.building import count_along
 from sardonyx.ops.elementwise.arithmetic import truncated_division
 from sardonyx.ops.reduction.family import Reduce

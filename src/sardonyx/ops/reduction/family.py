@@ -8,10 +8,10 @@ from typing import ClassVar
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType, Unknown, normalize_axes
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import TensorType, Unknown, normalize_axes
 from sardonyx.ops.elementwise.conversion import convert
 from sardonyx.ops.operator import Backward, Operator
 

@@ -9,12 +9,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import Array, DType
-from sardonyx.graph.types import TensorType
-from sardonyx.ops.kinds import Combine, Reduction, Reshaping
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import Array, DType
+from sardonyx.ir.primitives import Combine, Reduction, Reshaping
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.reduction.family import Reduce
 from sardonyx.ops.registry import register
 

@@ -7,13 +7,13 @@ from typing import ClassVar
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType, Unknown, normalize_axis
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.primitives import TopKSelect
+from sardonyx.ir.types import TensorType, Unknown, normalize_axis
 from sardonyx.ops.building import positions, widened
 from sardonyx.ops.checks import check_inputs, size_from
-from sardonyx.ops.kinds import Ranking
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 
@@ -84,8 +84,8 @@ class TopK(Operator):
         values = x.with_shape((*x.dims[:axis], count, *x.dims[axis + 1 :]))
         return values, values.with_dtype(INT64)
 
-    def lower(self, x: TensorType, k: TensorType) -> Ranking:
-        return Ranking(normalize_axis(self.axis, x.rank), bool(self.largest))
+    def lower(self, x: TensorType, k: TensorType) -> TopKSelect:
+        return TopKSelect(normalize_axis(self.axis, x.rank), bool(self.largest))
 
     def upgrade(self, b: Builder, x: Value) -> tuple[Value, ...]:
         return tuple(b.multi("TopK", x, [self.attributes["k"]], outputs=2, axis=self.axis))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from sardonyx.errors import RunError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_inputs, check_one_element, size_from
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register

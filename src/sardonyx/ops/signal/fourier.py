@@ -7,11 +7,11 @@ from typing import ClassVar
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import INT64, Array, DType
-from sardonyx.graph.types import TensorType, normalize_axis, static
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import INT64, Array, DType
+from sardonyx.ir.types import TensorType, normalize_axis, static
 from sardonyx.ops.checks import check_inputs, check_least_rank, check_one_element, check_rank, size_from
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register

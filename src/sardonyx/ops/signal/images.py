@@ -7,8 +7,8 @@ import io
 import numpy as np
 
 from sardonyx.errors import UnsupportedError
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_rank
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register

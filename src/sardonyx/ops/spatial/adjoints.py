@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import UNREACHABLE
-from sardonyx.graph.dtypes import INT64
-from sardonyx.graph.types import static
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import UNREACHABLE
+from sardonyx.ir.dtypes import INT64
+from sardonyx.ir.types import static
 from sardonyx.ops.spatial.geometry import Geometry, Sliding, are_static, numbers
 
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.primitives import Convolution
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import agreed_shape, require_positive
-from sardonyx.ops.kinds import Convolution
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 from sardonyx.ops.spatial.adjoints import Adjoints

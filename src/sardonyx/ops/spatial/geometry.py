@@ -14,11 +14,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType, Unknown, static
-from sardonyx.ops.kinds import Window
+from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.primitives import Window
+from sardonyx.ir.types import TensorType, Unknown, static
 from sardonyx.ops.operator import Operator
 
 

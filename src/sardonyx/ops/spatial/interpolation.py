@@ -8,9 +8,9 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, FLOAT64, INT64, DType
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from sardonyx.ops.building import along, length
 
 

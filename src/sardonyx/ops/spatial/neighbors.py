@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import UNREACHABLE
-from sardonyx.graph.types import TensorType, static
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import UNREACHABLE
+from sardonyx.ir.types import TensorType, static
 from sardonyx.ops.building import along, indices_along, total, widened
 from sardonyx.ops.checks import agreed_shape, require_positive
 from sardonyx.ops.operator import Operator

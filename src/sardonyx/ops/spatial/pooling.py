@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.primitives import Pooling
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.building import widened
 from sardonyx.ops.checks import require_positive
-from sardonyx.ops.kinds import Pooling
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.spatial.adjoints import Adjoints

@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from sardonyx.errors import ModelError, RunError
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT32, INT64, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT32, INT64, Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.building import along, count_up, indices_along, length, total, widened
 from sardonyx.ops.checks import agreed_shape, check_inputs, checked
 from sardonyx.ops.operator import Backward, Operator

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT64, INT64, STRING
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT64, INT64, STRING
 from sardonyx.ops.building import along, count_up, total
 from sardonyx.ops.spatial.interpolation import Tap, clamp, cubic_far, cubic_near, cubic_taps, is_within, linear_taps
 

@@ -8,12 +8,12 @@ from fractions import Fraction
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError, UnsupportedError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import FLOAT32, INT64, DType
-from sardonyx.graph.opsets import NEWEST
-from sardonyx.graph.types import TensorType, Unknown, normalize_axes
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import FLOAT32, INT64, DType
+from sardonyx.ir.opsets import NEWEST
+from sardonyx.ir.types import TensorType, Unknown, normalize_axes
 from sardonyx.ops.building import length
 from sardonyx.ops.checks import agreed_shape, checked
 from sardonyx.ops.operator import Operator

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import RunError
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import agreed_shape, check_inputs, check_one_element
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType, static
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.types import TensorType, static
 from sardonyx.ops.building import count_up, length
 from sardonyx.ops.checks import agreed_shape, checked
 from sardonyx.ops.operator import Backward

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from sardonyx.errors import ShapeError, UnsupportedError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import FLOAT64, INT64, DType
-from sardonyx.graph.types import TensorType, static
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import FLOAT64, INT64, DType
+from sardonyx.ir.types import TensorType, static
 from sardonyx.ops.building import along, count_up, indices_along, length, total
 from sardonyx.ops.checks import agreed_shape, checked, require_positive
 from sardonyx.ops.operator import Operator

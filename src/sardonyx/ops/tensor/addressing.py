@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.dims import Shape
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import normalize_axis, static
-from sardonyx.ops.kinds import Indexed, Lookup
+from sardonyx.ir import dims
+from sardonyx.ir.dims import Shape
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.primitives import Indexed, Lookup
+from sardonyx.ir.types import normalize_axis, static
 from sardonyx.ops.tensor.parameters import checked_indices
 
 

@@ -7,11 +7,11 @@ from typing import ClassVar
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType, Unknown, normalize_axes, static
-from sardonyx.ops.kinds import View, Walk
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.primitives import AxisSlice, View
+from sardonyx.ir.types import TensorType, Unknown, normalize_axes, static
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.tensor.parameters import distinct_axes
@@ -41,7 +41,7 @@ class Transpose(Operator):
         return data.with_shape(data.dims[axis] for axis in self.order(data.rank))
 
     def lower(self, data: TensorType) -> View:
-        return View((tuple(Walk(axis) for axis in self.order(data.rank)),))
+        return View((tuple(AxisSlice(axis) for axis in self.order(data.rank)),))
 
     def gradient(self, b: Builder, back: Backward, data: Value) -> Value:
         if self.perm is None and data.tensor.shape is None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Shape
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Shape
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import TensorType, normalize_axis
 from sardonyx.ops.building import along, positions
 from sardonyx.ops.checks import check_least_rank, check_rank
 from sardonyx.ops.composite import check_counts

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from sardonyx.errors import ModelError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_rank
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register

@@ -9,14 +9,14 @@ import numpy as np
 
 from sardonyx import scalar
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array, DType
-from sardonyx.graph.types import SMALL, TensorType, ValueType, type_of
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
+from sardonyx.ir.primitives import Map
+from sardonyx.ir.types import SMALL, TensorType, ValueType, type_of
 from sardonyx.ops.building import indices_along
 from sardonyx.ops.checks import check_one_element, check_rank
-from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.tensor.parameters import entries, require_sizes

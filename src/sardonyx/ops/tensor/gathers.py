@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import Array
-from sardonyx.graph.types import TensorType, Unknown, normalize_axis, static
-from sardonyx.ops.kinds import Indexed, Lookup
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.primitives import Indexed, Lookup
+from sardonyx.ir.types import TensorType, Unknown, normalize_axis, static
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.tensor.addressing import Addressing, AlongAxis, ByTuples

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import INT32, INT64, Array
-from sardonyx.graph.types import SMALL, TensorType, normalize_axis
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import INT32, INT64, Array
+from sardonyx.ir.primitives import AxisSlice, Concatenation, View
+from sardonyx.ir.types import SMALL, TensorType, normalize_axis
 from sardonyx.ops.gradients import or_zeros
-from sardonyx.ops.kinds import Concatenation, View, Walk
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.tensor.parameters import entries, replaced, require_sizes
@@ -109,7 +109,7 @@ class Split(Operator):
         lengths = self.lengths(data.dims[axis], None if split is None else split.elements())
         starts = itertools.accumulate((0, *lengths[:-1]))
         return View(
-            tuple(tuple(Walk(each, start if each == axis else 0) for each in range(data.rank)) for start in starts)
+            tuple(tuple(AxisSlice(each, start if each == axis else 0) for each in range(data.rank)) for start in starts)
         )
 
     def gradient(self, b: Builder, back: Backward, data: Value, split: Value | None = None) -> Value:

@@ -7,13 +7,13 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType, Unknown, static
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.primitives import Padding
+from sardonyx.ir.types import TensorType, Unknown, static
 from sardonyx.ops.checks import check_rank
-from sardonyx.ops.kinds import Padding
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.tensor.parameters import (

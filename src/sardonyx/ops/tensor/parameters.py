@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import RunError, ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import Array, DType
-from sardonyx.graph.types import SMALL, TensorType, Unknown, normalize_axes, static
+from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import Array, DType
+from sardonyx.ir.types import SMALL, TensorType, Unknown, normalize_axes, static
 from sardonyx.ops.operator import Operator
 
 

@@ -6,13 +6,13 @@ import numpy as np
 
 from sardonyx import scalar
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import INT64, Array, DType
-from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import INT64, Array, DType
+from sardonyx.ir.primitives import Map
+from sardonyx.ir.types import TensorType, normalize_axis
 from sardonyx.ops.checks import agreed_shape, check_inputs, check_least_rank, check_one_element, check_rank, size_from
 from sardonyx.ops.elementwise.conversion import convert
-from sardonyx.ops.kinds import Map
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.tensor.parameters import zero

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType, static
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.primitives import AxisSlice, View
+from sardonyx.ir.types import TensorType, static
 from sardonyx.ops.checks import check_rank
-from sardonyx.ops.kinds import View, Walk
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.tensor.parameters import entries, require_sizes
@@ -32,7 +32,7 @@ class Expand(Operator):
     def lower(self, data: TensorType, shape: TensorType) -> View:
         # Sizes that only the run can tell may still settle the output's shape, but then nothing would check them.
         added = max(len(shape.elements()) - data.rank, 0)
-        return View(((*[None] * added, *map(Walk, range(data.rank))),))
+        return View(((*[None] * added, *map(AxisSlice, range(data.rank))),))
 
     def gradient(self, b: Builder, back: Backward, data: Value, shape: Value) -> Value:
         return back.grad

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dtypes import INT64
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dtypes import INT64
 
 
 def shaped_like(b: Builder, value: Value, model: Value) -> Value:

@@ -8,18 +8,17 @@ import sys
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph import dims, dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Shape
-from sardonyx.graph.dtypes import FLOAT64, INT64, Array
-from sardonyx.graph.types import TensorType, Unknown
-from sardonyx.ops import kinds
+from sardonyx.ir import dims, dtypes, primitives
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Shape
+from sardonyx.ir.dtypes import FLOAT64, INT64, Array
+from sardonyx.ir.types import TensorType, Unknown
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.tensor.addressing import Addressing, AlongAxis, ByTuples
 
 #: The values are also the names of NumPy's functions.
-_COMBINATIONS: dict[str, kinds.Combine] = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_COMBINATIONS: dict[str, primitives.Combine] = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 class _AddressedScatter(Operator):
@@ -63,10 +62,10 @@ class _AddressedScatter(Operator):
             self.check_shapes(data.dims, indices.dims, updates.dims)
         return data.plain()
 
-    def lower(self, data: TensorType, indices: TensorType, updates: TensorType) -> kinds.Scatter | None:
+    def lower(self, data: TensorType, indices: TensorType, updates: TensorType) -> primitives.Scatter | None:
         if self.reduction == "mean":
             return None
-        return kinds.Scatter(self.addressing.lookup(data.dims, indices.dims), _COMBINATIONS.get(self.reduction))
+        return primitives.Scatter(self.addressing.lookup(data.dims, indices.dims), _COMBINATIONS.get(self.reduction))
 
     def gradient(
         self, b: Builder, back: Backward, data: Value, indices: Value, updates: Value

@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from sardonyx.graph import dtypes
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType, normalize_axis
+from sardonyx.ir import dtypes
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.types import TensorType, normalize_axis
 from sardonyx.ops.checks import check_least_rank, check_rank
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType, ValueType, static
-from sardonyx.ops.kinds import Reshaping
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.primitives import Reshaping
+from sardonyx.ir.types import TensorType, ValueType, static
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.tensor.parameters import entries

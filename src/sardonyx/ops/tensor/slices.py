@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import ClassVar, NamedTuple
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.builder import Builder, Value
-from sardonyx.graph.dims import Dim, Shape
-from sardonyx.graph.dtypes import INT64, Array
-from sardonyx.graph.types import TensorType, Unknown, static
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.primitives import AxisSlice, View
+from sardonyx.ir.types import TensorType, Unknown, static
 from sardonyx.ops.checks import check_rank
-from sardonyx.ops.kinds import View, Walk
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.tensor.parameters import distinct_axes, entries, replaced, window
@@ -105,12 +105,12 @@ class Slice(Operator):
         return data.with_shape(shape)
 
     def lower(self, data: TensorType, *parameters: TensorType | None) -> View | None:
-        walks = list(map(Walk, range(data.rank)))
+        walks = list(map(AxisSlice, range(data.rank)))
         for cut in self.cuts(data, *parameters):
             first, count = cut.resolve(data.dims[cut.axis])
             if abs(step := static(cut.step)) >= 2**31 and count != 1:
                 return None
-            walks[cut.axis] = Walk(cut.axis, first, 1 if count == 1 else step)
+            walks[cut.axis] = AxisSlice(cut.axis, first, 1 if count == 1 else step)
         return View((tuple(walks),))
 
     def gradient(self, b: Builder, back: Backward, data: Value, starts: Value, *others: Value | None) -> Value:

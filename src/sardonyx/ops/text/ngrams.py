@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.graph.dtypes import FLOAT32, INT64, STRING, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_inputs
 from sardonyx.ops.keys import KeyTable
 from sardonyx.ops.operator import Operator

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError, UnsupportedError
-from sardonyx.graph import dims
-from sardonyx.graph.dtypes import BOOL, STRING, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims
+from sardonyx.ir.dtypes import BOOL, STRING, Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_inputs
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register

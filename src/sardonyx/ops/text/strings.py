@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from sardonyx.errors import ShapeError
-from sardonyx.graph import dims
-from sardonyx.graph.dtypes import INT64, STRING, Array
-from sardonyx.graph.types import TensorType
+from sardonyx.ir import dims
+from sardonyx.ir.dtypes import INT64, STRING, Array
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_inputs
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register

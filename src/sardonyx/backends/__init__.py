@@ -1,0 +1,26 @@
+"""Devices turn a graph into something that runs."""
+
+from __future__ import annotations
+
+from numbers import Integral
+
+from sardonyx.backends.protocol import Device
+from sardonyx.errors import InputError
+from sardonyx.ops.registry import Registry
+
+NAMES = ("reference", "cpu")
+
+
+def open_device(name: str, registry: Registry, threads: int | None = None) -> Device:
+    """A device is imported only when it is asked for: the reference works without loading LLVM."""
+    if threads is not None and (not isinstance(threads, int | Integral) or threads < 1):
+        raise InputError(f"threads must be a positive integer or None, not {threads!r}")
+    if name == "reference":
+        from sardonyx.backends.reference.interpreter import ReferenceDevice
+
+        return ReferenceDevice(registry)
+    if name == "cpu":
+        from sardonyx.backends.cpu.device import CpuDevice
+
+        return CpuDevice(registry, threads and int(threads))
+    raise InputError(f"unknown device {name!r}; the devices are {' and '.join(map(repr, NAMES))}")

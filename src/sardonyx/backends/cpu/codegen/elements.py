@@ -1,0 +1,141 @@
+"""The operations of the scalar language, on vectors of any width. No flag lets LLVM assume away NaN."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from sardonyx.backends.cpu.codegen import transcendental
+from sardonyx.backends.cpu.codegen.ir import BIT, DOUBLE, FLOAT, HALF, I8, I16, I32, I64, Code, Type, Value
+from sardonyx.ir.dtypes import FLOAT16, FLOAT32, DType
+
+#: The element types that generated code handles, with their form in memory. float16 is only bits to it.
+STORED: dict[DType, Type] = {
+    np.dtype(bool): I8,
+    FLOAT16: I16,
+    FLOAT32: FLOAT,
+    np.dtype(np.float64): DOUBLE,
+    **{np.dtype(f"{sign}int{bits}"): Type(f"i{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+
+_DIRECT: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negate": operator.neg,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "equal": Value.equals,
+}
+_INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round_even": "nearbyint", "abs": "fabs"}
+_C_NAMES = {"power": "pow", "remainder": "fmod"}
+
+
+def held(dtype: DType) -> Type:
+    """The form of an element in a register."""
+    return BIT if dtype.kind == "b" else STORED[dtype]
+
+
+def constant(code: Code, number: float, dtype: DType) -> Value:
+    return code.constant(int(np.float16(number).view(np.int16)) if dtype == FLOAT16 else number, held(dtype))
+
+
+def from_memory(value: Value, dtype: DType) -> Value:
+    return value.differs(0) if dtype.kind == "b" else value
+
+
+def to_memory(value: Value) -> Value:
+    return value.convert("zext", I8) if value.type.element == "i1" else value
+
+
+def identity(combine: str, dtype: DType) -> float:
+    """Where a reduction starts."""
+    if combine in ("add", "multiply"):
+        return int(combine == "multiply")
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max
+    lowest, highest = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
+    return lowest if combine == "maximum" else highest
+
+
+def apply(operation: str, dtype: DType, *operands: Value) -> Value:
+    """`operation` on operands of type `dtype`. An integer divisor must not be zero."""
+    code = operands[0].code
+    if operation in _DIRECT:
+        return _DIRECT[operation](*operands)
+    if operation == "where":
+        return code.select(*operands)
+    if dtype.kind == "f":
+        return _on_floats(code, operation, *code.matched(*operands))
+    return _on_integers(code, operation, dtype.kind == "i", *operands)
+
+
+def cast(value: Value, source: DType, to: DType) -> Value:
+    if source == FLOAT16:
+        value = value.convert("bitcast", HALF).convert("fpext", FLOAT)
+        return value if to == FLOAT32 else cast(value, FLOAT32, to)
+    if to == FLOAT16:
+        value = value if source == FLOAT32 else cast(value, source, FLOAT32)
+        return value.convert("fptrunc", HALF).convert("bitcast", I16)
+    result = held(to)
+    if to.kind == "b":
+        return value.differs(0)
+    if source.kind == "f" and to.kind == "f":
+        return value.convert("fpext" if to.itemsize > source.itemsize else "fptrunc", result)
+    if source.kind == "f":
+        # Through a wider signed integer, so that a value out of range wraps as it does in NumPy.
+        wide = I32 if to.itemsize < 4 or to == np.int32 else I64
+        whole = value.convert("fptoui" if to == np.uint64 else "fptosi", wide)
+        return value.code.emit(whole.type, f"freeze {whole}").convert("trunc", result)
+    if to.kind == "f":
+        return value.convert("sitofp" if source.kind == "i" else "uitofp", result)
+    return value.convert("trunc" if result.bits < value.type.bits else "sext" if source.kind == "i" else "zext", result)
+
+
+def _on_floats(code: Code, operation: str, *operands: Value) -> Value:
+    left, right = operands[0], operands[-1]
+    match operation:
+        case "divide":
+            return left / right
+        case "less":
+            return left < right
+        case "at_most":
+            return left <= right
+        case "maximum" | "minimum":
+            extreme = code.maximum if operation == "maximum" else code.minimum
+            # All ones is a NaN. Against a constant that part folds away, and one instruction is left.
+            bits = Type(f"i{left.type.bits}")
+            is_nan = code.binary("fcmp uno", right, right).convert("sext", bits)
+            return (extreme(left, right).convert("bitcast", bits) | is_nan).convert("bitcast", left.type)
+    if operation in _INTRINSICS:
+        return code.intrinsic(_INTRINSICS[operation], left)
+    if operation in transcendental.INLINE and left.type.element == "float":
+        return transcendental.INLINE[operation](left)
+    name = _C_NAMES.get(operation, operation) + ("f" if left.type.element == "float" else "")
+    return transcendental.from_library(name, *operands)
+
+
+def _on_integers(code: Code, operation: str, signed: bool, *operands: Value) -> Value:
+    left, right = operands[0], operands[-1]
+    sign = "s" if signed else "u"
+    match operation:
+        case "less" | "at_most":
+            return code.binary(f"icmp {sign}{'lt' if operation == 'less' else 'le'}", left, right)
+        case "maximum" | "minimum":
+            return code.intrinsic(sign + operation[:3], left, right)
+        case "abs":
+            return code.select(left < 0, -left, left) if signed else left
+        case "divide" | "remainder":
+            instruction = sign + operation[:3]
+            if not signed:
+                return code.binary(instruction, left, right)
+            # The lowest integer divided by -1 would trap.
+            negates = right.equals(-1)
+            result = code.binary(instruction, left, code.select(negates, 1, right))
+            return code.select(negates, -result, result)
+    raise TypeError(f"{operation} is not defined for integers")

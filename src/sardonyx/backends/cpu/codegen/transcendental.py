@@ -1,0 +1,166 @@
+"""exp, log, erf, tanh, sin and cos of float32 vectors, inline. NaN and infinities come out as from the C library.
+
+The listed coefficients are minimax fits of the relative error. Each function is within 1e-6 of the true value,
+relatively, with or without fused multiply-add. A subnormal result may be off by one more unit in its last place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from sardonyx.backends.cpu.codegen.ir import DOUBLE, FLOAT, I32, I64, Value
+
+#: exp(r) for |r| <= ln(2) / 2, lowest power first.
+_EXP = (1, 1, 0.50000001, 0.166665189, 0.0416662058, 0.00836888791, 0.00139504884)
+#: f(x) / x as a ratio of polynomials in x^2, and the point from which f is 1 in float32.
+_ERF = (
+    (1.12837915, 0.187899849, 0.0524799819, 0.00367401954, 0.000285676279, 2.10825771e-06),
+    (1.0, 0.49985478, 0.113129841, 0.0147850723, 0.00114552147, 3.87317634e-05),
+    3.9192,
+)
+_TANH = (
+    (1.0, 0.13381027, 0.00349558968, 2.06091063e-05, 1.33546915e-08),
+    (1.0, 0.467143426, 0.0258769882, 0.000328563729, 7.77657126e-07),
+    9.0109,
+)
+#: ln(2) in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+#: Likewise pi / 2, for float64 and up to so many radians. The last term is what math.pi / 2 lacks.
+_QUARTER_HIGH, _MOST_RADIANS = round(math.pi * 2**31) / 2**32, 2**20
+_QUARTER_TURN = _QUARTER_HIGH, math.pi / 2 - _QUARTER_HIGH + 6.123233995736766e-17
+#: Adding this rounds a float, or a double, to an integer, which is then found in its lowest bits.
+_ROUNDER, _WIDE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
+#: What float32 adds to an exponent, and the point below which exp is 0.
+_BIAS, _VANISHES = 127, -103.98
+_BELOW_ONE = 1 - 2**-24
+
+
+def exp(x: Value) -> Value:
+    # Masked attention scores are mostly here, and computing their underflow is slow on many processors.
+    vanishes = x < _VANISHES
+    exponent, rest = _reduced(x.code.minimum(x.code.select(vanishes, 0, x), 89), 2 * _BIAS)
+    # The power of two is applied in two halves, each a normal number, so overflow and underflow happen as they should.
+    half = (exponent << 22) & -(1 << 23)
+    first, second = (part.convert("bitcast", FLOAT) for part in (half, (exponent << 23) - half))
+    return x.code.select(vanishes, 0, _polynomial(rest, _EXP) * first * second)
+
+
+def exp_of_negative(x: Value) -> Value:
+    """For x at most 0, as in softmax. Nothing overflows, so one power of two will do, a fixed step too large."""
+    vanishes, step = x < _VANISHES, 32
+    exponent, rest = _reduced(x.code.select(vanishes, 0, x), _BIAS + step)
+    power = (exponent << 23).convert("bitcast", FLOAT)
+    return x.code.select(vanishes, 0, _polynomial(rest, [each / 2**step for each in _EXP]) * power)
+
+
+def exp_beside_one(x: Value) -> Value:
+    """For 1 / (1 + exp(x)), where underflow does not matter, nor that it overflows from 88.4 and not from 88.7."""
+    exponent, rest = _reduced(x.code.minimum(x.code.maximum(x, -80), 89), _BIAS)
+    return _polynomial(rest, _EXP) * (exponent << 23).convert("bitcast", FLOAT)
+
+
+def _reduced(x: Value, bias: int) -> tuple[Value, Value]:
+    """x as n ln(2) + r: an integer whose lowest bits are n + bias, and r."""
+    code = x.code
+    shifted = code.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER + bias)
+    steps = shifted - (_ROUNDER + bias)
+    rest = code.intrinsic("fmuladd", steps, -_LN2_LOW, code.intrinsic("fmuladd", steps, -_LN2_HIGH, x))
+    return shifted.convert("bitcast", I32), rest
+
+
+def expm1(x: Value) -> Value:
+    series = x * _polynomial(x, [1 / math.factorial(power) for power in range(1, 9)])
+    return x.code.select(x.code.intrinsic("fabs", x) < 0.5, series, exp(x) - 1)
+
+
+def log(x: Value) -> Value:
+    code = x.code
+    is_subnormal = x < 2.0**-126
+    # x = 2^exponent * mantissa, with the mantissa between sqrt(1/2) and sqrt(2).
+    root_half = 0x3F3504F3
+    bits = code.select(is_subnormal, x * 2.0**24, x).convert("bitcast", I32) - root_half
+    exponent = (bits >> 23).convert("sitofp", FLOAT)
+    exponent = code.select(is_subnormal, exponent - 24, exponent)
+    mantissa = ((bits & 0x7FFFFF) + root_half).convert("bitcast", FLOAT)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = ratio * _polynomial(ratio * ratio, [2 / power for power in range(1, 11, 2)])
+    result = code.intrinsic("fmuladd", exponent, math.log(2), series)
+    result = code.select(x < 0, math.nan, code.select(x.equals(0), -math.inf, result))
+    return code.select(x < math.inf, result, x)
+
+
+def log1p(x: Value) -> Value:
+    total = x + 1
+    lost = (x - (total - 1)) / total
+    return x.code.intrinsic("copysign", log(total) + x.code.select(lost.equals(lost), lost, 0), x)
+
+
+def erf(x: Value) -> Value:
+    return _saturating_odd(x, *_ERF)
+
+
+def tanh(x: Value) -> Value:
+    return _saturating_odd(x, *_TANH)
+
+
+def sin(x: Value) -> Value:
+    return _circular(x, 0, "sinf")
+
+
+def cos(x: Value) -> Value:
+    return _circular(x, 1, "cosf")
+
+
+INLINE: dict[str, Callable[[Value], Value]] = {
+    function.__name__: function for function in (exp, expm1, log, log1p, erf, tanh, sin, cos)
+}
+#: Shorter ways, by the `detail` that says where they apply.
+EXPONENTIALS = {"not positive": exp_of_negative, "in a sigmoid": exp_beside_one}
+
+
+def _circular(x: Value, quarters: int, library: str) -> Value:
+    """The sine, so many quarter turns further on. Whole quarters are taken out in float64."""
+    code, wide = x.code, x.convert("fpext", DOUBLE)
+    shifted = code.intrinsic("fmuladd", wide, 2 / math.pi, _WIDE_ROUNDER)
+    for part in _QUARTER_TURN:
+        wide = code.intrinsic("fmuladd", shifted - _WIDE_ROUNDER, -part, wide)
+    rest, quadrant = wide.convert("fptrunc", FLOAT), shifted.convert("bitcast", I64).convert("trunc", I32) + quarters
+    cosine, sine = (
+        _polynomial(rest * rest, [(-1) ** term / math.factorial(2 * term + odd) for term in range(5)]) for odd in (0, 1)
+    )
+    magnitude = code.select((quadrant & 1).equals(0), sine * rest, cosine).convert("bitcast", I32)
+    result = code.variable((magnitude ^ (quadrant & 2) << 30).convert("bitcast", FLOAT))
+    is_far = code.intrinsic("fabs", x) > _MOST_RADIANS
+    with code.when(code.any(is_far)):
+        result.value = code.select(is_far, from_library(library, x), result.value)
+    return result.value
+
+
+def from_library(name: str, *operands: Value) -> Value:
+    """A function of the C library, lane by lane."""
+    code, vector = operands[0].code, operands[0].type
+    lanes = ([operand.lane(lane) for operand in operands] for lane in range(vector.lanes))
+    return code.vector([code.call(name, vector.times(1), *lane) for lane in lanes])
+
+
+def _saturating_odd(x: Value, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Value:
+    """Exactly 1 beyond `limit` and nowhere before it, so that GELU's `1 + erf(x)` is zero just where it should be."""
+    code = x.code
+    square = x * x
+    ratio = x * _polynomial(square, numerator) / _polynomial(square, denominator)
+    inside = code.maximum(code.minimum(ratio, _BELOW_ONE), -_BELOW_ONE)
+    return code.select(square > limit * limit, code.intrinsic("copysign", 1, x), inside)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule on pairs of terms, which halves the chain of dependent instructions."""
+    code, square = x.code, x * x
+    *lower, total = (
+        code.intrinsic("fmuladd", x, pair[1], pair[0]) if len(pair) == 2 else code.constant(pair[0], x.type)
+        for pair in (coefficients[start : start + 2] for start in range(0, len(coefficients), 2))
+    )
+    for pair in reversed(lower):
+        total = code.intrinsic("fmuladd", total, square, pair)
+    return total

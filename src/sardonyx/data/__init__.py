@@ -1,1 +1,0 @@
-"""Values outside a run: read from files, written to them, or generated for a model."""

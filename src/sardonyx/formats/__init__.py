@@ -1,0 +1,1 @@
+"""Models, external data, tensors and tables, to and from files."""

@@ -1,0 +1,43 @@
+"""Arrays that start on a cache line. NumPy's own need not, and then many a vector straddles two."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from sardonyx.ir.dtypes import Array, DType
+
+ALIGNMENT = 64
+LARGE_BYTES = 128 << 10
+_SLAB_BYTES = 64 << 20
+
+
+def aligned(memory: Array) -> Array:
+    """The bytes of `memory` from its first cache line on."""
+    return memory[-memory.ctypes.data % ALIGNMENT :]
+
+
+class Slabs:
+    """Memory for arrays that live equally long, such as a model's weights.
+
+    Large ones are cut from slabs, which the system can back with huge pages: streaming through small pages costs a
+    page walk every four kilobytes.
+    """
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if not LARGE_BYTES <= size <= _SLAB_BYTES // 4:
+            return np.ndarray(shape, dtype, aligned(np.empty(size + ALIGNMENT, np.uint8)))
+        if len(self._rest) < size:
+            self._rest = aligned(np.empty(_SLAB_BYTES, np.uint8))
+        memory, self._rest = self._rest, aligned(self._rest[size:])
+        return np.ndarray(shape, dtype, memory)
+
+    def filled(self, shape: tuple[int, ...], dtype: DType, elements: Array | float) -> Array:
+        array = self.empty(shape, dtype)
+        array[...] = elements
+        return array

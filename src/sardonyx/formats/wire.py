@@ -1,0 +1,87 @@
+"""Reading a model's file so that each large weight is copied once, from the disk into its own array.
+
+Parsing the whole file would hold its bytes, the proto's copy and the arrays all at once. So this walks protobuf's
+wire format down to `graph.initializer.raw_data`, and leaves everything else to protobuf. The file is read and
+not mapped, because people overwrite a model that is in use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from io import BufferedReader
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from sardonyx.formats.alignment import ALIGNMENT, aligned
+from sardonyx.ir.dtypes import Array
+
+#: Smaller messages are not worth looking into.
+LARGE = 16 << 10
+_VARINT, _DELIMITED = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+class SplitModel:
+    """A model's proto without its large weights, and their bytes by position among the graph's initializers."""
+
+    def __init__(self, file: BufferedReader, size: int) -> None:
+        self.weights: dict[int, Array] = {}
+        self._file = file
+        self._initializers = 0
+        self.proto = onnx.ModelProto.FromString(self._message(size, onnx.ModelProto.GRAPH_FIELD_NUMBER, self._graph))
+
+    def _graph(self, size: int) -> bytes:
+        return self._message(size, onnx.GraphProto.INITIALIZER_FIELD_NUMBER, self._tensor)
+
+    def _tensor(self, size: int) -> bytes:
+        self._initializers += 1
+        if size < LARGE:
+            return self._file.read(size)
+        return self._message(size, onnx.TensorProto.RAW_DATA_FIELD_NUMBER, self._raw_data)
+
+    def _raw_data(self, size: int) -> bytes:
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        data = self.weights[self._initializers - 1] = aligned(memory)[:size]
+        if self._file.readinto(data.data) != size:
+            raise DecodeError("it got shorter while it was being read")
+        return b""
+
+    def _message(self, size: int, number: int, rewrite: Callable[[int], bytes]) -> bytes:
+        """The next `size` bytes, with the content of each field `number` replaced by what `rewrite` reads."""
+        pieces = []
+        end = self._file.tell() + size
+        while self._file.tell() < end:
+            key = self._varint()
+            pieces.append(_encode(key))
+            kind = key & 7
+            if kind == _VARINT:
+                pieces.append(_encode(self._varint()))
+            elif kind in _FIXED_WIDTHS:
+                pieces.append(self._file.read(_FIXED_WIDTHS[kind]))
+            elif kind == _DELIMITED:
+                length = self._varint()
+                if (missing := self._file.tell() + length - end) > 0:
+                    raise DecodeError(f"a field runs {missing:,} bytes past its end")
+                content = rewrite(length) if key >> 3 == number else self._file.read(length)
+                pieces += (_encode(len(content)), content)
+            else:
+                raise DecodeError(f"it has a field of wire type {kind}")
+        if self._file.tell() != end:
+            raise DecodeError("a field runs past its end")
+        return b"".join(pieces)
+
+    def _varint(self) -> int:
+        number = 0
+        for shift in range(0, 70, 7):
+            if not (byte := self._file.read(1)):
+                break
+            number |= (byte[0] & 127) << shift
+            if byte[0] < 128:
+                return number
+        raise DecodeError("a number in it has no end")
+
+
+def _encode(number: int) -> bytes:
+    return bytes((number,)) if number < 128 else bytes((number & 127 | 128,)) + _encode(number >> 7)

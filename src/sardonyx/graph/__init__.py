@@ -1,1 +1,0 @@
-"""Models in memory: loading, value types, symbolic dimensions and a graph builder."""

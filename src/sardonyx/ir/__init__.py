@@ -1,0 +1,1 @@
+"""The intermediate representation: graphs, types, symbolic dimensions, scalar expressions and primitives."""

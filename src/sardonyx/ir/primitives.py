@@ -1,0 +1,204 @@
+"""The primitives that operators lower to. Back ends know these, and no operator by name.
+
+A primitive says how outputs are computed from inputs. Their shapes and types come from the operator's shape rule.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.scalar import Scalar, argument
+from sardonyx.ir.types import TensorType
+
+Combine: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
+
+
+@dataclass(frozen=True)
+class Map:
+    """Each output element is an expression of the inputs' elements, broadcast to the outputs' one shape."""
+
+    results: tuple[Scalar, ...]
+
+    @staticmethod
+    def of(formula: Callable[..., Scalar | tuple[Scalar, ...]], *inputs: TensorType | None) -> Map:
+        """The map that `formula` describes. It gets a `Scalar` for each input, and None for an absent one."""
+        results = formula(
+            *(None if each is None else argument(index, each.element) for index, each in enumerate(inputs))
+        )
+        return Map(results if isinstance(results, tuple) else (results,))
+
+
+@dataclass(frozen=True)
+class Reshaping:
+    """The output is the first input's elements, in the same order."""
+
+
+@dataclass(frozen=True)
+class AxisSlice:
+    """Along an output axis, index i reads `start + i * step` of the input's `axis`."""
+
+    axis: int
+    start: Dim = 0
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class View:
+    """Outputs that are windows on the first input: for each output, a `AxisSlice` per axis, or None to repeat.
+
+    An input axis of length 1 also repeats, and one that no slice names stays at index 0.
+    """
+
+    outputs: tuple[tuple[AxisSlice | None, ...], ...]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """The first input combined over `axes`, which the output may keep with length 1 or drop."""
+
+    combine: Combine
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of products of two inputs, with a label for each axis as in einsum. Length-1 axes broadcast.
+
+    `zero_points` are the positions of the inputs, if any, to subtract from each side first. For the left side
+    a vector of them runs along its last axis but one; otherwise they broadcast.
+    """
+
+    left: Sequence[int | str]
+    right: Sequence[int | str]
+    result: Sequence[int | str]
+    zero_points: tuple[int | None, int | None] = (None, None)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window that slides over the axes after the second. Padding is explicit, and may be negative."""
+
+    kernel: Shape
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Inputs are data, weights and an optional bias, laid out as for Conv, or if `transposed` ConvTranspose."""
+
+    window: Window
+    groups: int = 1
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class IntegerConvolution:
+    """Inputs are data and weights of bytes, then an optional zero point for each, as for ConvInteger."""
+
+    window: Window
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The maximum or the mean of each window. A last window may hang over the padding, as with `ceil_mode`.
+
+    The mean counts the padding if `counts_padding`, but never the overhang.
+    """
+
+    window: Window
+    statistic: Literal["maximum", "mean"]
+    counts_padding: bool = False
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """A data axis whose index comes from the indices: from entry `component` of their last axis, if given."""
+
+    component: int | None = None
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Elements of the first input, at places that the second gives. Negative indices count from the end.
+
+    `data` says for each data axis which output axis it follows, or that it is indexed. `indices` gives the
+    output axis for each axis of the indices, apart from a last axis of components.
+    """
+
+    data: tuple[int | Indexed, ...]
+    indices: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """The first input, with the third written or combined into it where `places` would have read them."""
+
+    places: Lookup
+    combine: Combine | None = None
+
+
+@dataclass(frozen=True)
+class TopKSelect:
+    """The top elements along `axis` in order, and their places. NaN is largest, and of equals the earlier is first."""
+
+    axis: int
+    largest: bool
+
+
+@dataclass(frozen=True)
+class Concatenation:
+    axis: int
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The first input, starting at `before` (which may be negative) in an output that is otherwise `fill`."""
+
+    before: Shape
+    fill: float = 0
+
+
+@dataclass(frozen=True)
+class ScanAxis:
+    """A tensor taken as one slice for each iteration of a recurrence. A negative axis counts from the last."""
+
+    axis: int
+    backwards: bool
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """`body` takes the states and a slice of each input series to the next states and a slice of each output.
+
+    Among the node's inputs, as among its outputs, the states come first.
+    """
+
+    body: Graph
+    inputs: tuple[ScanAxis, ...]
+    outputs: tuple[ScanAxis, ...]
+
+
+Primitive: TypeAlias = (
+    Recurrence
+    | Map
+    | Reshaping
+    | View
+    | Reduction
+    | Contraction
+    | Convolution
+    | IntegerConvolution
+    | Pooling
+    | Lookup
+    | Scatter
+    | TopKSelect
+    | Concatenation
+    | Padding
+)

@@ -1,1 +1,0 @@
-"""Work on whole graphs: inference, pruning and rewrites."""

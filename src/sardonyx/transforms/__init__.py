@@ -1,0 +1,1 @@
+"""Graph to graph: inference, pruning, rewrites and differentiation."""
