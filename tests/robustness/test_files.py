@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import sardonyx as sx
 from sardonyx.comparison.preparation import open_case
+from sardonyx.formats.container import ModelContainer
 from sardonyx.formats.load import load
 from tests.support.matching import assert_same
 from tests.support.models import parse
@@ -84,15 +85,22 @@ def test_external_data_in_a_hub_cache(tmp_path, device):
         sx.Evaluator(folder / "model.onnx", device)
 
 
-def test_a_model_over_4_gigabytes(tmp_path, device):
-    rows = 400_000_000
-    graph = "g (int64[2] i) => (float[2,3] y) { r = Gather(w, i) y = Neg(r) }"
-    (tmp_path / "model.onnx").write_bytes(external_model(graph, [rows, 3], "data"))
-    with (tmp_path / "data").open("wb") as file:  # A sparse file: only its last row takes room.
-        file.seek((rows - 1) * X.nbytes)
+def test_data_beyond_4_gigabytes(tmp_path):
+    offset = 5 << 30
+    (tmp_path / "model.onnx").write_bytes(external_model("g () => (float[3] y) { y = Neg(w) }", [3], "data", offset))
+    with (tmp_path / "data").open("wb") as file:  # A sparse file: only its end takes room.
+        file.seek(offset)
         file.write(X.tobytes())
-    results = sx.Evaluator(tmp_path / "model.onnx", device).run(None, {"i": [rows - 1, 7]})
-    assert_same(results, [-np.stack([X, 0 * X])])
+    assert_same(sx.Evaluator(tmp_path / "model.onnx", "reference").run(None, {}), [-X])
+
+
+def test_a_weight_over_4_gigabytes(device):
+    rows = 400_000_000
+    table = np.zeros((rows, 3), np.float32)  # Only the pages that are touched take memory.
+    table[-1] = X
+    model = ModelContainer(parse("g (int64[2] i) => (float[2,3] y) { r = Gather(w, i) y = Neg(r) }"))
+    model.put(model.proto.graph.initializer.add(name="w"), table)
+    assert_same(sx.Evaluator(model, device).run(None, {"i": [rows - 1, 7]}), [-np.stack([X, 0 * X])])
 
 
 def test_nodes_out_of_order_and_weights_listed_as_inputs(device):

@@ -29,7 +29,7 @@ def inspect(
 ) -> None:
     """Show a model's nodes with their shapes, parameters and FLOPs."""
     from sardonyx.formats.load import read_proto
-    from sardonyx.formats.writing import write_model
+    from sardonyx.formats.model_files import rewrite_model
     from sardonyx.shapes.annotation import analysis
     from sardonyx.shapes.report import describe
 
@@ -40,7 +40,7 @@ def inspect(
     with analysis(model, shapes) as result:
         report = describe(result)
     if output:
-        write_model(output, result.proto, model.parent)
+        rewrite_model(output, result.proto, model)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

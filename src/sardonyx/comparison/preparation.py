@@ -9,9 +9,8 @@ from sardonyx.comparison.case import Case
 from sardonyx.comparison.engines import open_engine
 from sardonyx.errors import Error, InputError
 from sardonyx.formats.feeds import conform
-from sardonyx.formats.load import ModelSource, check_closed, folder_of, load, read_proto
+from sardonyx.formats.load import ModelSource, check_closed, load, read_container
 from sardonyx.formats.reading import required_inputs
-from sardonyx.formats.tensors import TensorReader
 from sardonyx.ir.graph import Node
 from sardonyx.ir.types import OptionalType
 from sardonyx.ops.operator import Operator
@@ -20,12 +19,11 @@ from sardonyx.shapes.random_inputs import random_feeds
 
 def open_case(source: ModelSource, feeds: Mapping[str, Any] | None, new_ops: Sequence[type[Operator]]) -> Case:
     """The feeds are generated if there are none, and converted here so that no engine has to."""
-    loaded, model = load(source), read_proto(source)
+    model = read_container(source).inline()
+    loaded = load(model)
     check_closed(graph := loaded.graph)
     if not graph.outputs:
         raise InputError("the model has no outputs, so there is nothing to compare")
-    if folder := folder_of(source):
-        TensorReader(folder).bring_inline(model)
     feeds = random_feeds(loaded, new_ops=new_ops) if feeds is None else feeds
     for name in feeds.keys() - set(graph.inputs):
         raise InputError(

@@ -18,6 +18,11 @@ def aligned(memory: Array) -> Array:
     return memory[-memory.ctypes.data % ALIGNMENT :]
 
 
+def aligned_bytes(size: int) -> Array:
+    """Uninitialized memory that starts on a cache line."""
+    return aligned(np.empty(size + ALIGNMENT, np.uint8))[:size]
+
+
 class Slabs:
     """Memory for arrays that live equally long, such as a model's weights.
 
@@ -31,7 +36,7 @@ class Slabs:
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if not LARGE_BYTES <= size <= _SLAB_BYTES // 4:
-            return np.ndarray(shape, dtype, aligned(np.empty(size + ALIGNMENT, np.uint8)))
+            return np.ndarray(shape, dtype, aligned_bytes(size))
         if len(self._rest) < size:
             self._rest = aligned(np.empty(_SLAB_BYTES, np.uint8))
         memory, self._rest = self._rest, aligned(self._rest[size:])

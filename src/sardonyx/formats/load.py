@@ -11,15 +11,17 @@ from typing import Any, TypeAlias
 import onnx
 
 from sardonyx.errors import InputError, ModelError
+from sardonyx.formats.container import SMALL_BYTES, ModelContainer
 from sardonyx.formats.from_proto import ProtoReader, read_opsets
 from sardonyx.formats.parsing import parse_bytes, parse_file
-from sardonyx.formats.tensors import TensorReader
+from sardonyx.formats.source_files import check_unchanged, is_regular
+from sardonyx.formats.tensors import TensorReader, byte_count
 from sardonyx.ir.dtypes import Array
-from sardonyx.ir.graph import Graph, Link, Model
+from sardonyx.ir.graph import Graph, Link, Model, SourceFile
 from sardonyx.ir.opsets import NEWEST, check_opsets
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
-Source: TypeAlias = ModelSource | onnx.GraphProto | onnx.FunctionProto | onnx.NodeProto
+Source: TypeAlias = ModelSource | ModelContainer | onnx.GraphProto | onnx.FunctionProto | onnx.NodeProto
 
 
 def load(
@@ -28,10 +30,14 @@ def load(
     """The model in `source`. A graph or a node has no opsets of its own: it gets `opsets`, or the newest."""
     if not isinstance(opsets, Mapping | None):
         raise InputError(f"opsets must be a dict of versions by domain, such as {{'': 21}}, not {opsets!r:.80}")
-    tensors = TensorReader(folder_of(source))
+    tensors = TensorReader(path_of(source))
     weights: Mapping[int, Array] = {}
+    file = None
     if isinstance(source, str | os.PathLike):
-        source, weights = parse_file(source, split=True)
+        source, weights, file = parse_file(source, "apart")
+    elif isinstance(source, ModelContainer):
+        tensors = TensorReader(arrays=source.arrays)
+        source = source.proto
     if not isinstance(source, onnx.GraphProto | onnx.FunctionProto | onnx.NodeProto):
         source = read_proto(source)
         functions = (*source.functions, *functions)
@@ -48,7 +54,33 @@ def load(
         graph, defaults = whole.body, whole.defaults
     else:
         graph = reader.graph(source.graph if isinstance(source, onnx.ModelProto) else source, weights)
-    return Model(graph, reader.opsets, [reader.function(function) for function in functions], defaults)
+    definitions = [reader.function(function) for function in functions]
+    return Model(graph, reader.opsets, definitions, defaults, _files_read(file, tensors))
+
+
+def read_container(source: ModelSource) -> ModelContainer:
+    """A copy of the proto in `source` with all its data, so that it depends on no file."""
+    file, tensors = None, TensorReader(path_of(source))
+    if isinstance(source, str | os.PathLike):
+        proto, _, file = parse_file(source)
+    else:
+        proto = onnx.ModelProto()
+        proto.CopyFrom(read_proto(source))
+    container = ModelContainer(proto)
+    container.gather(tensors)
+    for tensor in proto.graph.initializer:
+        if tensor.HasField("raw_data") and byte_count(tensor) >= SMALL_BYTES:
+            container.put(tensor, tensors.dense(tensor))
+    _files_read(file, tensors)
+    return container.copy()
+
+
+def _files_read(model: SourceFile | None, tensors: TensorReader) -> tuple[SourceFile, ...]:
+    """Refuses a model that was saved again between the reading of one of its files and the next."""
+    files = (model, *tensors.files) if model and is_regular(model) else ()
+    if tensors.files:
+        check_unchanged(files)
+    return files
 
 
 def check_closed(graph: Graph) -> None:
@@ -91,6 +123,10 @@ def _hint(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 
+def path_of(source: Source) -> Path | None:
+    return Path(source) if isinstance(source, str | os.PathLike) else None
+
+
 def folder_of(source: Source) -> Path | None:
     """Where the external data of `source` lies."""
     return Path(source).parent if isinstance(source, str | os.PathLike) else None
@@ -104,4 +140,4 @@ def read_proto(source: ModelSource) -> onnx.ModelProto:
         return parse_bytes(bytes(source), "the given data")
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
-    return parse_file(source)[0]
+    return parse_file(source).proto

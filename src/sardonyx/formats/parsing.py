@@ -8,14 +8,17 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Literal, NamedTuple
 
 import onnx
 import onnx.parser
 from google.protobuf.message import DecodeError
 
 from sardonyx.errors import ModelError
+from sardonyx.formats.source_files import open_source
 from sardonyx.formats.wire import LARGE, SplitModel
 from sardonyx.ir.dtypes import Array
+from sardonyx.ir.graph import SourceFile
 
 _HEAD_BYTES = 256
 _NOT_MODELS = {
@@ -33,17 +36,24 @@ _NOT_MODELS = {
 _MOST_BRACKETS = 200
 
 
-def parse_file(path: str | os.PathLike[str], *, split: bool = False) -> tuple[onnx.ModelProto, Mapping[int, Array]]:
-    """With `split`, the bytes of large initializers come apart from the proto, by their position."""
+class ParsedFile(NamedTuple):
+    proto: onnx.ModelProto
+    #: The bytes of the initializers that were read apart from the proto, by position.
+    weights: Mapping[int, Array]
+    source: SourceFile
+
+
+def parse_file(path: str | os.PathLike[str], weights: Literal["inline", "apart", "skip"] = "inline") -> ParsedFile:
+    """`weights` says what becomes of the bytes of large initializers in a binary file."""
     where = repr(os.fspath(path))
     try:
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if not split or size < LARGE or _is_text(file.peek(_HEAD_BYTES), where):
-                return parse_bytes(file.read(), where), {}
+        with open_source(path) as (file, source):
+            size = source.status.st_size
+            if weights == "inline" or size < LARGE or _is_text(file.peek(_HEAD_BYTES), where):
+                return ParsedFile(parse_bytes(file.read(), where), {}, source)
             with _parsing(where):
-                model = SplitModel(file, size)
-            return _with_graph(model.proto, where), model.weights
+                model = SplitModel(file, size, skip_weights=weights == "skip")
+            return ParsedFile(_with_graph(model.proto, where), model.weights, source)
     except OSError as error:
         raise ModelError(f"cannot read {where}: {error.strerror}") from error
 

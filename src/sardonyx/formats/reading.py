@@ -187,7 +187,7 @@ def _read_proto(path: Path, declared: ValueType) -> tuple[str, Any]:
         mapping = onnx.MapProto.FromString(data)
         return mapping.name, onnx.numpy_helper.to_dict(mapping)
     tensor = onnx.TensorProto.FromString(data)
-    return tensor.name, TensorReader(path.parent).dense(tensor)
+    return tensor.name, TensorReader(path).dense(tensor)
 
 
 def _read_json(path: Path, expected: Mapping[str, ValueType]) -> dict[str, Any]:

@@ -7,14 +7,14 @@ not mapped, because people overwrite a model that is in use.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from io import BufferedReader
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from sardonyx.formats.alignment import ALIGNMENT, aligned
+from sardonyx.formats.alignment import aligned_bytes
 from sardonyx.ir.dtypes import Array
 
 #: Smaller messages are not worth looking into.
@@ -24,9 +24,13 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
 class SplitModel:
-    """A model's proto without its large weights, and their bytes by position among the graph's initializers."""
+    """A model's proto without its large weights, and their bytes by position among the graph's initializers.
 
-    def __init__(self, file: BufferedReader, size: int) -> None:
+    With `skip_weights`, those bytes are not read at all.
+    """
+
+    def __init__(self, file: BufferedReader, size: int, *, skip_weights: bool = False) -> None:
+        self._skip_weights = skip_weights
         self.weights: dict[int, Array] = {}
         self._file = file
         self._initializers = 0
@@ -42,8 +46,10 @@ class SplitModel:
         return self._message(size, onnx.TensorProto.RAW_DATA_FIELD_NUMBER, self._raw_data)
 
     def _raw_data(self, size: int) -> bytes:
-        memory = np.empty(size + ALIGNMENT, np.uint8)
-        data = self.weights[self._initializers - 1] = aligned(memory)[:size]
+        if self._skip_weights:
+            self._file.seek(size, os.SEEK_CUR)
+            return b""
+        data = self.weights[self._initializers - 1] = aligned_bytes(size)
         if self._file.readinto(data.data) != size:
             raise DecodeError("it got shorter while it was being read")
         return b""
@@ -54,6 +60,8 @@ class SplitModel:
         end = self._file.tell() + size
         while self._file.tell() < end:
             key = self._varint()
+            if not key >> 3:
+                raise DecodeError("it has a field numbered 0")
             pieces.append(_encode(key))
             kind = key & 7
             if kind == _VARINT:

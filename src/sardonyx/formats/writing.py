@@ -16,9 +16,8 @@ import safetensors.numpy
 from google.protobuf.message import EncodeError
 
 from sardonyx.errors import InputError, WriteError
-from sardonyx.formats.atomic import replacing, write_file
+from sardonyx.formats.atomic import replacing, replacing_together
 from sardonyx.formats.reading import FORMATS
-from sardonyx.formats.tensors import TensorReader
 from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.types import type_of
@@ -29,8 +28,7 @@ def write_values(path: Path, values: Mapping[str, Any], stem: str = "output") ->
     try:
         if path.is_dir() or not path.suffix:
             path.mkdir(parents=True, exist_ok=True)
-            for index, (name, value) in enumerate(values.items()):
-                (path / f"{stem}_{index}.pb").write_bytes(_serialize(name, value))
+            _write_folder(path, values, stem)
         else:
             with replacing(path) as temporary:
                 _write_file(temporary, path.suffix.lower(), values)
@@ -38,19 +36,10 @@ def write_values(path: Path, values: Mapping[str, Any], stem: str = "output") ->
         raise
     except OSError as error:
         raise WriteError(f"cannot write {str(path)!r}: {error.strerror or error}") from error
+    except EncodeError as error:
+        raise InputError(f"cannot write {str(path)!r}: a .pb file ends at 2 GB; use .npz or .safetensors") from error
     except (ValueError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot write {str(path)!r}: {error}") from error
-
-
-def write_model(path: Path, model: onnx.ModelProto, origin: Path) -> None:
-    """`origin` is the folder of the model's external data. Elsewhere it would not be found, so it moves inside."""
-    if path.parent.resolve() != origin.resolve():
-        TensorReader(origin).bring_inline(model)
-    try:
-        content = model.SerializeToString()
-    except (EncodeError, ValueError) as error:
-        raise WriteError(f"cannot write {str(path)!r}: a model above 2 GB must stay beside its data") from error
-    write_file(path, content)
 
 
 def to_json(value: Any) -> Any:
@@ -67,6 +56,13 @@ def to_json(value: Any) -> Any:
     if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)
     return value
+
+
+def _write_folder(folder: Path, values: Mapping[str, Any], stem: str) -> None:
+    if values:
+        with replacing_together([folder / f"{stem}_{index}.pb" for index in range(len(values))]) as temporaries:
+            for temporary, (name, value) in zip(temporaries, values.items(), strict=True):
+                temporary.write_bytes(_serialize(name, value))
 
 
 def _write_file(path: Path, suffix: str, values: Mapping[str, Any]) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from sardonyx.ir.dtypes import Array
@@ -98,6 +100,14 @@ class Function:
     overload: str = ""
 
 
+@dataclass(frozen=True)
+class SourceFile:
+    """A file that a model was read from: its resolved path, and `os.fstat` of the descriptor that was read."""
+
+    path: Path
+    status: os.stat_result
+
+
 @dataclass(eq=False)
 class Model:
     graph: Graph
@@ -105,3 +115,5 @@ class Model:
     functions: Sequence[Function] = ()
     #: If the model is a lone function, the values of the links that its caller leaves out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    #: The model's file, and then each file of its external data. Empty for a model from memory or from a pipe.
+    files: tuple[SourceFile, ...] = ()

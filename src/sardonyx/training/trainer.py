@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from sardonyx.backends import open_device
 from sardonyx.errors import InputError, ModelError
 from sardonyx.formats.atomic import check_writable
-from sardonyx.formats.load import ModelSource, check_names, folder_of, read_proto
+from sardonyx.formats.load import ModelSource, check_names
 from sardonyx.ir.dtypes import Array
 from sardonyx.limits import Limits
 from sardonyx.ops.operator import Operator
@@ -100,7 +100,7 @@ class Trainer:
         output = graph.outputs[0] if output is None else output
         check_names(graph, [output])
         network = Network(graph, inference, output, trainable, dropout=dropout, update_statistics=update_statistics)
-        self._template = Template(read_proto(model), folder_of(model), graph, network.stored_dtypes)
+        self._template = Template(model, loaded, network.stored_dtypes)
         del loaded, graph  # Their copies of the weights go before the optimizer's state comes.
         self._learner = Learner(
             network,
