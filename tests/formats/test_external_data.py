@@ -60,9 +60,10 @@ def test_linked_data_that_leads_elsewhere_is_refused(linked, tmp_path):
         load(linked)
 
 
-def test_the_shared_store_is_reached_only_through_the_repository(tmp_path):
+@pytest.mark.parametrize("name", ["token", "blobs/private/key", "models--org--other/blobs/ab12"])
+def test_other_files_in_a_hub_cache_are_out_of_reach(name, tmp_path):
     path = link_into_hub_cache(scaling(2), tmp_path, shared=True)
-    (foreign := tmp_path / "blobs" / "zz" / "zz99").parent.mkdir()
+    (foreign := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     foreign.write_bytes(bytes(SIZE))
     (data := path.with_name("model.onnx.data")).unlink()
     data.symlink_to(foreign)

@@ -107,27 +107,22 @@ class DataFiles:
         """As in ONNX Runtime, the data must resolve into the model's folder or that of the file which it links to."""
         if os.path.isabs(location):
             raise ModelError(f"{where} is an absolute path, which could lie outside the model's folder")
-        named = self.folder / location
-        path = resolved(named)
+        path = resolved(self.folder / location)
         climbs = os.pardir in Path(os.path.normpath(location)).parts
-        if not (path.is_relative_to(resolved(self.folder)) or (not climbs and self._is_linked_with_model(named))):
+        if not (path.is_relative_to(resolved(self.folder)) or (not climbs and self._is_linked_with_model(path))):
             raise ModelError(f"{where} lies outside the model's folder")
         if not path.is_file():
             raise ModelError(f"{where} is missing from {resolved(self.folder)}")
         return path
 
-    def _is_linked_with_model(self, named: Path) -> bool:
-        model, data = _link_chain(self._origin), _link_chain(named)
-        if self._origin != self.folder and data[-1].is_relative_to(model[-1].parent):
+    def _is_linked_with_model(self, data: Path) -> bool:
+        model = _link_chain(self._origin)
+        if self._origin != self.folder and data.is_relative_to(model[-1].parent):
             return True
         # In Hugging Face's cache, a file in REPOSITORY/snapshots/ links to one in REPOSITORY/blobs/. That may link on
-        # to CACHE/blobs/PREFIX/, so a model and its data need not end in one folder.
+        # to CACHE/blobs/ab/abcdef, so a model and its data need not end in one folder.
         repositories = (each.parent for step in model for each in step.parents if each.name == "snapshots")
-        return any(
-            data[-1].parent == repository / "blobs"
-            or (data[-1].parent.parent == repository.parent / "blobs" and _passes(data, repository / "blobs"))
-            for repository in repositories
-        )
+        return any(data.parent in (each / "blobs", each.parent / "blobs" / data.name[:2]) for each in repositories)
 
 
 def _link_chain(path: Path) -> list[Path]:
@@ -137,10 +132,6 @@ def _link_chain(path: Path) -> list[Path]:
         target = chain[-1].parent / chain[-1].readlink()
         chain.append(resolved(target.parent) / target.name)
     return [*chain, resolved(path)]
-
-
-def _passes(chain: list[Path], folder: Path) -> bool:
-    return any(step.parent == folder for step in chain)
 
 
 def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
