@@ -66,3 +66,31 @@ def test_minilm():
     feeds = random_feeds(load(hub.minilm()), {"batch_size": 8})
     assert 20_000 < feeds["input_ids"].max() < 30_522
     assert set(feeds["token_type_ids"].flat) == {0, 1}
+
+
+@pytest.mark.parametrize("name", ["x", "use_cache_branch", "mask", "position_ids", "lengths", "scale"])
+@pytest.mark.parametrize("element", ["bool", "float", "bfloat16", "complex64", "int64", "uint8", "int4", "string"])
+def test_every_input_has_its_declared_type_and_shape(element, name):
+    for shape in [(), (1,), (0,), (2, 1), (2, 0), (0, 3), (1, 2, 3)]:
+        model = load(parse(f"({element}{list(shape) if shape else ''} {name}) => () {{}}"))
+        value = random_feeds(model)[name]
+        assert (value.dtype, value.shape) == (model.graph.types[name].dtype, shape)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "sizes", "expected"),
+    [
+        ("2*n", {}, (16, 32)),
+        ("n - 1", {"n": 5}, (5, 4)),
+        ("floor(n/2) + 1", {"n": 9}, (9, 5)),
+        ("(n//4)", {}, (16, 4)),
+        ("2*n + 1", {"b": (1, 7)}, (3, 7)),
+        ("past + n", {"b": (1, 7)}, (7, 7)),
+        ("past + n", {"a": (1, 2), "b": (1, 7)}, (2, 7)),
+        ("batch-size", {}, (16, 1)),
+        ("no arithmetic", {"n": 5}, (5, 16)),
+    ],
+)
+def test_sizes_that_are_written_as_arithmetic(spelling, sizes, expected):
+    feeds = random_feeds(load(parse(f'(float[1, n] a, float[1, "{spelling}"] b) => () {{}}')), sizes)
+    assert (feeds["a"].shape[1], feeds["b"].shape[1]) == expected

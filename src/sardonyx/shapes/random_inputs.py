@@ -6,6 +6,7 @@ exporters give them say the rest.
 
 from __future__ import annotations
 
+import bisect
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -21,6 +22,7 @@ from sardonyx.ir.types import MapType, OptionalType, SequenceType, TensorType, V
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 from sardonyx.shapes.index_limits import index_limits
+from sardonyx.shapes.spelling import parse
 
 #: A number for a symbolic dimension, or a whole shape for an input.
 Sizes = Mapping[str, int | tuple[int, ...]]
@@ -36,8 +38,9 @@ def random_feeds(
     seed: int = 0,
     given: Mapping[str, Any] | None = None,
     new_ops: Iterable[type[Operator]] = (),
+    float_range: tuple[float, float] | None = None,
 ) -> dict[str, Any]:
-    """`given`, and a random value for every other required input."""
+    """`given`, and a random value for every other required input. Floats are normal, or uniform in `float_range`."""
     given = given or {}
     declared = required_inputs(model.graph)
     shapes = _Shapes(declared, sizes or {}, given)
@@ -46,7 +49,7 @@ def random_feeds(
     if any(isinstance(each, TensorType) and dtypes.is_integer(each.dtype) for each in types.values()):
         known = {**types, **{name: type_of(value) for name, value in given.items()}}
         limits = index_limits(model.graph, Registry(model.functions, new_ops), known)
-    draw = _Draw(np.random.default_rng(seed), limits, shapes.sequence_length())
+    draw = _Draw(np.random.default_rng(seed), limits, shapes.sequence_length(), float_range)
     return {**{name: draw.value(name, each) for name, each in types.items()}, **given}
 
 
@@ -58,7 +61,8 @@ class _Shapes:
         self._whole = {name: value.shape for name, value in given.items() if isinstance(value, np.ndarray)}
         self._sizes: dict[str, int] = {}
         named = [dim for each in self._declared.values() for dim in each.shape or () if dims.is_determined(dim)]
-        symbols = {term for dim in named for term in (str(dim), *_terms(dim)) if not term.isdigit()}
+        self._axis_names = set(map(str, named))
+        symbols = {name for text in self._axis_names for name in (text, *self._variables(text)) if not name.isdigit()}
         for name, size in sizes.items():
             if name in symbols and isinstance(size, int):
                 self._sizes[name] = size
@@ -71,6 +75,8 @@ class _Shapes:
             for dim, size in zip(self._declared[name].shape or (), self._whole[name], strict=False):
                 if not isinstance(dim, int) and self._sizes.setdefault(str(dim), size) != size:
                     raise InputError(f"{dim} is {self._sizes[str(dim)]}, but input {name!r} makes it {size}")
+        for text, size in list(self._sizes.items()):
+            self._solve(text, size)
 
     def settle(self, name: str, declared: ValueType) -> ValueType:
         """`declared` with a number for every dimension."""
@@ -100,20 +106,34 @@ class _Shapes:
 
     def _size(self, dim: dims.Dim | str, axis: int) -> int:
         text = str(dim)
-        if text.isdigit():
-            return int(text)
         if text not in self._sizes:
-            if (isinstance(dim, str) or dims.is_determined(dim)) and len(terms := _terms(dim)) > 1:
-                self._sizes[text] = sum(self._size(term, axis) for term in terms)
-            else:
-                usual = (size for word, size in _USUAL_SIZES.items() if word in text.lower())
-                self._sizes[text] = next(usual, _OTHER_SIZE if axis else 1)
+            size = parse(text, {name: self._size(name, axis) for name in self._variables(text)})
+            usual = (each for word, each in _USUAL_SIZES.items() if word in text.lower())
+            self._sizes[text] = max(size, 0) if isinstance(size, int) else next(usual, _OTHER_SIZE if axis else 1)
         return self._sizes[text]
 
+    def _variables(self, text: str) -> list[str]:
+        """The names in a size that is written as arithmetic, such as "past + new" or "2*n"; else none.
 
-def _terms(dim: dims.Dim | str) -> list[str]:
-    """Exporters write sums as names: "past_sequence_length + sequence_length"."""
-    return [term.strip() for term in str(dim).split("+")]
+        Without a sum or a product, they must name other axes: "batch-size" is no difference.
+        """
+        names = list(dict.fromkeys(re.findall(r"\b[^\W\d]\w*\b(?!\()", text)))
+        if text.isidentifier() or not (self._axis_names.issuperset(names) or re.fullmatch(r"[^-]*[+*][^-]*", text)):
+            return []
+        return [] if parse(text, {name: dims.symbol(name) for name in names}) is None else names
+
+    def _solve(self, text: str, size: int) -> None:
+        """Give an unset variable of a growing expression the value at which that has `size`. Others stay usual."""
+        if unset := [name for name in self._variables(text) if name not in self._sizes]:
+            chosen = min(unset, key=lambda name: "past" in name.lower())
+            known = {name: self._size(name, 1) for name in self._variables(text) if name != chosen}
+
+            def reaches(value: int) -> bool:
+                return isinstance(result := parse(text, {**known, chosen: value}), int) and result >= size
+
+            value = bisect.bisect_left(range(2**31), True, key=reaches)
+            if parse(text, {**known, chosen: value}) == size:
+                self._sizes[chosen] = value
 
 
 def _tensor_in(declared: ValueType) -> TensorType | None:
@@ -124,10 +144,17 @@ def _tensor_in(declared: ValueType) -> TensorType | None:
 
 
 class _Draw:
-    def __init__(self, generator: np.random.Generator, limits: Mapping[str, int], sequence_length: int) -> None:
+    def __init__(
+        self,
+        generator: np.random.Generator,
+        limits: Mapping[str, int],
+        sequence_length: int,
+        float_range: tuple[float, float] | None,
+    ) -> None:
         self._generator = generator
         self._limits = limits
         self._sequence_length = sequence_length
+        self._float_range = float_range
 
     def value(self, name: str, settled: ValueType) -> Any:
         if isinstance(settled, SequenceType):
@@ -146,10 +173,11 @@ class _Draw:
         if words & {"mask", "masks"} and shape:
             return self._mask(shape)
         if dtype == dtypes.BOOL:
-            return False if not shape or "cache" in words else self._generator.random(shape) < 0.5
+            return np.zeros(shape) if not shape or "cache" in words else self._generator.random(shape) < 0.5
         if not dtypes.is_integer(dtype):
             is_positive = words & {"scale", "scales", "var", "variance", "std", "temperature", "speed", "lr"}
-            return self._generator.uniform(0.5, 1, shape) if is_positive else self._generator.standard_normal(shape)
+            bounds = (0.5, 1.0) if is_positive else self._float_range
+            return self._generator.uniform(*bounds, shape) if bounds else self._generator.standard_normal(shape)
         limit = self._limits.get(name)
         if words & {"position", "positions"} and shape:
             return np.broadcast_to(np.arange(shape[-1]) % max(limit or shape[-1], 1), shape)
