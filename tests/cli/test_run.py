@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 from tests.support.command import run_command
+from tests.support.stored_models import save_external, scaling
 from tests.support.trainable import perceptron
 
 MODEL = """<ir_version: 10, opset_import: ["" : 20]>
@@ -89,3 +90,33 @@ def test_a_model_that_inspect_writes_elsewhere_keeps_its_external_data(tmp_path,
     assert run_command(capsys, "inspect", tmp_path / "m.onnx", "-o", copy).status == 0
     first, second = (run_command(capsys, "run", path, "--random") for path in (tmp_path / "m.onnx", copy))
     assert (second.status, second.out) == (0, first.out)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run", "m.pb", "--random", "--save", "m.pb"],
+        ["run", "m.pb", "--random", "--save", "weights.safetensors"],
+        ["inspect", "m.pb", "-o", "weights.safetensors"],
+        ["profile", "m.pb", "--random", "--trace", "m.pb"],
+        ["profile", "m.pb", "-i", "x=x.json", "--trace", "x.json"],
+        ["compare", "m.pb", "--html", "weights.safetensors"],
+        ["compare", "m.pb", "-i", "x.json", "--html", "x.json"],
+    ],
+)
+def test_no_command_overwrites_what_it_reads(arguments, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_external(scaling(2), tmp_path / "m.pb", "weights.safetensors")
+    (tmp_path / "x.json").write_text(str([[1] * 96]))
+    before = {each: each.read_bytes() for each in tmp_path.iterdir()}
+    status, _, err = run_command(capsys, *arguments)
+    assert (status, arguments[-1] in err) == (2, True)
+    assert before == {each: each.read_bytes() for each in tmp_path.iterdir()}
+
+
+def test_saving_to_a_folder_does_not_write_through_links(model, tmp_path, capsys):
+    (tmp_path / "out").mkdir()
+    (blob := tmp_path / "blob").write_bytes(b"cached")
+    (tmp_path / "out" / "output_1.pb").symlink_to(blob)
+    assert run_command(capsys, "run", model, "-i", "feeds.npz", "--save", "out").status == 0
+    assert (blob.read_bytes(), onnx.load_tensor("out/output_1.pb").name) == (b"cached", "z")

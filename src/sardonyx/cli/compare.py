@@ -48,19 +48,22 @@ def compare(
 ) -> None:
     """Find where two engines, or two models, disagree.
 
-    Without --input, the inputs are generated. Exits with 0 if they agree, 1 if they differ, 2 if they cannot run.
+    Without --input, the inputs are generated. Exits with 0 if they agree, 1 if they differ, 2 if there is no verdict.
     """
     from sardonyx.comparison import page, search
-    from sardonyx.formats.atomic import check_writable, write_file
+    from sardonyx.comparison.preparation import GeneratedFeeds
+    from sardonyx.formats.atomic import write_file
 
     names = [name.strip() for name in (engines or ("cpu" if other else "reference,cpu")).split(",")]
     if reduce and reduce.exists() and (reduce.is_file() or any(reduce.iterdir())):
         raise InputError(f"--reduce needs a new or empty folder, which {str(reduce)!r} is not")
     if html:
-        check_writable(html)
+        options.check_output("--html", html, filter(None, (model, other)), inputs)
+    is_random = random or not inputs
+    given = options.gather_feeds(model, inputs, False, None if is_random else sizes, seed) if inputs else {}
     report = search.compare(
         model,
-        options.gather_feeds(model, inputs, random or not inputs, sizes, seed),
+        GeneratedFeeds(given, options.parse_sizes(sizes), seed) if is_random else given,
         names * 2 if other and len(names) == 1 else names,
         other=other,
         rtol=rtol,

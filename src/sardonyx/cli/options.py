@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,20 +40,38 @@ def gather_feeds(
     model: Path, inputs: list[str] | None, random: bool, sizes: list[str] | None, seed: int
 ) -> dict[str, Any]:
     """The feeds that the options above describe."""
-    from sardonyx.formats.load import load
+    from sardonyx.formats.parsing import parse_file
     from sardonyx.formats.reading import read_feeds, required_inputs
+    from sardonyx.shapes.outline import OutlineReader
     from sardonyx.shapes.random_inputs import random_feeds
 
     if sizes and not random:
         raise InputError("--size is for generated inputs: add --random")
-    loaded = load(model)
-    feeds = read_feeds(loaded.graph, inputs or ())
+    proto = parse_file(model, "skip").proto
+    outline = OutlineReader.of(proto, model).model(proto)
+    feeds = read_feeds(outline.graph, inputs or ())
     if random:
-        return random_feeds(loaded, parse_sizes(sizes), seed, feeds)
-    if not inputs and (needed := required_inputs(loaded.graph)):
+        return random_feeds(outline, parse_sizes(sizes), seed, feeds)
+    if not inputs and (needed := required_inputs(outline.graph)):
         listed = ", ".join(f"{name!r} ({declared})" for name, declared in needed.items())
         raise InputError(f"the model needs {listed}: give --input FILE or --random")
     return feeds
+
+
+def check_output(option: str, path: Path, models: Iterable[Path], inputs: Iterable[str] | None = None) -> None:
+    """Refuse, before the work starts, a file that cannot be written or that the command reads."""
+    from sardonyx.formats.atomic import check_writable
+    from sardonyx.formats.external_data import resolved
+    from sardonyx.formats.model_files import data_files
+
+    check_writable(path)
+    if os.path.exists(path):
+        read = {each for model in models for each in (resolved(model), *data_files(model))}
+        for source in inputs or ():  # Either side of NAME=FILE may hold "=" too.
+            parts = source.split("=")
+            read.update(resolved(Path(os.path.expanduser("=".join(parts[start:])))) for start in range(len(parts)))
+        if resolved(path) in read:
+            raise InputError(f"{option} would overwrite {str(path)!r}, which the command reads")
 
 
 def parse_sizes(sizes: list[str] | None) -> dict[str, int | tuple[int, ...]]:

@@ -28,6 +28,8 @@ def profile(
     from sardonyx.cli.trace import write_trace
     from sardonyx.evaluator import Evaluator
 
+    if trace:
+        options.check_output("--trace", trace, [model], inputs)
     steps = Evaluator(model, device, threads).profile(options.gather_feeds(model, inputs, random, sizes, seed), runs)
     total = sum(step.seconds for step in steps)
     rows = [

@@ -35,6 +35,8 @@ def run(
     from sardonyx.evaluator import Evaluator
     from sardonyx.formats.writing import write_values
 
+    if save and save.suffix and not save.is_dir():
+        options.check_output("--save", save, [model])  # Outputs may replace the inputs, as a state's next value does.
     evaluator = Evaluator(model, device, threads)
     feeds = options.gather_feeds(model, inputs, random, sizes, seed)
     if explain:

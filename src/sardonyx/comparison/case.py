@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,12 @@ import numpy as np
 import onnx
 
 from sardonyx.errors import Error
+from sardonyx.formats.container import LARGEST_PROTO, ModelContainer
 from sardonyx.formats.load import load
+from sardonyx.formats.model_files import write_model
 from sardonyx.formats.to_proto import write_type
 from sardonyx.formats.writing import write_values
+from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph, Model, Node
 from sardonyx.ir.order import needed_nodes
 from sardonyx.ir.types import UNKNOWN, TensorType, ValueType, type_of
@@ -28,15 +31,27 @@ _SHOWN_ELEMENTS = 16
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """The model holds all its data, and is never modified."""
+    """The model is never modified. It holds all its data, unless that exceeds 2 GB: then `arrays` do."""
 
     model: onnx.ModelProto
     feeds: Mapping[str, Any]
     new_ops: Sequence[type[Operator]] = ()
+    arrays: dict[str, Array] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: ModelContainer, feeds: Mapping[str, Any], new_ops: Sequence[type[Operator]]) -> Case:
+        if model.size() > LARGEST_PROTO:
+            return cls(model.proto, feeds, new_ops, model.arrays)
+        return cls(model.inline(), feeds, new_ops)
+
+    @property
+    def source(self) -> onnx.ModelProto | ModelContainer:
+        """The model with all its data."""
+        return ModelContainer(self.model, self.arrays) if self.arrays else self.model
 
     @cached_property
     def loaded(self) -> Model:
-        return load(self.model)
+        return load(self.source)
 
     @property
     def graph(self) -> Graph:
@@ -55,6 +70,9 @@ class Case:
     def computed(self) -> list[str]:
         return [name for node in self.nodes for name in node.outputs if name]
 
+    def proto_of(self, node: Node) -> onnx.NodeProto:
+        return self._protos[node.outputs]
+
     def exposed(self) -> Case:
         """This case with every computed value as an output."""
         return self.cut(self.nodes, self.computed, {})
@@ -67,26 +85,26 @@ class Case:
         """
         outputs = list(outputs)
         inside = {name for node in nodes for name in node.outputs}
-        graph = onnx.GraphProto(name=self.model.graph.name or "graph")
-        graph.node.extend(self._protos[node.outputs] for node in nodes)
+        model = onnx.ModelProto(
+            ir_version=max(self.model.ir_version, 4),  # From 4 on, an initializer need not be an input.
+            opset_import=self.model.opset_import,
+            functions=self.model.functions,
+        )
+        part, graph = ModelContainer(model, dict(self.arrays)), model.graph
+        graph.name = self.model.graph.name or "graph"
+        graph.node.extend(map(self.proto_of, nodes))
         known, feeds = {**self.graph.initializers, **self.feeds, **values}, {}
         for name in dict.fromkeys((*(name for node in nodes for name in node.reads), *outputs)):
             value = known.get(name)
             if name in inside:
                 continue
             if isinstance(value, np.ndarray) and name not in self._varying:
-                graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+                part.put(graph.initializer.add(name=name), value)
             else:
                 graph.input.append(self._declare(name, value))
                 feeds[name] = value
         graph.output.extend(self._declare(name, known.get(name)) for name in outputs)
-        model = onnx.ModelProto(
-            ir_version=max(self.model.ir_version, 4),  # From 4 on, an initializer need not be an input.
-            opset_import=self.model.opset_import,
-            functions=self.model.functions,
-            graph=graph,
-        )
-        return Case(model, feeds, self.new_ops)
+        return Case.of(part, feeds, self.new_ops)
 
     def region(self, outputs: Sequence[str], values: Mapping[str, Any], given: Collection[str]) -> Case:
         """The part that computes `outputs` from the nearest values that are `given`."""
@@ -107,9 +125,8 @@ class Case:
     def save(self, folder: Path) -> None:
         """Write the layout of ONNX's own test data, which most runtimes can replay."""
         inputs = {name: self.feeds[name] for name in self.graph.inputs if name in self.feeds}
-        (data := folder / "test_data_set_0").mkdir(parents=True, exist_ok=True)
-        write_values(data, inputs, "input")
-        (folder / "model.onnx").write_bytes(self.model.SerializeToString())
+        write_values(folder / "test_data_set_0", inputs, "input")
+        write_model(folder / "model.onnx", ModelContainer(self.model, self.arrays))
 
     @cached_property
     def _protos(self) -> dict[tuple[str, ...], onnx.NodeProto]:

@@ -7,6 +7,8 @@ import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +17,8 @@ import onnx
 from sardonyx import backends as devices
 from sardonyx.errors import InputError, RunError, UnsupportedError
 from sardonyx.evaluator import Evaluator
+from sardonyx.formats.container import ModelContainer
+from sardonyx.formats.model_files import write_model
 from sardonyx.ir.dtypes import STRING
 from sardonyx.ops.operator import Operator
 
@@ -31,11 +35,11 @@ class Engine:
     name: str
     load: Callable[[onnx.ModelProto], Runner]
 
-    def run(self, model: onnx.ModelProto, feeds: Feeds) -> list[Any]:
+    def run(self, model: onnx.ModelProto | ModelContainer, feeds: Feeds) -> list[Any]:
         """Raises `UnsupportedError` if the engine declines the model, and `RunError` if it accepts it and fails."""
         runner = None
         try:
-            runner = self.load(model)
+            runner = self._load_container(model) if isinstance(model, ModelContainer) else self.load(model)
             # Copies, so that an engine which writes to its inputs cannot change what the next one sees.
             results = [_plain(each) for each in runner({name: _plain(value) for name, value in feeds.items()})]
         except Exception as error:
@@ -43,9 +47,23 @@ class Engine:
             if runner is None or isinstance(error, NotImplementedError):
                 raise UnsupportedError(f"{self.name} cannot run the model: {reason}") from error
             raise RunError(f"{self.name} fails: {reason}") from error
-        if len(results) != len(model.graph.output):
-            raise RunError(f"{self.name} gives {len(results)} outputs for a model with {len(model.graph.output)}")
+        count = len((model.proto if isinstance(model, ModelContainer) else model).graph.output)
+        if len(results) != count:
+            raise RunError(f"{self.name} gives {len(results)} outputs for a model with {count}")
         return results
+
+    def _load_container(self, model: ModelContainer) -> Runner:
+        return self.load(model.inline())
+
+
+@dataclass(frozen=True)
+class _ContainerEngine(Engine):
+    """An engine that takes a model above 2 GB with its weights apart from the proto."""
+
+    load: Callable[[onnx.ModelProto | ModelContainer], Runner]
+
+    def _load_container(self, model: ModelContainer) -> Runner:
+        return self.load(model)
 
 
 def open_engine(engine: EngineLike, threads: int | None = None, new_ops: Iterable[type[Operator]] = ()) -> Engine:
@@ -58,13 +76,13 @@ def open_engine(engine: EngineLike, threads: int | None = None, new_ops: Iterabl
     if not isinstance(engine, str):
         return _backend(engine, getattr(engine, "__name__", type(engine).__name__))
     if engine in devices.NAMES:
-        return Engine(engine, partial(_load_device, engine, threads, tuple(new_ops)))
+        return _ContainerEngine(engine, partial(_load_device, engine, threads, tuple(new_ops)))
     if engine == "onnx.reference":
         evaluator = importlib.import_module(engine).ReferenceEvaluator
         return Engine(engine, lambda model: partial(evaluator(model).run, None))
     if engine == "onnxruntime":
         try:
-            return Engine(engine, partial(_load_onnxruntime, importlib.import_module(engine), threads))
+            return _ContainerEngine(engine, partial(_load_onnxruntime, importlib.import_module(engine), threads))
         except ImportError as error:
             raise UnsupportedError("this engine needs an extra: pip install 'sardonyx[onnxruntime]'") from error
     try:
@@ -75,16 +93,23 @@ def open_engine(engine: EngineLike, threads: int | None = None, new_ops: Iterabl
     return _backend(backend, engine)
 
 
-def _load_device(name: str, threads: int | None, new_ops: Iterable[type[Operator]], model: onnx.ModelProto) -> Runner:
+def _load_device(
+    name: str, threads: int | None, new_ops: Iterable[type[Operator]], model: onnx.ModelProto | ModelContainer
+) -> Runner:
     return partial(Evaluator(model, name, threads, new_ops=new_ops).run, None)
 
 
-def _load_onnxruntime(runtime: Any, threads: int | None, model: onnx.ModelProto) -> Runner:
+def _load_onnxruntime(runtime: Any, threads: int | None, model: onnx.ModelProto | ModelContainer) -> Runner:
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads or 0
-    session = runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return partial(session.run, None)
+    open_session = partial(runtime.InferenceSession, sess_options=options, providers=["CPUExecutionProvider"])
+    if isinstance(model, onnx.ModelProto):
+        return partial(open_session(model.SerializeToString()).run, None)
+    # ONNX Runtime takes a tensor above 2 GB only from a file. It keeps that mapped once it is deleted.
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        write_model(path := Path(folder, "model.onnx"), model, external=True)
+        return partial(open_session(path).run, None)
 
 
 def _backend(backend: Any, name: str) -> Engine:

@@ -106,6 +106,6 @@ class Judge:
 
 def _attempt(engine: Engine, case: Case) -> list[Any] | RunError:
     try:
-        return engine.run(case.model, case.feeds)
+        return engine.run(case.source, case.feeds)
     except RunError as error:
         return error

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -12,18 +14,21 @@ from sardonyx.comparison.bisection import bisect
 from sardonyx.comparison.case import Case
 from sardonyx.comparison.difference import Difference, Tolerance, describe, elements, is_inexact, measure, numbers
 from sardonyx.comparison.engines import EngineLike, open_engine
+from sardonyx.comparison.evidence import Evidence, weigh
 from sardonyx.comparison.judge import Finding, Judge, Trial
-from sardonyx.comparison.preparation import open_case, open_counterpart, without_randomness
+from sardonyx.comparison.preparation import GeneratedFeeds, matched_to, open_case, with_feeds
+from sardonyx.comparison.randomness import without_randomness
 from sardonyx.comparison.report import Fault, Report, Row
 from sardonyx.errors import Error, InputError, RunError
 from sardonyx.formats.load import ModelSource
+from sardonyx.formats.reading import required_inputs
 from sardonyx.ir import dtypes
 from sardonyx.ops.operator import Operator
 
 
 def compare(
     model: ModelSource,
-    feeds: Mapping[str, Any] | None = None,
+    feeds: Mapping[str, Any] | GeneratedFeeds | None = None,
     engines: Sequence[EngineLike] = ("reference", "cpu"),
     *,
     other: ModelSource | None = None,
@@ -43,31 +48,70 @@ def compare(
             element type, and `atol` is `rtol` times the median magnitude of each tensor.
         excuse_rounding: let a larger difference pass if the model amplifies mere rounding that much.
         threads, new_ops: as for `Evaluator`.
+
+    Raises:
+        InputError: no fault was found, but the inputs left the outputs all NaN or empty, so agreeing means nothing.
     """
     if isinstance(engines, str) or not isinstance(engines, Sized) or len(engines) != 2:
         raise InputError(f"two engines are needed, not {engines!r}")
-    if not all(each is None or (isinstance(each, Real) and each >= 0) for each in (rtol, atol)):
-        raise InputError(f"tolerances cannot be negative or NaN, but rtol is {rtol!r} and atol is {atol!r}")
-    if not isinstance(feeds, Mapping | None):
+    if not all(each is None or (isinstance(each, Real) and 0 <= float(each) < math.inf) for each in (rtol, atol)):
+        raise InputError(f"tolerances cannot be negative, infinite or NaN, but rtol is {rtol!r} and atol is {atol!r}")
+    if not isinstance(feeds, Mapping | GeneratedFeeds | None):
         raise InputError(f"the feeds must be a dict by name, or None, not {type(feeds).__name__}")
     new_ops = tuple(new_ops)
     left, right = (open_engine(each, threads, new_ops) for each in engines)
     judge = Judge((left, right), Tolerance(rtol, atol, any_float=other is not None), excuse_rounding)
-    given = open_case(model, feeds, new_ops)
-    drawn: dict[str, Any] = {}
-    first = without_randomness(given, drawn)
-    second = first if other is None else without_randomness(open_counterpart(other, given), drawn)
+    first, second = open_case(model, new_ops), None if other is None else open_case(other, new_ops)
+    feeds = GeneratedFeeds() if feeds is None else feeds
+    if not isinstance(feeds, GeneratedFeeds):
+        return _on_given_inputs(judge, with_feeds(first, feeds), second)
+    if required_inputs(first.graph).keys() <= feeds.given.keys():
+        return _on_given_inputs(judge, with_feeds(first, feeds.given), second)
+    return _on_generated_inputs(judge, first, second, feeds)
+
+
+def _on_given_inputs(judge: Judge, first: Case, second: Case | None) -> Report:
+    """That two engines give one model's NaNs or empty outputs alike is a result, if the user asked for just those."""
     search = _Search(judge, first, second)
-    if drawn:
-        search.notes.append(f"Both sides got the same draw for the random values {', '.join(map(repr, drawn))}.")
-    return search.report()
+    report = search.report()
+    if not report.agree:
+        return report
+    tested, gaps = search.evidence()
+    if not tested and (second or not gaps):
+        raise _nothing_to_compare("these", gaps)
+    return replace(report, notes=[*report.notes, *(f"On these inputs, {gap}." for gap in gaps)])
+
+
+def _on_generated_inputs(judge: Judge, first: Case, second: Case | None, feeds: GeneratedFeeds) -> Report:
+    """Generated inputs stand for all inputs, so they must put every output to the test."""
+    for values, note in feeds.draws(first):
+        search = _Search(judge, with_feeds(first, values), second)
+        report = search.report()
+        if report.agree:
+            tested, gaps = search.evidence()
+            if gaps or not tested:
+                continue
+        return replace(report, notes=[*report.notes, note]) if note else report
+    raise _nothing_to_compare("generated", gaps)
+
+
+def _nothing_to_compare(inputs: str, gaps: Sequence[str]) -> InputError:
+    if not gaps:
+        return InputError("every output is a random draw or always empty, so there is nothing to compare")
+    reasons = "; ".join(gaps[:3]) + f"; and so for {len(gaps) - 3} more" * (len(gaps) > 3)
+    return InputError(f"{inputs} inputs leave nothing to compare: {reasons}. Give inputs that the model is meant for")
 
 
 class _Search:
-    def __init__(self, judge: Judge, first: Case, second: Case) -> None:
+    def __init__(self, judge: Judge, given: Case, other: Case | None) -> None:
         self._judge = judge
+        first, second, self._drawn = without_randomness(given, matched_to(given, other) if other else given)
         self._first, self._second = first, second
         self.notes: list[str] = []
+        if self._drawn:
+            self.notes.append(
+                f"Both sides got the same draw for the random values {', '.join(map(repr, self._drawn))}."
+            )
         # The untouched model comes first: exposing values can switch off the very fusion that is wrong.
         self._untouched = judge.run(first, second)
         self._exposed = self._run_exposed()
@@ -85,6 +129,9 @@ class _Search:
                 outputs.append((name, pair, measure(pair[0], pair[1], self._judge.tolerance)))
         values = [(name, [side[name] for side in self._values], each) for name, each in self._differences.items()]
         return Report(self._names(), self._rows(outputs, fault), self._rows(values, fault), fault, self.notes)
+
+    def evidence(self) -> Evidence:
+        return weigh(self._untouched, self._values, self._drawn)
 
     def _run_exposed(self) -> Trial | None:
         first = self._first.exposed()
