@@ -34,11 +34,19 @@ def external_model(graph, dims, location, offset=0):
     return model.SerializeToString()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_text(encoding, newline, tmp_path):
     (path := tmp_path / "le modèle.onnxtxt").write_text(TEXT, encoding, newline=newline)
     assert_same(sx.Evaluator(path, "reference").run(None, {"x": X}), [X + X])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("padding", [0, 20_000])
+def test_text_in_another_encoding_is_refused(encoding, padding, tmp_path):
+    (path := tmp_path / "model.onnxtxt").write_text(f"{TEXT}# Modèle{' ' * padding}\n", encoding)
+    with pytest.raises(sx.Error, match="as UTF-8"):
+        load(path)
 
 
 def test_large_and_small_weights_of_every_type(tmp_path):
@@ -77,7 +85,7 @@ def test_external_data_in_a_hub_cache(tmp_path, device):
     (folder / "model.onnx").symlink_to("../../../blobs/1")
     (folder / "data").symlink_to("../../../blobs/2")
     assert_same(sx.Evaluator(folder / "model.onnx", device).run(None, {"x": X}), [X * X])
-    assert open_case(folder / "model.onnx", {"x": X}, ()).model.graph.initializer[0].raw_data == X.tobytes()
+    assert open_case(folder / "model.onnx", ()).model.graph.initializer[0].raw_data == X.tobytes()
 
     (blobs / "2").rename(tmp_path / "private")
     (blobs / "2").symlink_to("../private")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
 import itertools
 import os
 import re
+import string
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
@@ -21,16 +21,19 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import SourceFile
 
 _HEAD_BYTES = 256
-_NOT_MODELS = {
-    rb"\Z": "is empty",
-    rb"(?i)<(!doctype|html|head|body|\?xml|!--)": "is a web page, not an ONNX model: download the raw file",
-    rb"version https://git-lfs": "is a Git LFS pointer, not the model itself: run `git lfs pull`",
-    rb"PK\x03\x04": "is a zip archive, as PyTorch's and Keras's checkpoints are, not an ONNX model",
-    rb"\x1f\x8b": "is compressed with gzip: unpack it first",
-    rb"\x93NUMPY": "is a NumPy array, not an ONNX model",
-    rb'\{\s*"': "is JSON; a model must be binary or in ONNX's own text form",
-    rb"ir_version:": "is in protobuf's text format; a model must be binary or in ONNX's own text form",
-    rb"GGUF": "is a GGUF file, not an ONNX model",
+#: What is often mistaken for a model: binary files by their first bytes, and text by how it starts.
+_OTHER_BINARIES = {
+    b"PK\x03\x04": "is a zip archive, as PyTorch's and Keras's checkpoints are, not an ONNX model",
+    b"\x1f\x8b": "is compressed with gzip: unpack it first",
+    b"\x93NUMPY": "is a NumPy array, not an ONNX model",
+    b"GGUF": "is a GGUF file, not an ONNX model",
+}
+_OTHER_TEXTS = {
+    r"\Z": "is empty",
+    r"(?i)<(!doctype|html|head|body|\?xml|!--)": "is a web page, not an ONNX model: download the raw file",
+    r"version https://git-lfs": "is a Git LFS pointer, not the model itself: run `git lfs pull`",
+    r'\{\s*"': "is JSON; a model must be binary or in ONNX's own text form",
+    r"ir_version:": "is in protobuf's text format; a model must be binary or in ONNX's own text form",
 }
 #: onnx's text parser recurses in native code. Protobuf would not accept a model this deep in any case.
 _MOST_BRACKETS = 200
@@ -66,16 +69,20 @@ def parse_bytes(data: bytes, where: str) -> onnx.ModelProto:
 
 def _is_text(data: bytes, where: str) -> bool:
     """Whether the model is ONNX text. Refuses what is often mistaken for a model."""
-    head = data[:_HEAD_BYTES].removeprefix(codecs.BOM_UTF8).lstrip()
-    for pattern, complaint in _NOT_MODELS.items():
+    head = data[:_HEAD_BYTES].decode("utf-8-sig", "replace").lstrip(string.whitespace)
+    for signature, complaint in _OTHER_BINARIES.items():
+        if data.startswith(signature):
+            raise ModelError(f"{where} {complaint}")
+    for pattern, complaint in _OTHER_TEXTS.items():
         if re.match(pattern, head):
             raise ModelError(f"{where} {complaint}")
-    return head.startswith((b"<", b"#", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return head.startswith(("<", "#"))
 
 
 def _parse_text(data: bytes, where: str) -> onnx.ModelProto:
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    text = data.decode("utf-8-sig")
+    if "\0" in text:  # onnx's parser would stop there.
+        raise ModelError(f"{where} holds NUL characters: save it as UTF-8 text")
     steps = (1 if bracket in "({" else -1 for bracket in re.findall(r'"(?:\\.|[^"\\])*"|#.*|([(){}])', text) if bracket)
     if max(itertools.accumulate(steps), default=0) > _MOST_BRACKETS:
         raise ModelError(f"{where} nests brackets more than {_MOST_BRACKETS} deep")
@@ -90,8 +97,12 @@ def _parse_text(data: bytes, where: str) -> onnx.ModelProto:
 def _parsing(where: str) -> Iterator[None]:
     try:
         yield
-    except (DecodeError, UnicodeDecodeError) as error:
-        raise ModelError(f"cannot parse {where}: it is truncated, damaged or not an ONNX model ({error})") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ModelError(f"cannot parse {where}: line {line} is not UTF-8; save the file as UTF-8") from error
+    except DecodeError as error:
+        reason = "it is truncated, damaged or not an ONNX model, which is binary or else text saved as UTF-8"
+        raise ModelError(f"cannot parse {where}: {reason} ({error})") from error
 
 
 def _with_graph(proto: onnx.ModelProto, where: str) -> onnx.ModelProto:
