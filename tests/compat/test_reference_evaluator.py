@@ -258,3 +258,29 @@ assert reference.load_op("", "Abs").eval(numpy.array(-1)) == 1
 assert "onnx.reference" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("node", "second"),
+    [
+        ("y, i = TopK(x, n)", np.array([0])),
+        ("y, i = TopK(x, n)", np.array([-1])),
+        ("y = MaxUnpool <kernel_shape = [2]> (x, n)", np.array([[[0, 3]]])),
+        ("y = MaxUnpool <kernel_shape = [2]> (x, n)", np.array([[[0, -1]]])),
+        ("y = MaxUnpool <kernel_shape = [2]> (x, n)", np.array([[[0]]])),
+        ("y = MaxUnpool <kernel_shape = [2]> (x, n)", np.array([[[0, 1]]], np.int32)),
+    ],
+)
+def test_bad_counts_and_indices_are_refused_as_by_onnx(node, second):
+    model, feeds = parse(f"(x, n) => (y) {{ {node} }}"), {"x": np.ones((1, 1, 2), np.float32), "n": second}
+    with pytest.raises((ValueError, TypeError)) as theirs:
+        onnx.reference.ReferenceEvaluator(model).run(None, feeds)
+    for device in ("reference", "cpu"):
+        with pytest.raises(theirs.type):
+            ReferenceEvaluator(model, device=device).run(None, feeds)
+
+
+def test_axes_with_a_placeholder_for_a_name_may_differ():
+    model = parse("(float[None, None] x) => (float[None, None] y) { y = Transpose(x) }")
+    (y,) = ReferenceEvaluator(model, check_shape_annotations=True).run(None, {"x": np.ones((2, 3), np.float32)})
+    assert y.shape == (3, 2)

@@ -117,6 +117,41 @@ def test_models_come_out_as_from_onnx_in_every_mode(name):
         assert outcome(shape_inference, flags) == outcome(onnx.shape_inference, flags), flags
 
 
+HUGE = 2**63 - 1
+REFUSED = {
+    "a sum beyond int64": f"(float[{HUGE}] x) => (y) {{ y = Concat <axis = 0> (x, x) }}",
+    "a product beyond int64": f"(float[{HUGE}] x) => (y) <int64[1] n = {{3}}> {{ y = Tile(x, n) }}",
+    "too many elements": f"(float[{HUGE}, 4] x) => (y) <int64[2] to = {{-1, 8}}> {{ y = Reshape(x, to) }}",
+    "padding beyond int64": f"(float[1, 1, {HUGE}] x) => (y) {{ y = MaxPool <kernel_shape = [3], pads = [1, 1]> (x) }}",
+    "values beyond int64": f"(float[{HUGE}] x) => (y) {{ n = Shape(x) y = Add(n, n) }}",
+    "an unknown reduction": '(float[2] x, int64[1] i) => (y) { y = ScatterElements <reduction = "sum"> (x, i, x) }',
+    "a mean of booleans": '(bool[2] x, int64[2] i) => (y) { y = ScatterElements <reduction = "mean"> (x, i, x) }',
+    "a digit in an equation": '(float[2, 2] x) => (y) { y = Einsum <equation = "i1->i"> (x) }',
+    "weights of another rank": "(float[1, 1, 4, 4] x, float[1, 1, 3] w) => (y) { y = Conv(x, w) }",
+    "empty index tuples": "(float[2, 2] x, int64[3, 0] i) => (y) { y = GatherND(x, i) }",
+    "a range of vectors": "() => (y) <int64[1] one = {1}> { y = Range(one, one, one) }",
+    "a zero point of another type": """(uint8[2, 2] x, float s, int8 z) => (y) {
+        y = QLinearMatMul(x, s, z, x, s, z, s, z)
+    }""",
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_strict_mode_refuses_what_other_modes_leave_without_a_shape(module, name):
+    model = parse(REFUSED[name], onnx.defs.onnx_opset_version())
+    with pytest.raises(InferenceError):
+        module.infer_shapes(model, strict_mode=True, data_prop=True)
+    assert shapes(module.infer_shapes(model).graph)["y"] in (None, [1])
+
+
+@pytest.mark.parametrize("version", [-1, 2**31, 2**32 + 13])
+def test_an_opset_number_out_of_range_is_refused(module, version):
+    model = parse("(float[2] x) => (y) { y = Relu(x) }")
+    model.opset_import[0].version = version
+    with pytest.raises(InferenceError):
+        module.infer_shapes(model)
+
+
 def test_paths(module, tmp_path):
     source, target = tmp_path / "model.onnx", tmp_path / "inferred.onnx"
     onnx.save(residual_stack(2), source, save_as_external_data=True, size_threshold=0)

@@ -1,6 +1,7 @@
 """Every simplification and every proof about dimensions, held to plain integer arithmetic."""
 
 import itertools
+import math
 import operator
 import random
 
@@ -90,6 +91,21 @@ def test_a_product_divides_exactly():
     for left, right, _ in pairs(7):
         if right != 0:
             assert exact_quotient(left * right, right) == left
+
+
+def test_a_long_product_of_sums_stays_factored_whatever_the_order():
+    generator = random.Random(0)
+    sizes = {f"s{index}": generator.randrange(5, 9) for index in range(30)}
+    factors = [3, n, *(dims.symbol(name) + generator.choice([-2, 1, 2]) for name in sizes)]
+    sizes["n"] = 7
+    whole = dims.product(factors)
+    assert len(whole.terms) == 1
+    assert evaluate(whole, sizes) == math.prod(evaluate(each, sizes) for each in factors)
+    for cut in (1, 4, 16, 29):
+        generator.shuffle(factors)
+        left, right = dims.product(factors[:cut]), dims.product(factors[cut:])
+        assert left * right == whole
+        assert whole // left == right
 
 
 @pytest.mark.parametrize(

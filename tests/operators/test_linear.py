@@ -167,6 +167,7 @@ INVALID = {
     "axis -3 is out of range": Sample("Softmax", zeros((2, 3)), {"axis": -3}, opset=11),
     "axis 0 is empty": Sample("ArgMax", zeros((0, 3))),
     "K is 4": Sample("TopK", [*zeros(3), fixed([4])], outputs=2),
+    "K must be at least 1 for an axis of 3": Sample("TopK", [*zeros(3), np.array([0])], outputs=2),
     "K must be at least 0, but is -1": Sample("TopK", [*zeros(3), np.array([-1])], outputs=2),
     "axis must have one element": Sample("CumSum", [*zeros((2, 3)), fixed([0, 1])]),
     "are 3 and 4": Sample("MatMul", zeros((2, 3), (4, 5))),

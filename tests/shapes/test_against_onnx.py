@@ -101,11 +101,14 @@ def blur(model, generator):
 
 
 def damage(model, generator):
-    """Change one rank, size, element type or integer attribute."""
+    """Change one rank, size, element type or attribute."""
+    texts = [each for each in model.graph.node[0].attribute if each.type == each.STRING]
     numbers = [each for each in model.graph.node[0].attribute if each.type in (each.INT, each.INTS)]
     tensors = [each.type.tensor_type for each in model.graph.input if each.type.HasField("tensor_type")]
-    if numbers and (not tensors or generator.random() < 0.3):
-        attribute, value = generator.choice(numbers), generator.choice([-9, -1, 0, 9])
+    if texts and generator.random() < 0.2:
+        generator.choice(texts).s += b"?"
+    elif numbers and (not tensors or generator.random() < 0.3):
+        attribute, value = generator.choice(numbers), generator.choice([-9, -1, 0, 9, 2**62])
         if attribute.type == attribute.INT:
             attribute.i = value
         elif attribute.ints and generator.random() < 0.5:
@@ -121,7 +124,8 @@ def damage(model, generator):
         elif change == "shorter":
             del tensor.shape.dim[-1]
         else:
-            generator.choice(tensor.shape.dim).dim_value += 2
+            dim = generator.choice(tensor.shape.dim)
+            dim.dim_value = generator.choice([0, dim.dim_value + 2, dim.dim_value + 2, 2 * 10**9, 2**63 - 1])
 
 
 def variants(op_type):

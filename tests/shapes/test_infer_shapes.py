@@ -39,8 +39,9 @@ def test_dimensions_are_expressions_and_the_proto_is_left_alone():
     onnx.checker.check_model(inferred, full_check=True)
 
 
-def test_axes_that_are_called_minus_one_are_not_thereby_equal():
-    model = parse('(float["-1", "-1"] x) => (float[?, ?] y) { y = Transpose(x) }')
+@pytest.mark.parametrize("name", ["-1", "-2", "?", "??", "None", "none", "*", "_", " ", "unk", "<unknown>", "dynamic"])
+def test_axes_with_a_placeholder_for_a_name_are_not_thereby_equal(name):
+    model = parse(f'(float["{name}", "{name}"] x) => (float[?, ?] y) {{ y = Transpose(x) }}')
     (y,) = sx.infer_shapes(model).graph.output
     assert [dim.dim_param for dim in y.type.tensor_type.shape.dim] == ["x_dim1", "x_dim0"]
 
@@ -212,3 +213,74 @@ def test_items_of_a_sequence_that_differ_share_no_name():
 def test_nodes_that_onnx_refuses_are_refused(graph):
     with pytest.raises(ShapeError):
         infer(graph)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Reshape(x, to)",
+        "y = Squeeze(x)",
+        "y = If(c) <then_branch = a () => (float[?] p) { p = Reshape(x, to) }, "
+        "else_branch = b () => (float[?] q) { q = Identity(x) }>",
+        "y = Loop(one, c) <body = b (i, go) => (on, float[?] item) { on = Identity(go) item = Reshape(x, to) }>",
+    ],
+    ids=["Reshape", "Squeeze", "If", "Loop"],
+)
+def test_a_declared_rank_is_not_kept_where_none_is_inferred(body):
+    model = parse(f"(float[n, 3] x, int64[m] to, bool c) => (float[?] y) <int64 one = {{1}}> {{ {body} }}")
+    feeds = {"x": np.ones((4, 3), np.float32), "to": np.array([2, 2, 3]), "c": np.array(True)}
+    assert sx.Evaluator(model, "reference").run(None, feeds)[0].ndim > 1
+    inferred = sx.infer_shapes(model).graph
+    assert shapes(inferred)["y"] is None
+    assert inferred.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    for attribute in inferred.node[0].attribute:
+        assert shapes(attribute.g)[attribute.g.output[-1].name] in (None, ["n", 3])
+
+
+def test_a_declared_shape_is_kept_behind_an_unknown_operator():
+    assert infer("(float[n] x) => (int32[n, 2] z) { y = my.Mystery(x) z = Cast <to = 6> (y) }")["z"] == ["n", 2]
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Col2Im(columns, long, long)",
+        "ConstantOfShape(long)",
+        "Expand(x, long)",
+        "Pad(x, long)",
+        "Reshape(x, long)",
+        "Resize(x, , , long)",
+        "Tile(x, long)",
+        "Unsqueeze(columns, long)",
+    ],
+)
+def test_a_shape_input_of_huge_length_gives_an_unknown_rank(node):
+    assert infer(f"(float[] x, float[2, 6, 5] columns, int64[2000000000] long) => (y) {{ y = {node} }}")["y"] is None
+
+
+def test_a_rank_that_doubles_at_every_node_becomes_unknown():
+    nodes = " ".join(f"x{index + 1} = Gather(x{index}, x{index})" for index in range(40))
+    assert infer(f"(int64[n, n] x0) => (x40) {{ {nodes} }}")["x40"] is None
+
+
+def test_small_constants_are_not_evaluated_through_huge_temporaries():
+    found = infer("""() => (pooled, hot) <float[1, 1, 1] x = {1}, int64[0] none = {}, int64 depth = {1000000000000},
+        float[2] values = {0, 1}> {
+        pooled = MaxPool <kernel_shape = [1], pads = [0, 1000000000000], strides = [1000000000000]> (x)
+        hot = OneHot(none, depth, values)
+    }""")
+    assert (found["pooled"], found["hot"]) == ([1, 1, 2], [0, 10**12])
+
+
+def test_a_size_beyond_int64_is_refused():
+    with pytest.raises(ShapeError, match="overflows int64"):
+        infer(f"(float[{2**62}] x) => (y) {{ y = Concat <axis = 0> (x, x) }}")
+
+
+def test_a_product_of_many_padded_axes_stays_factored():
+    names, pads = [f"a{axis}" for axis in range(40)], ", ".join(["1"] * 80)
+    (_, size) = infer(f"""(float[{", ".join(names)}] x) => (y) <int64[80] pads = {{{pads}}}> {{
+        padded = Pad(x, pads)
+        y = Flatten <axis = 0> (padded)
+    }}""")["y"]
+    assert evaluate(size, dict.fromkeys(names, 1)) == 3**40

@@ -25,6 +25,10 @@ from sardonyx.ir.types import (
     ValueType,
 )
 
+_PLACEHOLDER_WORDS = "none|null|nil|nan|n/a|any|unk|unknown|undefined|unspecified|dyn|dynamic|variable|free"
+#: Punctuation alone, a negative number, a numbered question mark, or one of those words, perhaps in brackets.
+_PLACEHOLDER = re.compile(rf"[\W_]*|\s*-\d+\s*|\?\d+|[\W_]*({_PLACEHOLDER_WORDS})[\W_]*", re.IGNORECASE)
+
 
 def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
@@ -144,13 +148,13 @@ def _text(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
-def names_no_size(dim_param: str) -> bool:
-    """Exporters write "?" and "-1" for any size, so two such axes need not be equal."""
-    return re.fullmatch(r"|\?\d*|-1", dim_param) is not None
+def is_placeholder_name(dim_param: str) -> bool:
+    """Whether a `dim_param` such as "?", "None" or "-1" just says "any size", so that two such axes may differ."""
+    return _PLACEHOLDER.fullmatch(dim_param) is not None
 
 
 def _dim(proto: onnx.TensorShapeProto.Dimension, origin: str) -> dims.Dim:
     if proto.HasField("dim_value") and proto.dim_value >= 0:
         return int(proto.dim_value)
     _check_text(proto.dim_param)
-    return dims.unknown(origin) if names_no_size(proto.dim_param) else dims.symbol(proto.dim_param)
+    return dims.unknown(origin) if is_placeholder_name(proto.dim_param) else dims.symbol(proto.dim_param)

@@ -2,15 +2,19 @@
 
 An expression is a polynomial with integer coefficients. Its variables are *atoms*: symbols, and calls
 (floor division, min, max, broadcast) that a polynomial cannot express. A constant is a plain `int`.
+
+Expanding (a + 2)*(b + 2)*... doubles the number of terms with each factor. Beyond `_MOST_TERMS`, a product stays
+factored instead, with each sum as one atom.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import reduce
 from numbers import Integral
 from typing import Literal, TypeAlias
 
@@ -52,17 +56,20 @@ _FUNCTIONS: dict[Function, Callable[[int, int], int]] = {
     "broadcast": lambda left, right: right if left == 1 else left,
 }
 _text = operator.attrgetter("text")
+_MOST_TERMS = 64
 
 
 class Expression:
     """A polynomial that is not constant. `==` compares form; `dims.equal` compares meaning."""
 
-    __slots__ = ("_hash", "_products", "terms")
+    __slots__ = ("_hash", "_products", "factors", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self._hash = hash(frozenset(terms.items()))
-        #: Every layer of a model multiplies the same few sizes into the same strides.
+        #: What was multiplied to give this. It lets a factored product be the same in any order of multiplication.
+        self.factors: tuple[Dim, ...] = ()
+        #: A cache of products, by the other factor: every layer of a model computes the same few strides.
         self._products: dict[Dim, Dim] = {}
 
     def __hash__(self) -> int:
@@ -86,13 +93,15 @@ class Expression:
             return self
         if (known := self._products.get(other)) is not None:
             return known
-        product: dict[Monomial, int] = {}
-        for left, a in self.terms.items():
-            for right, b in terms_of(other).items():
-                monomial = tuple(sorted(left + right, key=_text)) if right else left
-                product[monomial] = product.get(monomial, 0) + a * b
-        known = self._products[other] = from_terms(product)
-        return known
+        factors = (*_factors(self), *_factors(other))
+        if _is_too_large_to_expand(factors):
+            product = reduce(_expanded_product, map(_as_one_term, factors))
+        else:
+            product = _expanded_product(self, other)
+        if isinstance(product, Expression) and any(map(_is_sum, factors)):
+            product.factors = factors
+        self._products[other] = product
+        return product
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -158,7 +167,7 @@ def call(function: Function, left: Dim, right: Dim) -> Dim:
     if isinstance(left, int) and isinstance(right, int):
         return _FUNCTIONS[function](left, right)
     if function == "floor":
-        text = f"floor({_operand_text(left)}/{_operand_text(right)})"
+        text = f"({left})" if right == 1 else f"floor({_operand_text(left)}/{_operand_text(right)})"
     else:
         left, right = sorted((left, right), key=str)
         text = f"{function}({left}, {right})"
@@ -166,14 +175,13 @@ def call(function: Function, left: Dim, right: Dim) -> Dim:
 
 
 def symbols(dim: Dim) -> Iterator[Symbol]:
-    """Every symbol that `dim` mentions, with repeats."""
-    for monomial in terms_of(dim):
-        for atom in monomial:
-            if isinstance(atom, Call):
-                yield from symbols(atom.left)
-                yield from symbols(atom.right)
-            elif isinstance(atom, Symbol):
-                yield atom
+    """Every symbol that `dim` mentions. One that occurs inside several calls is repeated."""
+    for atom in dict.fromkeys(atom for monomial in terms_of(dim) for atom in monomial):
+        if isinstance(atom, Call):
+            yield from symbols(atom.left)
+            yield from symbols(atom.right)
+        elif isinstance(atom, Symbol):
+            yield atom
 
 
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
@@ -195,6 +203,8 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """The polynomial q with q * divisor == dividend, if there is one."""
     if divisor == 0:
         return None
+    if _is_too_large_to_expand(factors := _factors(dividend)):
+        return _factored_quotient(factors, divisor)
     lead, lead_coefficient = _leading_term(divisor)
     quotient: Dim = 0
     while dividend != 0:
@@ -208,8 +218,47 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
         if ratio.denominator != 1:
             return None
         term = from_terms({tuple(rest): ratio.numerator})
-        quotient, dividend = quotient + term, dividend - term * divisor
+        quotient, dividend = quotient + term, dividend - _expanded_product(term, divisor)
     return quotient
+
+
+def _factors(dim: Dim) -> tuple[Dim, ...]:
+    return dim.factors if isinstance(dim, Expression) and dim.factors else (dim,)
+
+
+def _is_sum(dim: Dim) -> bool:
+    return isinstance(dim, Expression) and len(dim.terms) > 1
+
+
+def _is_too_large_to_expand(factors: Iterable[Dim]) -> bool:
+    lengths = [len(terms_of(factor)) for factor in factors if _is_sum(factor)]
+    return len(lengths) > 1 and math.prod(lengths) > _MOST_TERMS
+
+
+def _as_one_term(dim: Dim) -> Dim:
+    """A sum becomes the atom floor(sum/1), which has the same value and is never expanded."""
+    return call("floor", dim, 1) if _is_sum(dim) else dim
+
+
+def _expanded_product(left: Dim, right: Dim) -> Dim:
+    product: dict[Monomial, int] = {}
+    for first, a in terms_of(left).items():
+        for second, b in terms_of(right).items():
+            monomial = tuple(sorted(first + second, key=_text)) if second else first
+            product[monomial] = product.get(monomial, 0) + a * b
+    return from_terms(product)
+
+
+def _factored_quotient(factors: Iterable[Dim], divisor: Dim) -> Dim | None:
+    """`exact_quotient` of a product that was kept factored: each factor of `divisor` must divide one of `factors`."""
+    rest = list(factors)
+    for part in _factors(divisor):
+        quotients = ((index, exact_quotient(factor, part)) for index, factor in enumerate(rest))
+        index, quotient = next((pair for pair in quotients if pair[1] is not None), (0, None))
+        if quotient is None:
+            return None
+        rest[index] = quotient
+    return reduce(operator.mul, rest)
 
 
 def _floor_divide(dividend: Dim, divisor: Dim) -> Dim:

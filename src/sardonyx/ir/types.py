@@ -18,6 +18,8 @@ from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
 
 #: Types carry the values of tensors up to this many elements: shapes and axes, never weights.
 SMALL = 256
+#: Inference treats a higher rank as unknown. No tensor has one, but a model can declare a shape input of any length.
+MAX_RANK = 256
 
 
 class Unknown(Exception):
@@ -52,7 +54,10 @@ class TensorType:
         """The type of an integer tensor with these elements, a `Dim` or an array-like of them."""
         value = np.array(elements, dtype=object)
         if dtype is not None and not any(isinstance(each, dims.Expression) for each in value.flat):
-            value = np.array([int(each) for each in value.flat], INT64).astype(dtype).reshape(value.shape)
+            try:
+                value = np.array([int(each) for each in value.flat], INT64).astype(dtype).reshape(value.shape)
+            except OverflowError:  # The Size of a tensor too large to exist, say.
+                return TensorType(dtype, value.shape)
         return TensorType(dtype, value.shape, value)
 
     @property
@@ -159,6 +164,21 @@ ValueType: TypeAlias = TensorType | SequenceType | OptionalType | MapType
 UNKNOWN = TensorType()
 
 
+def is_small(shape: Shape | None) -> bool:
+    """Whether inference may keep and compute the elements of a tensor of this shape.
+
+    An empty tensor with a long axis does not qualify, since operators allocate by the length of an axis.
+    """
+    if shape is None:
+        return False
+    size = 1
+    for dim in shape:
+        if not isinstance(dim, int) or dim > SMALL:
+            return False
+        size *= dim
+    return size <= SMALL
+
+
 def static(dim: Dim) -> int:
     """`dim` as a number, for a rule that cannot work with a symbol."""
     if isinstance(dim, dims.Expression):
@@ -181,7 +201,7 @@ def type_of(value: Any) -> ValueType:
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         dtype = STRING if array.dtype.kind in "UST" else array.dtype
-        is_known = array.size <= SMALL and not isinstance(value, Placeholder)
+        is_known = is_small(array.shape) and not isinstance(value, Placeholder)
         return TensorType(dtype, array.shape, array if is_known else None)
     if isinstance(value, list):
         items = tuple(map(type_of, value))

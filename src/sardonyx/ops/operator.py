@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from sardonyx.errors import ModelError
+from sardonyx.errors import ModelError, ShapeError
 from sardonyx.ir import dims
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.primitives import Primitive
-from sardonyx.ir.types import ValueType
+from sardonyx.ir.types import MAX_RANK, Unknown, ValueType
 from sardonyx.ops.gradients import zeros_like
 from sardonyx.ops.schema import Schema, find_schema
 
@@ -52,6 +52,9 @@ class Operator:
     moves: ClassVar[slice | None] = None
     #: Whether attributes or the elements of an input, and not only the inputs' shapes, decide how large a result is.
     grows: ClassVar[bool] = False
+    #: Whether small inputs and outputs can still need much work or memory, as a pooling with huge pads and strides
+    #: does. Inference never evaluates such a node.
+    may_be_costly: ClassVar[bool] = False
     #: Whether the inputs broadcast. If so, `gradient` may return gradients of the broadcast shape.
     broadcasts: ClassVar[bool] = False
 
@@ -167,6 +170,11 @@ class Operator:
         return dims.unknown(str(self.node), signed=signed)
 
     def unknown_shape(self, rank: int) -> dims.Shape:
+        """A shape of `rank` data-dependent sizes. `rank` may be a length that a model declares, and so any number."""
+        if rank < 0:
+            raise ShapeError(f"its output would have rank {rank}")
+        if rank > MAX_RANK:
+            raise Unknown(f"a shape of rank {rank}")
         return tuple(self.unknown() for _ in range(rank))
 
 

@@ -81,7 +81,7 @@ def analysis(source: ModelSource, input_shapes: InputShapes | None = None) -> It
         survey.graph(graph, [given[name] for name in graph.inputs])
 
         speller = Speller(taken)
-        writer = _Writer(speller, trusts)
+        writer = _Annotator(speller, trusts, _behind_unknown_operators(graph, registry))
         for each in survey.walked(graph):
             writer.annotate(reader.protos[each], each, survey.found[each], is_nested=each is not graph)
         kept = {each.key: each.value for each in proto.metadata_props if not each.key.startswith(ORIGIN_KEY)}
@@ -89,8 +89,26 @@ def analysis(source: ModelSource, input_shapes: InputShapes | None = None) -> It
         yield Analysis(proto, model, survey, speller)
 
 
-class _Writer:
-    def __init__(self, speller: Speller, trusts: bool) -> None:
+def _behind_unknown_operators(graph: Graph, registry: Registry, outer: frozenset[str] = frozenset()) -> set[str]:
+    """The values, in subgraphs too, that depend on an operator which `registry` lacks."""
+    found = set(outer)
+    for node in graph.nodes:
+        is_behind = registry.find(node) is None or not found.isdisjoint(node.reads)
+        for subgraph in node.subgraphs:
+            given = found.intersection(subgraph.captures).union(subgraph.inputs if is_behind else ())
+            found |= _behind_unknown_operators(subgraph, registry, frozenset(given))
+            is_behind = is_behind or not found.isdisjoint(subgraph.outputs)
+        if is_behind:
+            found.update(node.outputs)
+    return found
+
+
+class _Annotator:
+    """Writes inferred types into graph protos."""
+
+    def __init__(self, speller: Speller, trusts: bool, unverifiable: set[str]) -> None:
+        """The values in `unverifiable` keep a declared shape where none is inferred."""
+        self._unverifiable = unverifiable
         self._speller = speller
         self._trusts = trusts
         self._written: dict[TensorType, onnx.TypeProto] = {}
@@ -110,8 +128,13 @@ class _Writer:
             self._redeclare(info, types.get(info.name, UNKNOWN))
 
     def _redeclare(self, info: onnx.ValueInfoProto, inferred: ValueType) -> None:
-        """A graph's interface must have types, so its declaration stays wherever inference has nothing to say."""
+        """Replace the type of a graph's input or output. A declared element type stays if none is inferred.
+
+        A declared shape goes, since no run checks it, unless it is all that is known about an unknown operator.
+        """
         old = tensor_part(info.type)
+        if old.HasField("shape") and info.name not in self._unverifiable:
+            old.ClearField("shape")
         if not self._trusts:
             for dim in old.shape.dim:
                 dim.ClearField("value")

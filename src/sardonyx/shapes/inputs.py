@@ -9,7 +9,7 @@ from typing import TypeAlias
 import onnx
 
 from sardonyx.errors import InputError
-from sardonyx.formats.from_proto import names_no_size, read_type
+from sardonyx.formats.from_proto import is_placeholder_name, read_type
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.types import TensorType, ValueType
@@ -74,7 +74,7 @@ def _substitute(dim: onnx.TensorShapeProto.Dimension, sizes: Mapping[str, int], 
 
 
 def _is_open(dim: onnx.TensorShapeProto.Dimension) -> bool:
-    return dim.dim_value < 0 if dim.HasField("dim_value") else names_no_size(str(dim.dim_param))
+    return dim.dim_value < 0 if dim.HasField("dim_value") else is_placeholder_name(str(dim.dim_param))
 
 
 def _symbols(names: set[str]) -> dict[str, Dim]:

@@ -55,11 +55,17 @@ class Survey(Inference):
             raise
 
     def node(self, node: Node, scope: Types) -> dict[str, ValueType]:
-        return {name: self._shortened(each, node) for name, each in super().node(node, scope).items()}
+        try:
+            found = super().node(node, scope)
+        except OverflowError as error:
+            raise ShapeError(f"{node}: a size overflows int64 ({error})") from error
+        return {name: self._shortened(each, node) for name, each in found.items()}
 
     def _shortened(self, found: ValueType, node: Node) -> ValueType:
         if not isinstance(found, TensorType) or found.shape is None:
             return found
+        if any(isinstance(dim, int) and abs(dim) >= 2**63 for dim in found.shape):
+            raise ShapeError(f"{node}: a size of its output, {found}, overflows int64")
         if found.is_symbolic and any(map(_is_unwieldy, found.elements())):
             return found.plain()
         for dim in found.shape:
@@ -90,7 +96,8 @@ class Survey(Inference):
 
 def _is_unwieldy(dim: Dim) -> bool:
     text = "*".join(atom.text for monomial in algebra.terms_of(dim) for atom in monomial)
-    return len(text) > _LONGEST or text.count("broadcast(") > _MOST_BROADCASTS
+    overflows = any(abs(coefficient) >= 2**63 for coefficient in algebra.terms_of(dim).values())
+    return overflows or len(text) > _LONGEST or text.count("broadcast(") > _MOST_BROADCASTS
 
 
 def _holder(dim: Dim, names: Sequence[str], scope: Types) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from sardonyx.errors import Error, ModelError, ShapeError
 from sardonyx.ir.builder import Builder
 from sardonyx.ir.dtypes import STRING
 from sardonyx.ir.graph import Graph, Node
-from sardonyx.ir.types import SMALL, UNKNOWN, TensorType, Unknown, ValueType, type_of
+from sardonyx.ir.types import MAX_RANK, UNKNOWN, TensorType, Unknown, ValueType, is_small, type_of
 from sardonyx.limits import check_time
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
@@ -71,7 +70,7 @@ class Inference:
             given = ", ".join(f"{name!r}: {each}" for name, each in zip(node.inputs, inputs, strict=True) if name)
             error.args = (f"{node}: {error} (its inputs are {given})",)
             raise
-        return {name: each or UNKNOWN for name, each in zip(node.outputs, outputs, strict=True) if name}
+        return {name: _with_bounded_rank(each) for name, each in zip(node.outputs, outputs, strict=True) if name}
 
     def check_types(self, operator: Operator, inputs: Sequence[ValueType | None]) -> None:
         if operator.schema:
@@ -135,8 +134,10 @@ def _with_values(
                 return outputs
             symbolic |= each.is_symbolic
         values.append(None if each is None else each.value)
-    tensors = [each for each in outputs if isinstance(each, TensorType) and _is_small(each) and each.value is None]
-    if len(tensors) < len(outputs) or not operator.has("reference") or operator.is_random or operator.node.subgraphs:
+    tensors = [each for each in outputs if isinstance(each, TensorType) and is_small(each.shape) and each.value is None]
+    if len(tensors) < len(outputs) or not operator.has("reference"):
+        return outputs
+    if operator.is_random or operator.may_be_costly or operator.node.subgraphs:
         return outputs
     if symbolic:
         values = [
@@ -155,6 +156,8 @@ def _with_values(
     ]
 
 
-def _is_small(tensor: TensorType) -> bool:
-    sizes = [dim for dim in tensor.shape or () if isinstance(dim, int)]
-    return tensor.shape is not None and len(sizes) == len(tensor.shape) and math.prod(sizes) <= SMALL
+def _with_bounded_rank(found: ValueType | None) -> ValueType:
+    """A chain of Gathers can double the rank at every node."""
+    if isinstance(found, TensorType) and len(found.shape or ()) > MAX_RANK:
+        return found.with_shape(None)
+    return found or UNKNOWN

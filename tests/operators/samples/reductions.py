@@ -52,7 +52,7 @@ SAMPLES += [
     Sample("TopK", [draw.floats(3, 37), fixed([4])], outputs=2),
     Sample("TopK", [draw.integers(41, 3, low=0, high=4), np.array([7])], {"axis": 0, "largest": 0}, outputs=2),
     Sample("TopK", [draw.floats(3, 5, 2)], {"axis": 1, "k": 5}, opset=9, outputs=2),
-    Sample("TopK", [draw.floats(3, 5), fixed([0])], outputs=2),
+    Sample("TopK", [draw.floats(3, 5)[:, :0], fixed([0])], outputs=2),
     Sample("CumSum", [draw.floats(3, 5, 7), fixed(1)]),
     Sample("CumSum", [draw.floats(3, 7), np.array(-1, np.int32)], {"exclusive": 1, "reverse": 1}),
     Sample("CumSum", [draw.integers(5, 3, dtype=np.int32), fixed(0)], {"exclusive": 1}, opset=11),

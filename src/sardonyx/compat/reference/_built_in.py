@@ -113,6 +113,7 @@ class BuiltIn(OpRun):
                 raise error(
                     RuntimeTypeError, f"{self._describe()}: input type mismatch: {' != '.join(map(str, types))}"
                 )
+        self._check_like_onnx(inputs)
         runner = _PLAIN_RUNNER
         try:
             binding = self._bind(inputs, keywords)
@@ -135,6 +136,16 @@ class BuiltIn(OpRun):
                 raise
             raise OperatorError(str(cause)) from cause
         return tuple(results.get(name) for name in node.outputs)
+
+    def _check_like_onnx(self, inputs: Sequence[Any]) -> None:
+        """Refuse inputs that onnx.reference refuses, although our operator has a result for them."""
+        match self._identity[0], inputs:
+            case "TopK", [_, np.ndarray() as count] if (count < 1).any():
+                raise OperatorError(f"{self._describe()}: k must be a single positive value, but is {count.tolist()}")
+            case "MaxUnpool", [_, *integers]:
+                for name, each in zip(("indices", "output_shape"), integers, strict=False):
+                    if each is not None and each.dtype != dtypes.INT64:
+                        raise OperatorError(f"{self._describe()}: {name} must have dtype int64, but has {each.dtype}")
 
     def _bind(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> _Binding:
         """The operator for one call. Links, subclasses and assignments to fields can all change its attributes."""

@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 
 from sardonyx.compat.reference._errors import ShapeAnnotationError, error
+from sardonyx.formats.from_proto import is_placeholder_name
 from sardonyx.ir import dtypes
 
 __all__ = ["ShapeAnnotationError", "SymbolBindings", "check_value_against_type"]
@@ -21,7 +22,9 @@ class SymbolBindings:
     def check_and_bind(self, dim: onnx.TensorShapeProto.Dimension, actual: int, *, context: str) -> None:
         if dim.HasField("dim_value") and dim.dim_value != actual:
             raise error(ShapeAnnotationError, f"{context}: the declared dimension is {dim.dim_value}, not {actual}")
-        if dim.HasField("dim_param") and (bound := self._sizes.setdefault(dim.dim_param, actual)) != actual:
+        if is_placeholder_name(dim.dim_param):
+            return
+        if (bound := self._sizes.setdefault(dim.dim_param, actual)) != actual:
             raise error(
                 ShapeAnnotationError, f"{context}: symbolic dimension {dim.dim_param!r} is {bound}, not {actual}"
             )

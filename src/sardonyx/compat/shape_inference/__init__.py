@@ -13,6 +13,7 @@ import onnx
 
 from sardonyx.compat.shape_inference._errors import InferenceError, ValidationError, raising
 from sardonyx.compat.shape_inference._merging import bare_name, merge_into
+from sardonyx.compat.shape_inference._strictness import check_opset_versions
 from sardonyx.compat.shape_inference._walk import ConventionalWalk
 from sardonyx.formats.atomic import replacing
 from sardonyx.formats.from_proto import read_opsets, read_type
@@ -103,7 +104,7 @@ def infer_node_outputs(
             rules.bind(own)
             rules.check_types([types.get(name) for name in own.inputs])
         types |= {name: type_of(array) for name, array in arrays.items() if name in own.inputs}
-        walk = ConventionalWalk(Registry())
+        walk = ConventionalWalk(Registry(), literals=arrays)
         with raising(InferenceError):
             found = walk.graph(Graph([own], (), own.outputs), (), types)
         walk.raise_failures()
@@ -116,6 +117,7 @@ def infer_function_output_types(
     """The types of the outputs of `function`, called on these types. An empty type is an absent input."""
     reader = OutlineReader(read_opsets(function.opset_import))
     with dims.numbering(size_names(input_types)), raising(InferenceError):
+        check_opset_versions(function.opset_import)
         definition = reader.function(function)
         given = {**definition.defaults, **{each.name: reader.attribute(each) for each in attributes}}
         body = resolve_links(definition.body, given)
@@ -132,6 +134,7 @@ def infer_function_output_types(
 def _annotate(proto: onnx.ModelProto, folder: Path | None, check_type: bool, strict: bool, data_prop: bool) -> None:
     taken = size_names(each.type for each in declarations(proto.graph))
     with dims.numbering(taken), raising(InferenceError):
+        check_opset_versions(each for owner in (proto, *proto.functions) for each in owner.opset_import)
         reader = OutlineReader.of(proto, folder)
         model = reader.model(proto)
         for node in model.graph.nodes:

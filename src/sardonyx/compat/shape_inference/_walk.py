@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import onnx
 
 from sardonyx.compat.shape_inference._errors import InferenceError
-from sardonyx.compat.shape_inference._letter import check_by_the_letter, shape_sources
 from sardonyx.compat.shape_inference._merging import bare_name, merged
+from sardonyx.compat.shape_inference._strictness import ALWAYS_TYPE_CHECKED, check_strictly, shape_sources
 from sardonyx.errors import Error, ShapeError
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
@@ -41,7 +41,9 @@ class ConventionalWalk(Survey):
         checks_types: bool = False,
         follows_values: bool = False,
         protos: Mapping[Graph, onnx.GraphProto] | None = None,
+        literals: Iterable[str] = (),
     ) -> None:
+        """`literals` name outer values to treat like initializers."""
         super().__init__(registry, trusts_bodies=True)
         self._checks_types = checks_types
         self._follows_values = follows_values
@@ -51,6 +53,7 @@ class ConventionalWalk(Survey):
         self._met_unknown = False
         #: The unknown sizes that a node has given out. Later nodes may pass these on.
         self._issued: set[Dim] = set()
+        self._literals = set(literals)
 
     def raise_failures(self) -> None:
         if self._failures:
@@ -59,6 +62,8 @@ class ConventionalWalk(Survey):
     def given(self, graph: Graph, inputs: Sequence[ValueType]) -> dict[str, ValueType]:
         """An initializer counts as a constant even if it is also an input."""
         types = super().given(graph, ())
+        constants = (node for node in graph.nodes if node.op_type == "Constant")
+        self._literals.update(types, *(node.outputs for node in constants))
         for sparse in self._protos[graph].sparse_initializer if graph in self._protos else ():
             dense = types[sparse.values.name]
             assert isinstance(dense, TensorType)
@@ -99,7 +104,7 @@ class ConventionalWalk(Survey):
         inputs = [scope.get(name, UNKNOWN) if name else None for name in node.inputs]
         is_control = node.op_type in ("If", "Loop")
         found = self._control_flow(node, scope) if is_control else super().operator(operator, scope)
-        check_by_the_letter(operator, inputs)
+        check_strictly(operator, inputs, self._literals, follows_values=self._follows_values)
         if any(map(_is_untyped, inputs)) and any(map(_is_untyped, found.values())):
             raise ShapeError(f"{node}: an input has no element type")
         if self._checks_types:
@@ -130,7 +135,7 @@ class ConventionalWalk(Survey):
         if self._checks_types:
             with _refusing(operator.node):
                 super().check_types(operator, inputs)
-        elif not all(each is None or isinstance(each, TensorType) for each in inputs):
+        elif operator.op_type in ALWAYS_TYPE_CHECKED or not all(isinstance(each, TensorType | None) for each in inputs):
             super().check_types(operator, inputs)
 
     def _fail(self, message: str, declared: dict[str, ValueType]) -> dict[str, ValueType]:

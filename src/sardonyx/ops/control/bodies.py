@@ -49,8 +49,6 @@ def _refine(inferred: ValueType, declared: ValueType) -> ValueType:
     if not (isinstance(inferred, TensorType) and isinstance(declared, TensorType)):
         return inferred
     shape = inferred.shape
-    if shape is None and declared.shape is not None:
-        shape = tuple(dims.unknown("a scan output") for _ in declared.shape)
     if shape is not None and declared.shape is not None and len(shape) == declared.rank:
         pairs = zip(shape, declared.shape, strict=True)
         shape = tuple(

@@ -90,11 +90,16 @@ class CategoryMapper(Encoder):
             INT64: _Mapping(integers, strings, self.default_string),
         }
 
+    def mapping_from(self, dtype: DType) -> _Mapping:
+        if dtype not in self.mappings:
+            raise ShapeError(f"the input must hold strings or int64, but holds {dtypes.onnx_name(dtype)}")
+        return self.mappings[dtype]
+
     def reference(self, x: Array) -> Array:
-        return self.mappings[x.dtype](x)
+        return self.mapping_from(x.dtype)(x)
 
     def infer(self, x: TensorType) -> TensorType:
-        return x if x.dtype is None else self.mappings[x.dtype].result_type(x)
+        return x if x.dtype is None else self.mapping_from(x.dtype).result_type(x)
 
 
 @register

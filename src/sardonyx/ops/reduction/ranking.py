@@ -78,7 +78,10 @@ class TopK(Operator):
 
     def infer(self, x: TensorType, k: TensorType) -> tuple[TensorType, TensorType]:
         axis = normalize_axis(self.axis, x.rank)
+        # Detectors ask for min(n, limit) of their n candidates, so K may be 0 where there are none.
         count = size_from(self, "K", k, least=0)
+        if count == 0 and dims.equal(x.dims[axis], 0) is False:
+            raise ShapeError(f"K must be at least 1 for an axis of {x.dims[axis]} elements, but is 0")
         if dims.at_most(count, x.dims[axis]) is False:
             raise ShapeError(f"K is {count}, but axis {self.axis} has {x.dims[axis]} elements")
         values = x.with_shape((*x.dims[:axis], count, *x.dims[axis + 1 :]))

@@ -140,6 +140,7 @@ class Sliding(Operator):
     """An operator with the standard's window attributes. Those that its schema lacks keep their defaults."""
 
     grows = True
+    may_be_costly = True
     auto_pad: str = "NOTSET"
     ceil_mode: int = 0
     dilations: tuple[int, ...] = ()
@@ -170,7 +171,15 @@ class Sliding(Operator):
             return image.shape
         if rank is None and not self.kernel_shape:
             raise Unknown("rank")
-        return self.unknown_shape(rank or len(self.kernel_shape) + 2)
+        shape = self.unknown_shape(len(self.kernel_shape) + 2 if rank is None else rank)
+        check_image(shape)
+        return shape
+
+    def check_attribute_lengths(self, rank: int) -> None:
+        """Refuse window attributes that do not fit `rank` spatial axes."""
+        for name, length in (("strides", rank), ("dilations", rank), ("pads", 2 * rank)):
+            if values := getattr(self, name):
+                _per_axis(name, values, length, 0)
 
     def over(self, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Geometry:
         """The windows on an image of these sizes."""

@@ -23,6 +23,7 @@ class RoiAlign(Operator):
     """In mode "max", the standard takes the greatest of the weighted pixels, not of the interpolated samples."""
 
     grows = True
+    may_be_costly = True
     since = 16
     coordinate_transformation_mode: str = "output_half_pixel"
     mode: str
@@ -120,6 +121,7 @@ class RoiAlign(Operator):
 @register
 class MaxRoiPool(Operator):
     grows = True
+    may_be_costly = True
     pooled_shape: tuple[int, ...]
     spatial_scale: float
 

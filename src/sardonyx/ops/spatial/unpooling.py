@@ -26,6 +26,7 @@ class MaxUnpool(Sliding):
         if shape is None:
             return x.with_shape((batch, channels, *self.under(counts, self.kernel_shape).sizes))
         agreed_shape(shape, [len(counts) + 2], "output_shape")
+        self.check_attribute_lengths(len(counts))
         dims.agree(len(self.kernel_shape), len(counts), "the numbers of kernel sizes and of spatial axes")
         return x.with_shape(self.unknown_shape(len(counts) + 2) if shape.value is None else _sizes(shape))
 
@@ -60,8 +61,9 @@ class Col2Im(Sliding):
 
     def infer(self, columns: TensorType, sizes: TensorType, block: TensorType) -> TensorType:
         shape = agreed_shape(columns, [None] * 3, "the input")
-        implied = len(self.strides) or len(self.dilations) or len(self.pads) // 2 or None
+        implied = len(self.strides) or len(self.dilations) or (len(self.pads) + 1) // 2 or None
         (rank,) = agreed_shape(block, agreed_shape(sizes, [implied], "image_shape"), "block_shape")
+        self.check_attribute_lengths(static(rank))
         image = self.unknown_shape(static(rank)) if sizes.value is None else _sizes(sizes)
         channels = self.unknown() if block.value is None else self.layout(shape, image, block.elements())[1]
         return columns.with_shape((shape[0], channels, *image))

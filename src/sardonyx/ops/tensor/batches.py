@@ -63,8 +63,8 @@ class TensorScatter(Operator):
     def infer(self, cache: TensorType, update: TensorType, starts: TensorType | None = None) -> TensorType:
         one_each = None if starts is None else starts.shape
         check_rank(one_each, 1, "write_indices")
-        if cache.shape is not None and update.shape is not None:
-            self.sequence_axis(cache.shape, update.shape, one_each)
+        if (shape := cache.shape if update.shape is None else update.shape) is not None:
+            self.sequence_axis(shape if cache.shape is None else cache.shape, shape, one_each)
         return cache.plain()
 
     def decompose(self, b: Builder, cache: Value, update: Value, starts: Value | None = None) -> Value:

@@ -99,7 +99,7 @@ class Split(Operator):
     def infer(self, data: TensorType, split: TensorType | None = None) -> tuple[TensorType, ...]:
         axis = normalize_axis(self.axis, data.rank)
         if split is not None and split.value is None:
-            lengths = self.unknown_shape(len(self.node.outputs))
+            lengths = tuple(self.unknown() for _ in self.node.outputs)
         else:
             lengths = self.lengths(data.dims[axis], None if split is None else split.elements())
         return tuple(data.with_shape(replaced(data.dims, axis, length)) for length in lengths)

@@ -58,6 +58,8 @@ class _AddressedScatter(Operator):
         return result.astype(data.dtype, copy=False).reshape(data.shape)
 
     def infer(self, data: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        if self.reduction == "mean" and data.dtype is not None:
+            _check_averageable(data.dtype)
         with contextlib.suppress(Unknown):
             self.check_shapes(data.dims, indices.dims, updates.dims)
         return data.plain()
@@ -105,6 +107,11 @@ def _combine(function: np.ufunc, old: Array, places: Array, new: Array) -> Array
     return result
 
 
+def _check_averageable(dtype: dtypes.DType) -> None:
+    if not (dtypes.is_float(dtype) or dtypes.is_integer(dtype)):
+        raise ModelError(f"reduction 'mean' cannot take {dtypes.onnx_name(dtype)}")
+
+
 def _mean(old: Array, places: Array, new: Array) -> Array:
     """The mean of each old element and the new ones for its place. No sum on the way may overflow."""
     counts = np.bincount(places, minlength=old.size) + 1
@@ -113,8 +120,7 @@ def _mean(old: Array, places: Array, new: Array) -> Array:
         old, new, counts = old.astype(wide), new.astype(wide), counts.astype(wide)
         wholes = _combine(np.add, old // counts, places, new // counts[places])
         return np.asarray(wholes + _combine(np.add, old % counts, places, new % counts[places]) // counts)
-    if not dtypes.is_float(old.dtype):
-        raise ModelError(f"reduction 'mean' cannot take {dtypes.onnx_name(old.dtype)}")
+    _check_averageable(old.dtype)
     old, new = old.astype(FLOAT64), new.astype(FLOAT64)
     mean = _combine(np.add, old, places, new) / counts
     return np.where(np.isfinite(mean), mean, _combine(np.add, old / counts, places, new / counts[places]))

@@ -33,7 +33,8 @@ def unbroadcast(b: Builder, grad: Value, operand: Value) -> Value:
 def _with_undecided_axes(b: Builder, grad: Value, operand: Value, repeated: list[int], undecided: list[int]) -> Value:
     """Each axis whose size is either 1 or the full one is split in two: (full, 1) or (1, full).
 
-    The first of the two is then summed in either case, so a compiler sees constant axes and no branch.
+    The first of the two is then summed in either case, so a compiler sees constant axes and no branch. Its size is
+    written as a quotient, which stays one term when all the sizes are multiplied.
     """
     sizes: list[Value] = []
     summed = []
@@ -43,7 +44,7 @@ def _with_undecided_axes(b: Builder, grad: Value, operand: Value, repeated: list
             summed.append(len(sizes))
         if axis in undecided:
             own = b.size(operand, axis - grad.rank)
-            sizes.append(size - own + 1)
+            sizes.append(size / b.Max(own, 1))
             size = own
         sizes.append(size)
     total = b.ReduceSum(b.Reshape(grad, sizes, allowzero=1), summed, keepdims=0)
