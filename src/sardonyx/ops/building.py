@@ -6,6 +6,8 @@ import functools
 import operator
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import INT64, DType
@@ -41,11 +43,12 @@ def widened(b: Builder, x: Value) -> Value:
     return b.cast(x, dtypes.working(x.dtype))
 
 
-def count_along(b: Builder, x: Value, axes: Sequence[int]) -> Value:
-    """How many elements a reduction over `axes` combines, as a scalar of the type of `x`."""
+def count_along(b: Builder, x: Value, axes: Sequence[int], dtype: DType | None = None) -> Value:
+    """How many elements a reduction over `axes` combines, as a scalar of `dtype` or else of the type of `x`."""
+    dtype = x.dtype if dtype is None else dtype
     if x.tensor.shape is not None and isinstance(count := dims.product(x.dims[axis] for axis in axes), int):
-        return b.like(count, x)
-    return b.cast(b.ReduceProd(b.Gather(b.shape(x), axes), keepdims=0), x.dtype)
+        return b.constant(np.asarray(count).astype(dtype))
+    return b.cast(b.ReduceProd(b.Gather(b.shape(x), axes), keepdims=0), dtype)
 
 
 def sum_along(b: Builder, x: Value, axes: Sequence[int]) -> Value:
@@ -55,13 +58,6 @@ def sum_along(b: Builder, x: Value, axes: Sequence[int]) -> Value:
 
 def mean_along(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     return sum_along(b, x, axes) / count_along(b, x, axes)
-
-
-def moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The mean, the deviations from it, and the variance. Two passes keep a large mean from swamping the rest."""
-    mean = mean_along(b, x, axes)
-    deviation = x - mean
-    return mean, deviation, mean_along(b, deviation * deviation, axes)
 
 
 def indices_along(b: Builder, x: Value, axis: int) -> Value:

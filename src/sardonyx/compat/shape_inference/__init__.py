@@ -134,7 +134,7 @@ def infer_function_output_types(
 def _annotate(proto: onnx.ModelProto, folder: Path | None, check_type: bool, strict: bool, data_prop: bool) -> None:
     taken = size_names(each.type for each in declarations(proto.graph))
     with dims.numbering(taken), raising(InferenceError):
-        check_opset_versions(each for owner in (proto, *proto.functions) for each in owner.opset_import)
+        check_opset_versions([*proto.opset_import, *(each for own in proto.functions for each in own.opset_import)])
         reader = OutlineReader.of(proto, folder)
         model = reader.model(proto)
         for node in model.graph.nodes:

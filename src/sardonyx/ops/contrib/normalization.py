@@ -13,6 +13,7 @@ from sardonyx.ops.checks import require_together
 from sardonyx.ops.composite import Sizes
 from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.registry import register
+from sardonyx.ops.statistics.standardize import standardize
 
 
 class Normalization(Contrib):
@@ -26,8 +27,8 @@ class Normalization(Contrib):
     def statistics(self, b: Builder, x: Value, axis: int = -1) -> tuple[Value, Value]:
         """The mean that is taken off, and the inverse of the deviation from it."""
         axes = range(normalize_axis(axis, x.rank), x.rank)
-        mean = b.ReduceMean(x, axes) if self.centers else b.full_like(b.ReduceMean(x, axes), 0)
-        return mean, 1 / b.Sqrt(b.ReduceMean((x - mean) * (x - mean), axes) + self.epsilon)
+        _, mean, inverse, _ = standardize(b, x, axes, self.epsilon, centers=self.centers)
+        return mean, inverse
 
 
 @register

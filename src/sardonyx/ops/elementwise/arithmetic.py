@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -111,10 +113,19 @@ class Sum(Elementwise):
 class Mean(Elementwise):
     since = 6
 
-    def evaluate(self, *terms: Any) -> Any:
-        return reduce(operator.add, terms) / len(terms)
+    def evaluate(self, *terms: Array) -> Any:
+        return self._mean(np.where, terms)
 
-    formula = evaluate
+    def formula(self, *terms: Scalar) -> Any:
+        return self._mean(scalar.where, terms)
+
+    @staticmethod
+    def _mean(where: Any, terms: Sequence[Any]) -> Any:
+        """Where the sum overflows, the terms are first divided by a power of two, which is exact."""
+        count, unit = len(terms), 2.0 ** len(terms).bit_length()
+        total = reduce(operator.add, terms)
+        scaled = reduce(operator.add, (term * (1 / unit) for term in terms))
+        return where(abs(total) < math.inf, total / count, scaled / (count / unit))
 
     def gradient(self, b: Builder, back: Backward, *terms: Value) -> tuple[Value, ...]:
         return (back.grad / len(terms),) * len(terms)

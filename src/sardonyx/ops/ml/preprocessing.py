@@ -14,7 +14,8 @@ from sardonyx.ir.types import TensorType
 from sardonyx.ops.ml.base import MLOperator, check_rows
 from sardonyx.ops.registry import register
 
-_NORMS = {"MAX": "ReduceMax", "L1": "ReduceL1", "L2": "ReduceL2"}
+#: The `p` of LpNormalization for each norm. MAX divides by the largest element, whatever its sign.
+_NORMS = {"MAX": None, "L1": 1, "L2": 2}
 
 
 def _as_float(b: Builder, x: Value) -> Value:
@@ -49,7 +50,7 @@ class Scaler(MLOperator):
 @register
 class Normalizer(MLOperator):
     def validate(self) -> None:
-        self.reduction = _NORMS[self.choice("norm", _NORMS)]
+        self.p = _NORMS[self.choice("norm", _NORMS)]
 
     def infer(self, x: TensorType) -> TensorType:
         check_rows("the features", x)
@@ -58,7 +59,9 @@ class Normalizer(MLOperator):
     def decompose(self, b: Builder, x: Value) -> Value:
         self.infer(x.tensor)
         x = _as_float(b, x)
-        norm = b.op(self.reduction, x, [-1])
+        if self.p is not None:
+            return b.cast(b.LpNormalization(x, p=self.p), FLOAT32)
+        norm = b.ReduceMax(x, [-1])
         return b.cast(x / b.Where(b.Equal(norm, 0.0), 1.0, norm), FLOAT32)
 
 

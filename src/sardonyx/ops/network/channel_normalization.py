@@ -12,11 +12,13 @@ from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.types import TensorType
-from sardonyx.ops.building import along, moments, widened
+from sardonyx.ops.building import along, widened
 from sardonyx.ops.checks import agreed_shape, check_inputs, check_least_rank
 from sardonyx.ops.network.layer_normalization import Stashing
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.statistics import arrays
+from sardonyx.ops.statistics.standardize import standardize
 
 
 def _channels(operator: Operator, x: TensorType, least_rank: int, **parameters: TensorType) -> Dim:
@@ -50,16 +52,17 @@ class BatchNormalization(Operator):
         scale, bias, mean, variance = (each.astype(wide.dtype).reshape(along_channels) for each in parameters)
         running: list[Array] = []
         if self.training_mode:
-            axes = (0, *range(2, x.ndim))
-            count = x.size // max(len(scale), 1)
-            mean = wide.sum(axes, keepdims=True) / count
-            variance = np.square(wide - mean).sum(axes, keepdims=True) / count
+            result, mean, _, variance = arrays.standardize(wide, (0, *range(2, x.ndim)), self.epsilon)
+            result *= scale
             for old, new in zip(parameters[2:], (mean, variance), strict=True):
                 running.append(
-                    (old.astype(wide.dtype) * self.momentum + new.ravel() * (1 - self.momentum)).astype(old.dtype)
+                    (old.astype(new.dtype) * self.momentum + new.ravel() * (1 - self.momentum)).astype(old.dtype)
                 )
-        result = wide - mean
-        result *= scale / np.sqrt(variance + self.epsilon)
+        else:
+            factor = scale / np.sqrt(variance + self.epsilon)
+            result = (wide - mean) * factor
+            if not (is_finite := np.isfinite(result)).all():  # The difference may overflow where the result does not.
+                result = np.where(is_finite, result, (wide / 2 - mean / 2) * factor * 2)
         result += bias
         return result.astype(x.dtype, copy=False), *running
 
@@ -81,13 +84,11 @@ class BatchNormalization(Operator):
 
     def _train(self, b: Builder, x: Value, scale: Value, bias: Value, *old: Value) -> tuple[Value, ...]:
         """The result, the new running mean and variance, and the mean and variance of the batch."""
-        wide = widened(b, x)
-        mean, deviation, variance = moments(b, wide, [0, *range(2, x.rank)])
-        factor = _per_channel(b, scale, wide) / b.Sqrt(variance + self.epsilon)
-        result = b.cast(deviation * factor + _per_channel(b, bias, wide), x.dtype)
+        y, mean, _, variance = standardize(b, x, [0, *range(2, x.rank)], self.epsilon)
+        result = b.cast(y * _per_channel(b, scale, y) + _per_channel(b, bias, y), x.dtype)
         current = [b.Reshape(each, b.shape(scale), allowzero=1) for each in (mean, variance)]
         running = (
-            b.cast(b.cast(before, wide.dtype) * self.momentum + now * (1 - self.momentum), before.dtype)
+            b.cast(b.cast(before, now.dtype) * self.momentum + now * (1 - self.momentum), before.dtype)
             for before, now in zip(old, current, strict=True)
         )
         return result, *running, *(b.cast(each, x.dtype) for each in current)
@@ -131,10 +132,8 @@ class InstanceNormalization(Operator):
 
     def decompose(self, b: Builder, x: Value, scale: Value, bias: Value) -> Value:
         self.infer(x.tensor, scale.tensor, bias.tensor)
-        wide = widened(b, x)
-        _, deviation, variance = moments(b, wide, range(2, x.rank))
-        factor = _per_channel(b, scale, wide) / b.Sqrt(variance + self.epsilon)
-        return b.cast(deviation * factor + _per_channel(b, bias, wide), x.dtype)
+        y = standardize(b, x, range(2, x.rank), self.epsilon).y
+        return b.cast(y * _per_channel(b, scale, y) + _per_channel(b, bias, y), x.dtype)
 
 
 @register
@@ -155,16 +154,14 @@ class GroupNormalization(Stashing):
 
     def decompose(self, b: Builder, x: Value, scale: Value, bias: Value) -> Value:
         self.infer(x.tensor, scale.tensor, bias.tensor)
-        wide = b.cast(x, self.precision(x.dtype))
         # The channel axis is only split, and the parameters likewise, so that all the work has one shape.
         groups: list[int | Value] = [self.num_groups, b.size(x, 1) / self.num_groups]
-        grouped = b.Reshape(wide, [b.size(x, 0), *groups, b.shape(x, 2)], allowzero=1)
+        grouped = b.Reshape(self.stashed(b, x), [b.size(x, 0), *groups, b.shape(x, 2)], allowzero=1)
+        y = standardize(b, grouped, range(2, x.rank + 1), self.epsilon).y
         scale, bias = (
-            b.Reshape(b.cast(each, wide.dtype), [*groups, *[1] * (x.rank - 2)], allowzero=1) for each in (scale, bias)
+            b.Reshape(b.cast(each, y.dtype), [*groups, *[1] * (x.rank - 2)], allowzero=1) for each in (scale, bias)
         )
-        _, deviation, variance = moments(b, grouped, range(2, x.rank + 1))
-        result = deviation * b.Reciprocal(b.Sqrt(variance + self.epsilon)) * scale + bias
-        return b.Reshape(b.cast(result, x.dtype), b.shape(x), allowzero=1)
+        return b.Reshape(b.cast(y * scale + bias, x.dtype), b.shape(x), allowzero=1)
 
     def upgrade(self, b: Builder, x: Value, *parameters: Value) -> Value:
         """Opset 18 has a scale and a bias for each group."""

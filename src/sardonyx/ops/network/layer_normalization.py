@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
 from sardonyx.errors import ModelError
 from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
-from sardonyx.ir.dtypes import FLOAT64, Array, DType
+from sardonyx.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, DType
 from sardonyx.ir.types import TensorType, normalize_axes, normalize_axis
-from sardonyx.ops.building import count_along, mean_along, moments, sum_along, widened
+from sardonyx.ops.building import sum_along, widened
 from sardonyx.ops.checks import check_broadcasts_to, check_inputs
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.statistics import arrays
+from sardonyx.ops.statistics.graphs import Reducer, rescaling, wide_square, wide_type
+from sardonyx.ops.statistics.standardize import input_gradient, standardize
 
 
 class Stashing(Operator):
@@ -29,6 +28,10 @@ class Stashing(Operator):
 
     def precision(self, dtype: DType) -> DType:
         return FLOAT64 if dtypes.from_code(self.stash_type) == FLOAT64 else dtypes.working(dtype)
+
+    def stashed(self, b: Builder, x: Value) -> Value:
+        """`x` as the input of `standardize`, which widens narrow types by itself."""
+        return b.cast(x, FLOAT64) if self.precision(x.dtype) == FLOAT64 else x
 
 
 class OverLastAxes(Stashing):
@@ -46,19 +49,11 @@ class OverLastAxes(Stashing):
         return self.axes(TensorType(x.dtype, x.shape))
 
 
-def _row_mean(x: Array, axes: tuple[int, ...]) -> Array:
-    return np.asarray(x.sum(axes, keepdims=True) / math.prod(x.shape[axes[0] :]))
-
-
 @register
 class LayerNormalization(OverLastAxes):
     def reference(self, x: Array, scale: Array, bias: Array | None = None) -> tuple[Array, ...]:
         axes, stash = self.checked_axes(x, scale, bias), dtypes.from_code(self.stash_type)
-        wide = x.astype(self.precision(x.dtype), copy=False)
-        mean = _row_mean(wide, axes)
-        result = wide - mean
-        inverse = 1 / np.sqrt(_row_mean(np.square(result), axes) + self.epsilon)
-        result *= inverse
+        result, mean, inverse, _ = arrays.standardize(x.astype(self.precision(x.dtype), copy=False), axes, self.epsilon)
         result *= dtypes.widen(scale)
         if bias is not None:
             result += dtypes.widen(bias)
@@ -74,13 +69,8 @@ class LayerNormalization(OverLastAxes):
             statistic = statistic.with_shape((*x.dims[:-count], *(1,) * count))
         return x.with_dtype(x.dtype or scale.dtype), statistic, statistic
 
-    def _standardize(self, b: Builder, x: Value) -> tuple[Value, Value, Value]:
-        mean, deviation, variance = moments(b, b.cast(x, self.precision(x.dtype)), self.axes(x.tensor))
-        inverse = b.Reciprocal(b.Sqrt(variance + self.epsilon))
-        return deviation * inverse, mean, inverse
-
     def decompose(self, b: Builder, x: Value, scale: Value, bias: Value | None = None) -> tuple[Value, ...]:
-        standard, mean, inverse = self._standardize(b, x)
+        standard, mean, inverse, _ = standardize(b, self.stashed(b, x), self.axes(x.tensor), self.epsilon)
         result = standard * b.cast(scale, standard.dtype)
         if bias is not None:
             result = result + b.cast(bias, standard.dtype)
@@ -91,24 +81,17 @@ class LayerNormalization(OverLastAxes):
         self, b: Builder, back: Backward, x: Value, scale: Value, bias: Value | None = None
     ) -> tuple[Value, ...]:
         axes = self.axes(x.tensor)
-        standard, _, inverse = self._standardize(b, x)
-        grad = b.cast(back.grad, standard.dtype)
-        scaled = grad * b.cast(scale, standard.dtype)
-        offset, slope = mean_along(b, scaled, axes), mean_along(b, scaled * standard, axes)
-        of_mean, of_inverse = (*back.grads[1:], None, None)[:2]
-        if of_mean is not None:
-            offset = offset - b.cast(of_mean, standard.dtype) / (inverse * count_along(b, standard, axes))
-        if of_inverse is not None:
-            slope = slope + b.cast(of_inverse, standard.dtype) * inverse / count_along(b, standard, axes)
-        to_x = (scaled - offset - standard * slope) * inverse
-        return (b.cast(to_x, x.dtype), b.cast(grad * standard, x.dtype), back.grad)[: len(self.node.inputs)]
+        result = standardize(b, self.stashed(b, x), axes, self.epsilon)
+        grad = b.cast(back.grad, result.y.dtype)
+        to_x = input_gradient(b, result, [grad * b.cast(scale, grad.dtype), *back.grads[1:]], axes)
+        return (b.cast(to_x, x.dtype), b.cast(grad * result.y, x.dtype), back.grad)[: len(self.node.inputs)]
 
 
 @register
 class RMSNormalization(OverLastAxes):
     def reference(self, x: Array, scale: Array) -> Array:
         axes, wide = self.checked_axes(x, scale), x.astype(self.precision(x.dtype), copy=False)
-        result: Array = wide / np.sqrt(_row_mean(np.square(wide), axes) + self.epsilon) * dtypes.widen(scale)
+        result: Array = arrays.standardize(wide, axes, self.epsilon, centers=False).y * dtypes.widen(scale)
         return result.astype(scale.dtype, copy=False)
 
     def infer(self, x: TensorType, scale: TensorType) -> TensorType:
@@ -118,9 +101,9 @@ class RMSNormalization(OverLastAxes):
         return x.with_dtype(scale.dtype)
 
     def decompose(self, b: Builder, x: Value, scale: Value) -> Value:
-        x, factor = b.cast(x, self.precision(x.dtype)), widened(b, scale)
-        inverse = b.Reciprocal(b.Sqrt(mean_along(b, x * x, self.axes(x.tensor)) + self.epsilon))
-        return b.cast(b.cast(x * inverse, factor.dtype) * factor, scale.dtype)
+        y = standardize(b, self.stashed(b, x), self.axes(x.tensor), self.epsilon, centers=False).y
+        factor = widened(b, scale)
+        return b.cast(b.cast(y, factor.dtype) * factor, scale.dtype)
 
 
 @register
@@ -137,8 +120,7 @@ class MeanVarianceNormalization(Operator):
         return x.plain()
 
     def decompose(self, b: Builder, x: Value) -> Value:
-        _, deviation, variance = moments(b, widened(b, x), self._axes(x.rank))
-        return b.cast(deviation * b.Reciprocal(b.Sqrt(variance) + self.epsilon), x.dtype)
+        return b.cast(standardize(b, x, self._axes(x.rank), self.epsilon, epsilon_outside=True).y, x.dtype)
 
 
 @register
@@ -155,11 +137,32 @@ class LpNormalization(Operator):
         return x.plain()
 
     def decompose(self, b: Builder, x: Value) -> Value:
-        wide = widened(b, x)
-        total = sum_along(b, b.Abs(wide) if self.p == 1 else wide * wide, [self.axis])
-        # A row of norm zero gives zeros. It is set aside before the root, whose slope there is infinite.
-        is_zero = b.Equal(total, 0.0)
-        total = b.Where(is_zero, 1.0, total)
-        # The reciprocal of a subnormal 1-norm would overflow; that of a root cannot.
-        result = wide / total if self.p == 1 else wide * b.Reciprocal(b.Sqrt(total))
-        return b.cast(b.Where(is_zero, 0.0, result), x.dtype)
+        scale, norm, _ = self._scaled_norm(b, x)
+        scaled = widened(b, x) if scale is None else widened(b, x) * scale
+        return b.cast(scaled / norm if self.p == 1 else scaled * b.Reciprocal(norm), x.dtype)
+
+    def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
+        """It is written in terms of the output, so no step holds a square of `x`. A row of zeros gets zeros."""
+        scale, norm, is_zero = self._scaled_norm(b, x)
+        grad, y = widened(b, back.grad), widened(b, back.output)
+        direction = b.Sign(widened(b, x)) if self.p == 1 else y
+        to_x = (grad - direction * sum_along(b, grad * y, [self.axis])) * b.Where(is_zero, 0.0, b.Reciprocal(norm))
+        return to_x if scale is None else to_x * scale
+
+    def _scaled_norm(self, b: Builder, x: Value) -> tuple[Value | None, Value, Value]:
+        """A scale for each row (None is 1), the norm of the scaled row, and whether that is zero and was made 1.
+
+        The norm of a row need not fit its type, and nor need its reciprocal; those of the scaled row do.
+        """
+        reducer, wide, scale = Reducer.over(b, [self.axis]), wide_type(x.dtype), None
+        if x.dtype == FLOAT64:
+            scale = rescaling(b, reducer.reduce("ReduceMax", b.Abs(x)), FLOAT64)
+            x = x * scale
+        power_sum = reducer.sum(b.Abs(b.cast(x, wide)) if self.p == 1 else wide_square(b, x, wide))
+        is_zero = b.Equal(power_sum, 0.0)
+        power_sum = b.Where(is_zero, 1.0, power_sum)
+        norm = power_sum if self.p == 1 else b.Sqrt(power_sum)
+        if x.dtype not in (FLOAT16, FLOAT64):
+            scale = rescaling(b, norm, FLOAT32)
+            scale, norm = b.cast(scale, FLOAT32), b.cast(norm * scale, FLOAT32)
+        return scale, norm, is_zero

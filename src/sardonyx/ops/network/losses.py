@@ -16,6 +16,8 @@ from sardonyx.ops.checks import agreed_shape, check_inputs, check_least_rank
 from sardonyx.ops.network.softmax import log_softmax
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.statistics.arrays import without_overflow
+from sardonyx.ops.statistics.graphs import Reducer, divided_sum
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,8 @@ class ClassLoss(Operator):
             result = np.zeros(counted.shape, losses.dtype)
             result[counted] = losses * factors
             return result
-        return np.asarray((losses * factors).sum() / (factors.sum() if self.reduction == "mean" else 1))
+        divisor = factors.sum() if self.reduction == "mean" else 1
+        return without_overflow(lambda terms: (terms * factors).sum() / divisor, losses)
 
     def targets(self, b: Builder, scores: Value, labels: Value, weights: Value | None) -> _Targets:
         labels = b.Unsqueeze(b.cast(labels, INT64), [1])
@@ -87,8 +90,10 @@ class ClassLoss(Operator):
         losses = targets.losses(log_probabilities) * targets.weights
         if self.reduction == "none":
             return b.Squeeze(losses, [1])
-        total = b.ReduceSum(losses, keepdims=0)
-        return total / b.ReduceSum(targets.weights, keepdims=0) if self.reduction == "mean" else total
+        everything = Reducer(lambda op_type, x: b.op(op_type, x, keepdims=0))
+        if self.reduction == "sum":
+            return everything.sum(losses)
+        return divided_sum(b, losses, everything, lambda total: b.cast(everything.sum(targets.weights), total.dtype))
 
     def share(self, b: Builder, back: Backward, targets: _Targets) -> Value:
         """The gradient of each sample's weighted loss."""

@@ -69,11 +69,14 @@ class Adjoints:
             result = self._trimmed(result, self.kernel)
         return b.Transpose(result, perm=swap)
 
+    def fully_padded(self, image: Value, fill: float = 0) -> Value:
+        """`image` with the padding that its windows reach into."""
+        image, pads = self._padded(image, fill)
+        return self.b.Pad(image, pads, self.b.like(fill, image), self._axes) if any(pads) else image
+
     def taps(self, image: Value, fill: float = 0) -> list[Value]:
         """For each place in the kernel, what every window sees there."""
-        image, pads = self._padded(image, fill)
-        if any(pads):
-            image = self.b.Pad(image, pads, self.b.like(fill, image), self._axes)
+        image = self.fully_padded(image, fill)
         extents = np.array([slide.extent for slide in self.geometry])
         taps = []
         for tap in self.geometry.taps():

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from sardonyx.errors import ShapeError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
-from sardonyx.ir.dims import UNREACHABLE
+from sardonyx.ir.dims import UNREACHABLE, Dim
 from sardonyx.ir.types import TensorType, static
 from sardonyx.ops.building import along, indices_along, total, widened
 from sardonyx.ops.checks import agreed_shape, require_positive
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.statistics.graphs import Reducer, p_norm
 
 #: A causal kernel up to this long becomes a sum of slices, which fuses with its activation.
 _MOST_UNROLLED = 16
@@ -39,9 +43,24 @@ class LRN(Operator):
         if self.size > _MOST_NEIGHBOURS:
             farthest = 0 if x.tensor.size == 0 else static(x.dims[1]) - 1
             before, after = min(before, farthest), min(after, farthest)
-        squares = b.Pad(wide * wide, [before, after], None, [1])
-        energy = total(_shifts(b, squares, 1, before + 1 + after))
-        return b.cast(wide / (self.bias + self.alpha / self.size * energy) ** self.beta, x.dtype)
+
+        def neighbours(value: Value) -> list[Value]:
+            return _shifts(b, b.Pad(value, [before, after], None, [1]), 1, before + 1 + after)
+
+        if min(self.alpha, self.bias) < 0:
+            energy = total(neighbours(wide * wide))
+            return b.cast(wide / (self.bias + self.alpha / self.size * energy) ** self.beta, x.dtype)
+        # The denominator is (gain * norm^2)^beta, for a Euclidean norm that the gain keeps within range.
+        gain = max(self.alpha, 1)
+        parts = [
+            *neighbours(wide * math.sqrt(self.alpha / gain / self.size)),
+            b.like(math.sqrt(self.bias / gain), wide),
+        ]
+        norm = b.cast(p_norm(b, parts, 2, Reducer.over(b, ())), wide.dtype)
+        return b.cast(wide / norm * (norm ** (1 - 2 * self.beta) * gain**-self.beta), x.dtype)
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return outputs[0].size * (self.size + 4)
 
 
 @register

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,17 +12,20 @@ import numpy as np
 from sardonyx.errors import ModelError, ShapeError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import UNREACHABLE, Dim
 from sardonyx.ir.dtypes import INT64, Array
 from sardonyx.ir.primitives import Pooling
-from sardonyx.ir.types import TensorType
-from sardonyx.ops.building import widened
+from sardonyx.ir.types import TensorType, static
+from sardonyx.ops.building import count_up, length, widened
 from sardonyx.ops.checks import require_positive
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.spatial.adjoints import Adjoints
 from sardonyx.ops.spatial.geometry import Geometry, Sliding, numbers
+from sardonyx.ops.statistics.arrays import without_overflow
+from sardonyx.ops.statistics.graphs import Reducer, p_norm
 
-#: MaxPool's gradient has a few nodes for each tap up to here (3 x 3 x 3), and scatters by index beyond.
+#: LpPool and MaxPool's gradient have a few nodes for each tap up to this many (3 x 3 x 3), and use indices beyond.
 _MOST_UNROLLED = 27
 
 
@@ -41,14 +44,19 @@ class _Pool(Sliding):
     def adjoints(self, b: Builder, x: Value, y: Value) -> Adjoints:
         return Adjoints(b, self, self.geometry(x.tensor), x, y, b.constant(self.kernel_shape, INT64))
 
+    @property
+    def is_unrolled(self) -> bool:
+        """Whether a graph with a few nodes for each tap, and for each phase of a stride, stays small."""
+        return max(math.prod(self.kernel_shape), *self.strides, 1) <= _MOST_UNROLLED
+
     def each_channel(self, b: Builder, x: Value, convolve: Callable[[Value, Value, int], Value]) -> Value:
         """`convolve(x, weights, groups)` on each channel alone, with weights of one."""
         channels = x.dims[1]
         if isinstance(channels, int) and channels:
-            return convolve(x, b.like(np.ones((channels, 1, *self.kernel_shape)), x), channels)
+            return convolve(x, b.Expand(b.like(1, x), [channels, 1, *self.kernel_shape]), channels)
         # The number of groups is an attribute, so channels of unknown number join the batch.
         planes = b.Reshape(x, [b.size(x, 0) * b.size(x, 1), 1, b.shape(x, 2)], allowzero=1)
-        planes = convolve(planes, b.like(np.ones((1, 1, *self.kernel_shape)), x), 1)
+        planes = convolve(planes, b.Expand(b.like(1, x), [1, 1, *self.kernel_shape]), 1)
         return b.Reshape(planes, [b.shape(x, 0, 2), b.shape(planes, 2)], allowzero=1)
 
 
@@ -87,7 +95,7 @@ class MaxPool(_Pool):
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
         """All of a window's gradient goes to the first of its greatest elements."""
-        if math.prod(self.kernel_shape) > _MOST_UNROLLED:
+        if not self.is_unrolled:
             _, indices = b.multi("MaxPool", x, outputs=2, **{**self.attributes, "storage_order": 0})
             zeros, indices, grad = (b.Reshape(each, [-1]) for each in (b.full_like(x, 0), indices, back.grad))
             spread = b.ScatterElements(zeros, indices, b.Where(indices < 0, 0.0, grad), reduction="add")
@@ -114,10 +122,11 @@ class AveragePool(_Pool):
 
     def reference(self, x: Array) -> Array:
         geometry = self.geometry(x)
-        total = _combine(np.add, geometry, geometry.patches(dtypes.widen(x)))
         counted = geometry.absorb_padding() if self.count_include_pad else geometry
-        total /= _combine(np.add, counted, counted.patches(np.ones((1, 1, *numbers(counted.sizes)), total.dtype)))
-        return total.astype(x.dtype, copy=False)
+        wide = dtypes.widen(x)
+        counts = _combine(np.add, counted, counted.patches(np.ones((1, 1, *numbers(counted.sizes)), wide.dtype)))
+        mean = without_overflow(lambda image: _combine(np.add, geometry, geometry.patches(image)) / counts, wide)
+        return mean.astype(x.dtype, copy=False)
 
     def lower(self, x: TensorType) -> Pooling:
         return Pooling(self.geometry(x).window, "mean", bool(self.count_include_pad))
@@ -153,18 +162,8 @@ class _Norm(Operator):
         super().validate()
         require_positive(self, "p")
 
-    def total(self, b: Builder, powers: Value) -> Value:
-        raise NotImplementedError
-
     def decompose(self, b: Builder, x: Value) -> Value:
-        wide = widened(b, x)
-        if self.p == 1:
-            return b.cast(self.total(b, b.Abs(wide)), x.dtype)
-        total = self.total(b, wide * wide if self.p == 2 else b.Abs(wide) ** float(self.p))
-        # The root has no derivative at zero. Keeping zeros away from it makes the gradient there zero, not NaN.
-        is_positive = total > 0
-        safe = b.Where(is_positive, total, 1.0)
-        return b.cast(b.Where(is_positive, b.Sqrt(safe) if self.p == 2 else safe ** (1 / self.p), total), x.dtype)
+        raise NotImplementedError
 
     def upgrade(self, b: Builder, x: Value) -> Value:
         if self.p % 1 != 0:
@@ -174,14 +173,37 @@ class _Norm(Operator):
 
 @register
 class LpPool(_Norm, _Pool):
-    def total(self, b: Builder, powers: Value) -> Value:
-        geometry = self.geometry(powers.tensor)
+    def decompose(self, b: Builder, x: Value) -> Value:
+        geometry = self.geometry(x.tensor)
+        if self.p == 1:
+            return b.cast(self._window_sums(b, b.Abs(widened(b, x)), geometry), x.dtype)
+        axes = list(range(2, len(geometry.slides) + 2))
+        # With `auto_pad`, the only case in which `Adjoints` reads their shape, the windows start a stride apart.
+        starts = b.Slice(x, [0] * len(axes), [UNREACHABLE] * len(axes), axes, geometry.strides)
+        adjoints = self.adjoints(b, x, starts)
+        if self.is_unrolled:
+            return b.cast(p_norm(b, adjoints.taps(x), self.p, Reducer.over(b, ())), x.dtype)
+        # The norm of a window is the norm of the norms of its rows.
+        y = adjoints.fully_padded(x)
+        for axis, slide in zip(axes, geometry, strict=True):
+            count = (length(b, y, axis) - static(slide.extent) + slide.stride) / slide.stride
+            places = (
+                count_up(b, b.constant(slide.kernel, INT64), 1) * slide.dilation + count_up(b, count) * slide.stride
+            )
+            norms = p_norm(b, [b.Gather(y, places, axis=axis)], self.p, Reducer.over(b, [axis]), x.dtype)
+            y = b.cast(b.Squeeze(norms, [axis]), dtypes.working(x.dtype))
+        return b.cast(y, x.dtype)
+
+    def _window_sums(self, b: Builder, x: Value, geometry: Geometry) -> Value:
         attributes: dict[str, Any] = {"strides": geometry.strides, "dilations": geometry.dilations}
         if self.pads_to_same:
             attributes["auto_pad"] = self.auto_pad
         else:
             attributes["pads"] = [*geometry.before, *(slide.after + slide.overhang for slide in geometry)]
-        return self.each_channel(b, powers, lambda x, ones, groups: b.Conv(x, ones, group=groups, **attributes))
+        return self.each_channel(b, x, lambda image, ones, groups: b.Conv(image, ones, group=groups, **attributes))
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return outputs[0].size * (2 * math.prod(self.kernel_shape) + 1)
 
 
 class _GlobalPool(Operator):
@@ -190,11 +212,8 @@ class _GlobalPool(Operator):
     def infer(self, x: TensorType) -> TensorType:
         return x.with_shape((*x.dims[:2], *(1 for _ in _spatial_axes(x.rank))))
 
-    def total(self, b: Builder, x: Value) -> Value:
-        return b.op(self.reduction, x, _spatial_axes(x.rank), noop_with_empty_axes=1)
-
     def decompose(self, b: Builder, x: Value) -> Value:
-        return self.total(b, x)
+        return b.op(self.reduction, x, _spatial_axes(x.rank), noop_with_empty_axes=1)
 
 
 @register
@@ -209,8 +228,8 @@ class GlobalMaxPool(_GlobalPool):
 
 @register
 class GlobalLpPool(_GlobalPool, _Norm):
-    reduction = "ReduceSum"
-    decompose = _Norm.decompose
+    def decompose(self, b: Builder, x: Value) -> Value:
+        return b.cast(p_norm(b, [x], self.p, Reducer.over(b, _spatial_axes(x.rank))), x.dtype)
 
 
 def _spatial_axes(rank: int) -> range:

@@ -16,6 +16,7 @@ from sardonyx.ops.checks import agreed_shape, check_inputs, checked
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.spatial.interpolation import Pixels, Tap, clamp, is_within, linear_taps
+from sardonyx.ops.statistics import arrays
 
 
 @register
@@ -65,7 +66,7 @@ class RoiAlign(Operator):
                 pixels = images[batch[region], rows[:, :, None, None], columns]
                 terms = np.where(weights == 0, 0, pixels) * weights
                 # Each sample has four terms.
-                y[region] = terms.max((1, 3)) if self.mode == "max" else terms.mean((1, 3)) * 4
+                y[region] = terms.max((1, 3)) if self.mode == "max" else arrays.mean(terms, (1, 3)).squeeze((1, 3)) * 4
         return y.transpose(0, 3, 1, 2).astype(x.dtype, copy=False)
 
     def _samples(self, start: Array, end: Array, bins: int, size: int) -> tuple[Array, Array]:
