@@ -10,7 +10,7 @@ from onnx.defs import OpSchema
 from onnx.reference.ops import _op
 
 import sardonyx as sx
-from sardonyx.compat.reference import ReferenceEvaluator, RuntimeContextError, _facts, load_op, op_run
+from sardonyx.compat.reference import ReferenceEvaluator, RuntimeContextError, _conventions, load_op, op_run
 from tests.compat.models import BRANCH, HEADER, X, parse
 from tests.support.matching import assert_same
 
@@ -181,8 +181,8 @@ def test_facts_hold_for_the_installed_onnx():
                 theirs = None
             except RuntimeError:  # onnx.reference lacks this operator or this version.
                 continue
-            assert (schema.name in _facts.COMPOSED) == (not isinstance(theirs, type))
+            assert (schema.name in _conventions.COMPOSED) == (not isinstance(theirs, type))
             if isinstance(theirs, type):
                 assert load_op("", schema.name, schema.since_version).__name__ == theirs.__name__
-                assert (schema.name in _facts.UNARY) == issubclass(theirs, _op.OpRunUnary)
-                assert (schema.name in _facts.BINARY) == issubclass(theirs, _op.OpRunBinary)
+                assert (schema.name in _conventions.UNARY) == issubclass(theirs, _op.OpRunUnary)
+                assert (schema.name in _conventions.BINARY) == issubclass(theirs, _op.OpRunBinary)

@@ -1,4 +1,4 @@
-"""The stand-in for onnx.shape_inference. Each test also runs on the original, which so vouches for it."""
+"""The drop-in for onnx.shape_inference. Each test also runs on the original, which confirms what it expects."""
 
 import itertools
 

@@ -1,1 +1,1 @@
-"""Stand-ins for parts of the onnx package, with its names and call shapes: change the import, keep the code."""
+"""Drop-in replacements for parts of the onnx package, with its names and signatures. Only the import changes."""

@@ -19,19 +19,19 @@ from numbers import Integral
 from typing import Literal, TypeAlias
 
 Dim: TypeAlias = "int | Expression"
-Function: TypeAlias = Literal["floor", "Min", "Max", "broadcast"]
+FunctionName: TypeAlias = Literal["floor", "Min", "Max", "broadcast"]
 
 
 @dataclass(frozen=True, order=True, slots=True)
 class Atom:
-    """A variable of a polynomial. Its text is its identity."""
+    """A variable of a polynomial. Two atoms are equal if their texts are."""
 
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Symbol(Atom):
-    """A named size, or, if it has an `origin`, one that only a run can tell."""
+    """A named size or, if it has an `origin`, a data-dependent one. `origin` says which node makes it."""
 
     origin: str | None = field(default=None, compare=False)
     signed: bool = field(default=False, compare=False)
@@ -41,7 +41,7 @@ class Symbol(Atom):
 class Call(Atom):
     """A function of two expressions."""
 
-    function: Function = field(compare=False)
+    function: FunctionName = field(compare=False)
     left: Dim = field(compare=False)
     right: Dim = field(compare=False)
 
@@ -49,7 +49,7 @@ class Call(Atom):
 Monomial: TypeAlias = tuple[Atom, ...]
 Terms: TypeAlias = Mapping[Monomial, int]
 
-_FUNCTIONS: dict[Function, Callable[[int, int], int]] = {
+_FUNCTIONS: dict[FunctionName, Callable[[int, int], int]] = {
     "floor": lambda left, right: left // right if right else 0,
     "Min": min,
     "Max": max,
@@ -60,7 +60,7 @@ _MOST_TERMS = 64
 
 
 class Expression:
-    """A polynomial that is not constant. `==` compares form; `dims.equal` compares meaning."""
+    """A polynomial that is not constant. `==` compares terms; `dims.equal` compares values."""
 
     __slots__ = ("_hash", "_products", "factors", "terms")
 
@@ -139,7 +139,7 @@ class Expression:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom that this expression consists of, if it is nothing more."""
+        """The atom, if this expression is exactly one atom."""
         if len(self.terms) == 1:
             ((monomial, coefficient),) = self.terms.items()
             if coefficient == 1 and len(monomial) == 1:
@@ -162,7 +162,7 @@ def from_atom(atom: Atom) -> Expression:
     return Expression({(atom,): 1})
 
 
-def call(function: Function, left: Dim, right: Dim) -> Dim:
+def call(function: FunctionName, left: Dim, right: Dim) -> Dim:
     """`function(left, right)` as an atom, with no attempt to simplify it."""
     if isinstance(left, int) and isinstance(right, int):
         return _FUNCTIONS[function](left, right)

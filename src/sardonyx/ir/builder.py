@@ -122,7 +122,7 @@ class Builder(ABC):
         return Value(self, name)
 
     def producer(self, value: Value) -> Node | None:
-        """The node that gives `value`, if it is among those being built."""
+        """The node that computes `value`, if it is in the graph or subgraph being built."""
         return next((node for node in reversed(self.nodes) if value.name in node.outputs), None)
 
     def declare(self, value_type: ValueType, name: str | None = None) -> Value:
@@ -185,7 +185,7 @@ class Builder(ABC):
     def inline(
         self, body: Graph, inputs: Sequence[Value | None], attributes: Mapping[str, Any] | None = None
     ) -> list[Value]:
-        """Add a copy of `body` under fresh names. `attributes` are the values of its links."""
+        """Add a copy of `body` under fresh names. `attributes` give values to its `Link` attributes."""
         names = {formal: self.constant(array).name for formal, array in body.initializers.items()}
         for formal, actual in itertools.zip_longest(body.inputs, inputs[: len(body.inputs)]):
             names[formal] = names.get(formal, "") if actual is None else actual.name
@@ -214,7 +214,7 @@ class Builder(ABC):
         return self.op("SequenceMap", *sequences, body=self.subgraph(items, lambda *values: [write(*values)]))
 
     def finish(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
-        """The graph of all that was added."""
+        """The graph of all the nodes added so far."""
         input_names, output_names = (tuple(value.name for value in values) for values in (inputs, outputs))
         types = {name: self.types.get(name, UNKNOWN) for name in (*input_names, *output_names)}
         return Graph(list(self.nodes), input_names, output_names, dict(self.constants.maps[0]), types)

@@ -1,6 +1,6 @@
 """Questions about symbolic dimensions: is this one larger, are these equal, how do they broadcast?
 
-An answer holds for every run that succeeds. Where sizes alone could settle a question, the answer is None,
+An answer holds for every run that succeeds. Where it depends on the actual sizes, the answer is None,
 or an expression that keeps both cases. A compiler wants a definite answer, so inside `with Example(sizes)`
 such questions are settled by the example, and each answer is recorded as a guard that later runs must pass.
 """
@@ -35,7 +35,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 #: No tensor has an axis this long, so a bound beyond it (exporters write 2**63 - 1) is no bound.
 UNREACHABLE = 2**62
 
-#: Unknown sizes are told apart by name, so not by one that models use: converters call batch sizes `unk__7`.
+#: Unknown sizes are identified by name, so they get names that no model uses. Converters do use `unk__7`.
 _all_names = map("?{}".format, itertools.count())
 _names: ContextVar[Iterator[str]] = ContextVar("names", default=_all_names)
 _example: ContextVar[Example | None] = ContextVar("example", default=None)
@@ -47,7 +47,7 @@ def symbol(name: str) -> Expression:
 
 
 def unknown(origin: str, *, signed: bool = False) -> Expression:
-    """A size that equals no other. `origin` says where it comes from; a `signed` one may be negative."""
+    """A fresh symbol for a data-dependent size. `origin` says where it comes from; a `signed` one may be negative."""
     return from_atom(Symbol(next(_names.get()), origin, signed))
 
 
@@ -127,7 +127,7 @@ def maximum(left: Dim, right: Dim) -> Dim:
 
 
 def agree(left: Dim, right: Dim, what: str = "dimensions") -> Dim:
-    """The size of two dimensions that a run needs to be equal: the better known of the two."""
+    """Unify two dimensions that must be equal: the more precise of the two, or an error if they differ."""
     if equal(left, right) is False:
         raise DimensionClash(f"{what} must be equal, but are {left} and {right}", left, right)
     return left if left == right else min(left, right, key=_vagueness)
@@ -201,7 +201,7 @@ def is_nonnegative_given(dim: Dim, size: Dim) -> bool:
 
 
 class DimensionClash(ShapeError):
-    """Two dimensions that cannot both be right. It keeps them, so that a report can say where they came from."""
+    """Dimensions that contradict each other. The error holds them, so that a report can trace their sources."""
 
     def __init__(self, message: str, *dims: Dim) -> None:
         super().__init__(message)
@@ -221,7 +221,7 @@ class Guard(NamedTuple):
 
 
 class Example:
-    """Sizes of one run, which settle open questions while the `with` block lasts."""
+    """The sizes of one run. Inside the `with` block they decide comparisons, and each decision adds a guard."""
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
         self.sizes = sizes

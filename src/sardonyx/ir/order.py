@@ -1,4 +1,4 @@
-"""The order of nodes: making one, and finding which nodes a result needs."""
+"""Topological sorting, and finding the nodes that a result depends on."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from sardonyx.ir.graph import Node
 
 
 def sort_nodes(nodes: Sequence[Node]) -> list[Node]:
-    """`nodes` with each after those it reads from. An order that is already right is kept."""
+    """`nodes` in topological order. An order that is already valid is kept."""
     producers: dict[str, int] = {}
     for index, node in enumerate(nodes):
         for name in filter(None, node.outputs):

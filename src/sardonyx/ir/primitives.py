@@ -48,9 +48,9 @@ class AxisSlice:
 
 @dataclass(frozen=True)
 class View:
-    """Outputs that are windows on the first input: for each output, a `AxisSlice` per axis, or None to repeat.
+    """Strided views of the first input: for each output, an `AxisSlice` per axis, or None to broadcast.
 
-    An input axis of length 1 also repeats, and one that no slice names stays at index 0.
+    An input axis of length 1 also broadcasts, and one that no slice names stays at index 0.
     """
 
     outputs: tuple[tuple[AxisSlice | None, ...], ...]
@@ -68,8 +68,8 @@ class Reduction:
 class Contraction:
     """A sum of products of two inputs, with a label for each axis as in einsum. Length-1 axes broadcast.
 
-    `zero_points` are the positions of the inputs, if any, to subtract from each side first. For the left side
-    a vector of them runs along its last axis but one; otherwise they broadcast.
+    `zero_points` are the positions of the inputs, if any, to subtract from each side first. A vector of them
+    for the left operand has one for each row; otherwise they broadcast.
     """
 
     left: Sequence[int | str]
@@ -127,7 +127,7 @@ class Indexed:
 
 @dataclass(frozen=True)
 class Lookup:
-    """Elements of the first input, at places that the second gives. Negative indices count from the end.
+    """A gather from the first input, at the indices in the second. Negative indices count from the end.
 
     `data` says for each data axis which output axis it follows, or that it is indexed. `indices` gives the
     output axis for each axis of the indices, apart from a last axis of components.
@@ -139,7 +139,7 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Scatter:
-    """The first input, with the third written or combined into it where `places` would have read them."""
+    """The first input, with the third written or combined into the elements that the gather `places` selects."""
 
     places: Lookup
     combine: Combine | None = None
@@ -147,7 +147,7 @@ class Scatter:
 
 @dataclass(frozen=True)
 class TopKSelect:
-    """The top elements along `axis` in order, and their places. NaN is largest, and of equals the earlier is first."""
+    """The top elements along `axis`, sorted, and their indices. NaN is largest, and ties keep their order."""
 
     axis: int
     largest: bool
@@ -176,7 +176,7 @@ class ScanAxis:
 
 @dataclass(frozen=True)
 class Recurrence:
-    """`body` takes the states and a slice of each input series to the next states and a slice of each output.
+    """A scan. `body` maps the states and a slice of each input to the next states and a slice of each output.
 
     Among the node's inputs, as among its outputs, the states come first.
     """

@@ -23,7 +23,7 @@ def rename_node(node: Node, names: Mapping[str, str], fresh_name: Callable[[str]
 
 
 def resolve_links(graph: Graph, given: Mapping[str, Any]) -> Graph:
-    """`graph` with each link, at any depth, replaced by its value. A link to nothing drops the attribute."""
+    """`graph` with each link, at any depth, replaced by its value. A link without a value drops the attribute."""
     return replace(graph, nodes=[resolve_node(node, given) for node in graph.nodes])
 
 

@@ -30,7 +30,7 @@ class Scalar:
     operation: str
     dtype: DType
     operands: tuple[Scalar, ...] = ()
-    #: What a leaf stands for: a constant's value, an argument's index, a position's axis.
+    #: The payload of a leaf: a constant's value, an argument's index, a position's axis.
     detail: Hashable = None
 
     __array_ufunc__ = None

@@ -16,14 +16,14 @@ from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim, Shape
 from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
 
-#: Types carry the values of tensors up to this many elements: shapes and axes, never weights.
+#: A type carries the elements of a tensor up to this size, which covers shapes and axes but not weights.
 SMALL = 256
 #: Inference treats a higher rank as unknown. No tensor has one, but a model can declare a shape input of any length.
 MAX_RANK = 256
 
 
 class Unknown(Exception):
-    """A rule needs a fact that is not known before the run. Whoever called the rule falls back."""
+    """A rule needs a rank, size or value that is not known before the run. The rule's caller falls back."""
 
 
 class Placeholder(np.ndarray[Any, Any]):
@@ -35,8 +35,8 @@ class TensorType:
     """A tensor's element type, shape and, if it is small, its elements. None means not known.
 
     `value` holds `Dim` objects when an integer tensor is known only symbolically, as `Shape`'s result is.
-    The properties and methods that promise a fact raise `Unknown` without it, so a rule can state the plain
-    case and leave the rest to its caller.
+    `element`, `dims`, `rank`, `array` and the like raise `Unknown` where the field is None, so a rule need only
+    handle the known case.
     """
 
     dtype: DType | None = None
@@ -111,7 +111,7 @@ class TensorType:
         return TensorType(dtype, self.shape)
 
     def plain(self) -> TensorType:
-        """This type without its value: that of another tensor of the same kind."""
+        """This type without its elements."""
         return self if self.value is None else replace(self, value=None)
 
     def __str__(self) -> str:
@@ -126,13 +126,13 @@ class SparseTensorType(TensorType):
 
 @dataclass(frozen=True, slots=True)
 class SequenceType:
-    """`item` covers every item. `items`, if known, gives the length and each one's own type."""
+    """`item` is a type that holds for every item. `items`, if the length is known, has each item's own type."""
 
     item: ValueType
     items: tuple[ValueType, ...] | None = None
 
     def any_item(self, origin: str) -> ValueType:
-        """The type of one item. A size that only a run can tell may differ between items, so it is renewed."""
+        """The type of one item. A data-dependent size may differ between items, so it gets a fresh symbol."""
         if not isinstance(self.item, TensorType) or self.item.shape is None:
             return self.item
         return self.item.with_shape(dim if dims.is_determined(dim) else dims.unknown(origin) for dim in self.item.shape)
@@ -214,7 +214,7 @@ def type_of(value: Any) -> ValueType:
 
 
 def either(types: Iterable[ValueType], origin: str) -> ValueType:
-    """The type of a value that has one of `types`: only what they share. `origin` labels what they do not."""
+    """The join of `types`: what they all share. Sizes that differ become fresh symbols labelled `origin`."""
     first, *others = [*types] or [UNKNOWN]
     for other in others:
         first = _either(first, other, origin)

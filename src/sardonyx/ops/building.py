@@ -15,7 +15,7 @@ from sardonyx.ir.types import normalize_axis
 
 
 def reshape(b: Builder, x: Value, *shape: int | Value) -> Value:
-    """A Reshape that also holds for empty tensors."""
+    """A Reshape in which 0 is a size, so that it also works for empty tensors."""
     return b.Reshape(x, shape, allowzero=1)
 
 
@@ -29,17 +29,17 @@ def length(b: Builder, value: Value, axis: int) -> Value:
 
 
 def along(b: Builder, vector: Value, trailing: int) -> Value:
-    """`vector`, shaped to broadcast along the axis that has so many others after it."""
+    """`vector`, with `trailing` axes of length 1 appended, so that it broadcasts along an earlier axis."""
     return b.Unsqueeze(vector, range(-trailing, 0)) if trailing > 0 else vector
 
 
 def count_up(b: Builder, count: Value, trailing: int = 0, dtype: DType = INT64) -> Value:
-    """0, 1, ... below the scalar `count`; see `along`."""
+    """The vector 0, 1, ..., `count` - 1, with `trailing` axes of length 1 appended."""
     return along(b, b.cast(b.Range(0, count, 1), dtype), trailing)
 
 
 def widened(b: Builder, x: Value) -> Value:
-    """`x` in its working type."""
+    """`x` as float32 if it is a narrower float, and otherwise unchanged."""
     return b.cast(x, dtypes.working(x.dtype))
 
 

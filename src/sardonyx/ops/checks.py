@@ -1,4 +1,4 @@
-"""Checks that the rules of many operators share. What is not known passes."""
+"""Checks that the rules of many operators share. An unknown rank or size passes every check."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sardonyx.ops.operator import Operator
 
 
 def check_inputs(operator: Operator, *inputs: Array | None) -> None:
-    """Hold arrays to the operator's shape rule, where NumPy would broadcast or index them without complaint."""
+    """Check arrays against the operator's shape rule, where NumPy would broadcast or index them without complaint."""
     operator.infer(*(None if each is None else type_of(each) for each in inputs))
 
 
@@ -40,7 +40,7 @@ def check_scalar(shape: Shape | None, name: str) -> None:
 
 
 def check_broadcasts_to(shape: Shape | None, target: Shape, name: str) -> None:
-    """Refuse a `shape` that broadcasting cannot stretch to exactly `target`."""
+    """Refuse a `shape` that does not broadcast to exactly `target`."""
     if shape is None:
         return
     pairs = zip(reversed(shape), reversed(target), strict=False)
@@ -51,7 +51,7 @@ def check_broadcasts_to(shape: Shape | None, target: Shape, name: str) -> None:
 
 
 def agreed_shape(tensor: TensorType | None, shape: Sequence[Dim | None], name: str) -> Shape:
-    """`shape`, which `tensor` must have, with each dimension in the better known of its two forms. None allows any."""
+    """Unify the shape of `tensor` with `shape`, in which None allows any size, and return the result."""
     if tensor is None or tensor.shape is None:
         return tuple(dims.unknown(name) if wanted is None else wanted for wanted in shape)
     check_rank(tensor.shape, len(shape), name)
@@ -85,12 +85,12 @@ def require_together(**inputs: object) -> None:
 
 
 def checked(b: Builder, value: Value, is_valid: Value, requirement: str) -> Value:
-    """`value`, in such a way that a run fails unless `is_valid` holds for each of its elements."""
+    """`value`, with a run-time assertion that `is_valid` holds for each of its elements."""
     if value.constant is not None and is_valid.constant is not None:
         if not is_valid.constant.all():
             raise RunError(f"{requirement}, but one is {value.constant[~is_valid.constant][0]}")
         return value
-    # Every device checks the indices of a look-up. A compiling one then has the reference name the cause.
+    # ONNX has no assertion, but every device checks a gather's indices. Any failure makes this one out of range.
     faults = b.ReduceSum(b.cast(~is_valid, INT64), keepdims=0)
     return b.Gather(b.Unsqueeze(value, [0]), faults)
 

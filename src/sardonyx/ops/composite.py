@@ -41,7 +41,7 @@ def _widen(b: Builder, value: Value) -> Value:
 class Sizes:
     """The sizes that the inputs of one node share, by name. An axis is given by such a name, or by its size.
 
-    An input that is absent or of unknown rank says nothing, and a size that nothing gave is unknown.
+    An input that is absent or of unknown rank adds no constraint. A size that no input gives is unknown.
     """
 
     def __init__(self, operator: Operator) -> None:
@@ -79,7 +79,7 @@ class Sizes:
             check_broadcasts_to(tensor.shape, self.shape(*axes), name)
 
     def divide(self, whole: str, parts: str | Dim) -> Dim:
-        """The size of each of so many equal parts."""
+        """The size `whole` divided by `parts`, which must divide it evenly."""
         size, count = self[whole], self[parts]
         if dims.at_most(count, 0) or dims.equal(size % count, 0) is False:
             raise ShapeError(f"{whole} is {size}, which is no multiple of {count}")
@@ -92,12 +92,12 @@ def check_counts(name: str, counts: Array, most: int) -> None:
 
 
 def bounded(b: Builder, name: str, counts: Value, most: Value) -> Value:
-    """`counts` as int64, in such a way that a run fails unless they lie between 0 and `most`, a vector of one."""
+    """`counts` as int64, with a run-time assertion that they lie between 0 and `most`, a one-element vector."""
     counts = b.cast(counts, dtypes.INT64)
     if counts.constant is not None and most.constant is not None:
         check_counts(name, counts.constant, most.constant.item())
         return counts
-    # Every device checks the indices of a look-up.
+    # The assertion is a gather from 0, 1, ..., most, since every device checks a gather's indices.
     end = b.Squeeze(most, [0]) + 1
     return b.Gather(b.Range(0, end, 1), b.Where(counts < 0, counts - end, counts))
 

@@ -1,4 +1,4 @@
-"""What an operator is: one class that holds all its rules."""
+"""The base class of operators. One class holds all the rules of one operator."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from sardonyx.ops.schema import Schema, find_schema
 
 
 class Operator:
-    """The meaning of an operator. An instance stands for one node, and has its attributes as fields.
+    """The meaning of an operator. An instance represents one node, and has its attributes as fields.
 
-    A definition needs `reference` or `decompose`; every other rule is optional, and a decomposition stands in
-    for any rule that is missing. Each rule takes the node's inputs in order, with None for an absent one, and
+    A definition needs `reference` or `decompose`; every other rule is optional, and any that is missing is
+    derived from the decomposition. Each rule takes the node's inputs in order, with None for an absent one, and
     returns one result or a tuple. Results beyond the node's outputs are dropped.
 
         class Scale(Operator):
@@ -48,9 +48,9 @@ class Operator:
     #: Formal names, for an operator that has no schema.
     input_names: ClassVar[Sequence[str]] = ()
     output_names: ClassVar[Sequence[str]] = ()
-    #: The inputs whose elements are only moved, never computed with. Symbolic values pass through these.
+    #: The inputs whose elements are only copied to the output. Symbolic values propagate through these.
     moves: ClassVar[slice | None] = None
-    #: Whether attributes or the elements of an input, and not only the inputs' shapes, decide how large a result is.
+    #: Whether attributes or input values, and not only input shapes, decide the size of a result, as for Tile.
     grows: ClassVar[bool] = False
     #: Whether small inputs and outputs can still need much work or memory, as a pooling with huge pads and strides
     #: does. Inference never evaluates such a node.
@@ -103,7 +103,7 @@ class Operator:
         raise NotImplementedError
 
     def lower(self, *inputs: Any, **context: Any) -> Primitive | None:
-        """What a compiling device should make of the node, from the inputs' types and shapes.
+        """The primitive that a compiling device lowers the node to, given the inputs' types and shapes.
 
         On None or `Unknown` the device tries `decompose`, and then runs `reference`.
         """
@@ -133,11 +133,11 @@ class Operator:
         return tuple(b.multi(self.op_type, *inputs, outputs=len(self.node.outputs), **attributes))
 
     def operations(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> dims.Dim | None:
-        """How many arithmetic operations a run takes, from the types. None leaves it to be derived."""
+        """How many arithmetic operations a run takes, from the types. With None, it is derived from other rules."""
         return None
 
     def has(self, rule: str) -> bool:
-        """Whether the definition has a rule of its own by this name, and it applies to this node."""
+        """Whether the class overrides the rule of this name, and the node is new enough for it to apply."""
         return not self.is_outdated and getattr(type(self), rule) is not getattr(Operator, rule)
 
     @property
@@ -190,7 +190,7 @@ class RunScope(Protocol):
         """Count `values`, which are held to be stacked at the end, against the limit on memory."""
 
     def infer(self, graph: Graph, inputs: Sequence[ValueType]) -> list[ValueType]:
-        """The types that `run` would give: a loop that never runs still owes empty tensors of them."""
+        """The types that `run` would give: a loop that never runs needs them for its empty outputs."""
 
 
 class TypeScope(Protocol):
@@ -204,7 +204,7 @@ class TypeScope(Protocol):
 
 @dataclass(frozen=True)
 class Backward:
-    """What the reverse walk hands to a gradient rule."""
+    """What reverse-mode differentiation passes to a gradient rule."""
 
     outputs: Sequence[Value | None]
     #: The gradient of each output; None where nothing flows back.
@@ -212,7 +212,7 @@ class Backward:
     #: For each input, whether its gradient is wanted. Unwanted ones may be built: they are pruned.
     #: The outer values that subgraphs capture count as further inputs, here and in what the rule returns.
     needed: Sequence[bool]
-    #: `differentiate(outputs, grads, variables)` is the reverse walk over the subgraph that is being built.
+    #: `differentiate(outputs, grads, variables)` differentiates the subgraph that is being built.
     differentiate: Callable[[Sequence[Value], Sequence[Value | None], Sequence[Value]], list[Value | None]]
 
     @property

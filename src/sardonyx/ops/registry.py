@@ -40,14 +40,14 @@ def built_ins() -> Mapping[tuple[str, str], type[Operator]]:
 
 
 class _Extent(NamedTuple):
-    """Of a graph with its subgraphs, once all calls of functions are expanded."""
+    """The node count and nesting depth of a graph with its subgraphs, once all function calls are inlined."""
 
     nodes: int
     depth: int
 
 
 class Registry:
-    """The operators that one model can use, and the limits that it is held to."""
+    """The operators that one model can use, and the limits that apply to it."""
 
     def __init__(
         self, functions: Iterable[Function] = (), custom: Iterable[type[Operator]] = (), limits: Limits | None = None
@@ -93,7 +93,7 @@ class Registry:
                 self.bind(node)
 
     def check_extent(self, graph: Graph) -> list[Function]:
-        """The functions that `graph` calls, once it is found, without expanding it, to stay within the limits."""
+        """Check, without inlining, that `graph` stays within the limits. Returns the functions that it calls."""
         called: dict[Function, _Extent] = {}
         expanded = self._measure(graph, 0, (), called).nodes - sum(len(each.nodes) for each in graph.walk())
         if expanded > self.limits.expansion:
@@ -106,7 +106,7 @@ class Registry:
     def _measure(
         self, graph: Graph, level: int, callers: tuple[Function, ...], known: dict[Function, _Extent]
     ) -> _Extent:
-        """`graph` lies `level` deep, inside `callers`. `known` gathers the functions, so that each is measured once."""
+        """`graph` is nested `level` deep, inside `callers`. `known` caches the extent of each function."""
         self._check_nesting(level)
         nodes, depth = len(graph.nodes), 0
         for node in graph.nodes:

@@ -50,7 +50,7 @@ class Schema:
         }
 
     def bind(self, node: Node) -> dict[str, Any]:
-        """The attributes of `node` with defaults filled in, once the node is found well formed."""
+        """Check that `node` is well formed, and return its attributes with the defaults filled in."""
         for what, names, formals, (least, most) in (
             ("input", node.inputs, self.inputs, self._input_counts),
             ("output", node.outputs, self.outputs, self._output_counts),
@@ -123,7 +123,7 @@ class _Formal:
 
 
 def _formal_at(formals: Sequence[_Formal], position: int) -> _Formal:
-    """A last parameter that is a list takes all further positions."""
+    """A variadic last parameter takes all further positions."""
     return formals[min(position, len(formals) - 1)]
 
 

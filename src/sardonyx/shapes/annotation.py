@@ -20,7 +20,7 @@ from sardonyx.shapes.outline import OutlineReader, declarations, size_names, ten
 from sardonyx.shapes.spelling import Speller
 from sardonyx.shapes.survey import Survey
 
-#: In the model's `metadata_props`, this and the name of a data-dependent size lead to the node that makes it.
+#: In the model's `metadata_props`, this prefix plus the name of a data-dependent size maps to its node.
 ORIGIN_KEY = "sardonyx.size."
 
 
@@ -44,7 +44,7 @@ def infer_shapes(model: ModelSource, input_shapes: InputShapes | None = None) ->
 
 @dataclass(frozen=True)
 class Analysis:
-    """An annotated proto, and what lies behind it."""
+    """An annotated proto, with the model and the inference that produced it."""
 
     proto: onnx.ModelProto
     model: Model
@@ -60,7 +60,7 @@ def analysis(source: ModelSource, input_shapes: InputShapes | None = None) -> It
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
     declare_inputs(proto.graph, input_shapes or {})
-    # What an earlier call named is named again, so it does not count as taken.
+    # Symbols from an earlier `infer_shapes` are generated again, so their names do not count as taken.
     earlier = {each.key.removeprefix(ORIGIN_KEY) for each in proto.metadata_props if each.key.startswith(ORIGIN_KEY)}
     taken = size_names(each.type for each in declarations(proto.graph)) - earlier
     taken |= size_names(each.type for each in proto.graph.input)

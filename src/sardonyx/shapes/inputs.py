@@ -1,4 +1,4 @@
-"""The types of a model's inputs, from which all else follows: as declared, or as the user overrides them."""
+"""The types of a model's inputs, as declared or as the user overrides them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from sardonyx.ir.types import TensorType, ValueType
 from sardonyx.shapes.outline import size_names, tensor_part
 from sardonyx.shapes.spelling import identifier, parse
 
-#: By an input's name its shape, or by a dimension's name its size.
+#: Maps an input's name to a shape, or a dimension's name to a size.
 InputShapes: TypeAlias = Mapping[str, Sequence[int | str | None] | int]
 
 
@@ -41,7 +41,7 @@ def declare_inputs(graph: onnx.GraphProto, overrides: InputShapes) -> None:
     for name, declared in inputs.items():
         for axis, dim in enumerate(tensor_part(declared).shape.dim):
             _substitute(dim, sizes, known)
-            # The items of a sequence may differ along an open axis, which one name would deny.
+            # The items of a sequence may differ along an unnamed axis, and a name would claim that they are equal.
             if _is_open(dim) and not declared.HasField("sequence_type"):
                 dim.dim_param = f"{identifier(name)}_dim{axis}"
                 while dim.dim_param in names:

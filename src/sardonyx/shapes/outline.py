@@ -19,7 +19,7 @@ from sardonyx.ir.types import SMALL, Placeholder
 
 
 class WeightlessReader(TensorReader):
-    """Reads only the small tensors, and of those in external files only the ones that it can reach."""
+    """Reads only small tensors. Large ones, and external ones that are missing, become `Placeholder`s."""
 
     def dense(self, tensor: onnx.TensorProto, raw_data: Array | None = None) -> Array:
         if math.prod(tensor.dims) > SMALL:

@@ -16,10 +16,10 @@ from sardonyx.transforms.inference import Inference, Types
 
 def describe(analysis: Analysis) -> dict[str, Any]:
     """The report, ready for JSON. A size or a count is a number, the text of an expression, or None if unknown."""
-    return _Report(analysis).contents()
+    return _InspectReport(analysis).contents()
 
 
-class _Report:
+class _InspectReport:
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
         self.inference = Inference(analysis.survey.registry)

@@ -59,7 +59,7 @@ def identifier(text: str) -> str:
 
 
 class Speller:
-    """Spells the dimensions of one model. A size that only a run can tell is named after the node that makes it."""
+    """Writes the dimensions of one model as text. A data-dependent size is named after the node that makes it."""
 
     def __init__(self, taken: set[str]) -> None:
         #: Where each such size comes from, by its name.
@@ -75,7 +75,7 @@ class Speller:
         return self._texts[dim]
 
     def public(self, dim: Dim) -> Dim:
-        """`dim` in the names and the functions that its text uses."""
+        """`dim` rewritten with the symbol names and the functions that users see."""
         terms = algebra.terms_of(dim).items()
         return sum(dims.product(map(self._public_atom, monomial)) * factor for monomial, factor in terms)
 

@@ -1,4 +1,4 @@
-"""A walk that keeps the types of every graph that it enters, and traces a contradiction back to its sources."""
+"""Inference that keeps the types of every subgraph, and traces a contradiction back to its sources."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from sardonyx.ir.types import TensorType, ValueType
 from sardonyx.ops.registry import Registry
 from sardonyx.transforms.inference import Inference, Types
 
-#: An expression that mentions its predecessor twice doubles at every node, so beyond these it becomes a symbol.
+#: An expression can double in length at every node, so beyond these limits it is replaced by a fresh symbol.
 _LONGEST = 600
 _MOST_BROADCASTS = 6
 
@@ -20,7 +20,7 @@ _MOST_BROADCASTS = 6
 class Survey(Inference):
     def __init__(self, registry: Registry, *, trusts_bodies: bool = False) -> None:
         super().__init__(registry, trusts_bodies=trusts_bodies)
-        #: A loop's body is walked until its types cover every iteration, so the last walk is the one to keep.
+        #: The types in each graph. A loop's body is inferred repeatedly, to a fixed point, and the last pass is kept.
         self.found: dict[Graph, dict[str, ValueType]] = {}
         self._open: list[Graph] = []
         self._explained: ShapeError | None = None
@@ -38,7 +38,7 @@ class Survey(Inference):
         return self.found[graph]
 
     def walked(self, graph: Graph) -> Iterator[Graph]:
-        """`graph` and those inside it, apart from any that no run can get through."""
+        """`graph` and those inside it, apart from any that are unreachable or always fail."""
         if graph in self.found:
             yield graph
             for node in graph.nodes:
@@ -49,7 +49,7 @@ class Survey(Inference):
         try:
             return self.node(node, scope)
         except ShapeError as error:
-            if error is not self._explained:  # The nodes around a subgraph see the same error pass by.
+            if error is not self._explained:  # The same error passes through the enclosing nodes too.
                 self._explained = error
                 error.args = ("; ".join([str(error), *self._sources(error, node, scope)]),)
             raise

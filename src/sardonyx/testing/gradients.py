@@ -20,7 +20,7 @@ from sardonyx.transforms.autodiff.grad import grad
 
 #: An element that fails in float64 is tried again with a step this much shorter, which clears a nearby kink.
 _REFINEMENT = 1e-4
-#: How many roundings a result may be off by.
+#: How many rounding errors a result may contain.
 _ROUNDINGS = 4
 
 

@@ -157,7 +157,7 @@ class _Slots:
             self.names.pop()
 
     def resolve(self, keys: str | Collection[str]) -> list[str]:
-        """The names in the node that a test's own keys stand for."""
+        """The node's value names for the keys that a test uses."""
         keys = [keys] if isinstance(keys, str) else keys
         for key in set(keys) - self._aliases.keys():
             raise InputError(f"{self._complaint} {key!r} in this test; it has {', '.join(self._aliases)}")

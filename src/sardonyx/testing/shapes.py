@@ -1,4 +1,4 @@
-"""Holding an inferred type to the value that a run gave."""
+"""Checking an inferred type against the value that a run gave."""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ class Subject:
             raise AssertionError("\n".join(failures))
 
     def assert_inference(self, engine: Engine, results: Mapping[str, Any]) -> None:
-        """What the shape rule claims must hold for `results`, however much it is told about the inputs."""
+        """The inferred types must hold for `results`, with static, constant and symbolic inputs alike."""
         __tracebackhide__ = True
         for knowledge, inputs in self._input_types():
             sizes: dict[str, int] = {}

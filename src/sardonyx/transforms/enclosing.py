@@ -1,4 +1,4 @@
-"""Telling subgraphs what is known of the outer values that they read."""
+"""Copies the constants and types of captured values into a node's subgraphs."""
 
 from __future__ import annotations
 

@@ -24,9 +24,9 @@ class Inference:
     """Applies the shape rules of one registry's operators."""
 
     def __init__(self, registry: Registry, *, trusts_bodies: bool = False) -> None:
-        """With `trusts_bodies`, a loop body's declarations fill what the rules leave open about its scan outputs.
+        """With `trusts_bodies`, static sizes that a loop body declares fill in for those that the rules leave open.
 
-        No run checks those, so they may inform a reader, but must not steer a compiler.
+        No run checks those, so they may be reported, but a compiler must not rely on them.
         """
         self.registry = registry
         self.trusts_bodies = trusts_bodies
@@ -45,13 +45,13 @@ class Inference:
         return types
 
     def given(self, graph: Graph, inputs: Sequence[ValueType]) -> dict[str, ValueType]:
-        """The types with which the walk over `graph` starts."""
+        """The types of the inputs and initializers of `graph`."""
         types = {name: type_of(array) for name, array in graph.initializers.items()}
         types.update(zip(graph.inputs, inputs, strict=False))
         return types
 
     def step(self, graph: Graph, node: Node, scope: Types) -> dict[str, ValueType]:
-        """One step of the walk over `graph`. Unlike `node`, it is never asked about the parts of a decomposition."""
+        """Infer one node of `graph`. Unlike `node`, this is never called for the parts of a decomposition."""
         return self.node(node, scope)
 
     def node(self, node: Node, scope: Types) -> dict[str, ValueType]:
@@ -81,7 +81,7 @@ class Inference:
     ) -> Sequence[ValueType | None]:
         try:
             if operator.has("infer"):
-                context = {"scope": _Scope(self, scope)} if operator.node.subgraphs else {}
+                context = {"scope": _InferenceScope(self, scope)} if operator.node.subgraphs else {}
                 return _with_values(operator, inputs, operator.results(operator.infer(*inputs, **context)))
             if operator.can_expand:
                 b = TypedBuilder(self, scope)
@@ -109,7 +109,7 @@ class TypedBuilder(Builder):
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _InferenceScope:
     inference: Inference
     outer: Types
 

@@ -1,4 +1,4 @@
-"""Cutting a graph down to what some of its values need."""
+"""Dead-code elimination: the part of a graph that some of its values depend on."""
 
 from __future__ import annotations
 

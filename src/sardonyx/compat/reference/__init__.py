@@ -1,4 +1,4 @@
-"""A stand-in for `onnx.reference`, and for its modules `op_run`, `ops` and `shape_annotation_checker`."""
+"""A drop-in for `onnx.reference`, and for its modules `op_run`, `ops` and `shape_annotation_checker`."""
 
 from sardonyx.compat.reference._errors import (
     RuntimeContextError,

@@ -1,4 +1,4 @@
-"""Attribute values in the forms that an `OpRun` sees, and the way back to protos and to the core's forms."""
+"""Attribute values in the forms that an `OpRun` sees, and their conversion to protos and to `Node` attributes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sardonyx's own operators, dressed as `OpRun` classes."""
+"""Sardonyx's own operators, wrapped as `OpRun` classes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from sardonyx.backends.reference.interpreter import ReferenceDevice
-from sardonyx.compat.reference import _facts
+from sardonyx.compat.reference import _conventions
 from sardonyx.compat.reference._attributes import core_attribute
 from sardonyx.compat.reference._errors import OperatorError, RuntimeTypeError, error
 from sardonyx.compat.reference._subgraphs import DelegatingRunner
@@ -37,7 +37,7 @@ def is_built_in(domain: str, op_type: str) -> bool:
 def version_for(domain: str, op_type: str, declared: int, node: onnx.NodeProto | None = None) -> int:
     """`declared`, or the first later opset that has the operator and the node's attributes and inputs.
 
-    onnx.reference does not look at opsets this closely, so models that work with it can be a little off.
+    onnx.reference does not look at opsets this closely, so it runs models that declare too old a one.
     """
     newest = NEWEST.get(domain, declared)
     for version in range(min(declared, newest), newest + 1):
@@ -57,7 +57,7 @@ def built_in_class(domain: str, op_type: str, version: int) -> type[BuiltIn]:
     if schema and schema.since != version:
         return built_in_class(domain, op_type, schema.since)
     fields = {"op_domain": domain, "op_schema": schema and schema.source, "_identity": (op_type, version)}
-    return type(_facts.class_name(domain, op_type, version), (BuiltIn,), {"__module__": __name__, **fields})
+    return type(_conventions.class_name(domain, op_type, version), (BuiltIn,), {"__module__": __name__, **fields})
 
 
 def core_value(value: Any) -> Any:
@@ -77,7 +77,7 @@ class BuiltIn(OpRun):
         super().__init__(onnx_node, run_params, schema)
         self._kinds = {each.name: each.type for each in onnx_node.attribute}
         self._defaults = {name: getattr(self, name) for name in self.attributes_names_ - self._kinds.keys()}
-        self._latest: _Binding | None = None
+        self._latest: _BoundOperator | None = None
 
     @classmethod
     def infer_name(cls) -> tuple[str, int]:
@@ -107,7 +107,7 @@ class BuiltIn(OpRun):
         **keywords: Any,
     ) -> tuple[Any, ...]:
         inputs = tuple(map(core_value, inputs))
-        if self._identity[0] in _facts.BINARY:
+        if self._identity[0] in _conventions.BINARY:
             types = dict.fromkeys(getattr(each, "dtype", None) for each in inputs)
             if len(types) > 1:
                 raise error(
@@ -147,14 +147,14 @@ class BuiltIn(OpRun):
                     if each is not None and each.dtype != dtypes.INT64:
                         raise OperatorError(f"{self._describe()}: {name} must have dtype int64, but has {each.dtype}")
 
-    def _bind(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> _Binding:
+    def _bind(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> _BoundOperator:
         """The operator for one call. Links, subclasses and assignments to fields can all change its attributes."""
         names = self._input_names(inputs)
         if len(keywords) < len(self.attributes_names_):
             keywords = {name: getattr(self, name) for name in self.attributes_names_} | dict(keywords)
         latest = self._latest
         if latest is None or not latest.serves(names, keywords):
-            latest = self._latest = _Binding(names, keywords, REGISTRY.bind(self.core_node(names, keywords)))
+            latest = self._latest = _BoundOperator(names, keywords, REGISTRY.bind(self.core_node(names, keywords)))
         return latest
 
     def _input_names(self, inputs: Sequence[Any]) -> tuple[str, ...]:
@@ -199,7 +199,7 @@ class BuiltIn(OpRun):
         return run
 
     def _count_inputs(self, count: int) -> str:
-        return "1 input" if self._identity[0] in _facts.UNARY else super()._count_inputs(count)
+        return "1 input" if self._identity[0] in _conventions.UNARY else super()._count_inputs(count)
 
     def _check_and_fix_outputs(self, res: Any) -> tuple[Any, ...]:
         """An empty optional is None. Only a subclass's `_run` needs checking."""
@@ -207,7 +207,7 @@ class BuiltIn(OpRun):
 
 
 @dataclass(frozen=True)
-class _Binding:
+class _BoundOperator:
     names: tuple[str, ...]
     keywords: Mapping[str, Any]
     operator: Operator

@@ -1,4 +1,4 @@
-"""Runs each stretch of built-in nodes as one graph on a compiling device. The user's nodes run in between."""
+"""Compiles each group of consecutive built-in nodes as one subgraph. The user's nodes run between those."""
 
 from __future__ import annotations
 
@@ -25,26 +25,26 @@ class CompiledPlan:
     ) -> None:
         """`wanted` is None if every value is."""
         self.constants = constants
-        self._steps: list[tuple[Sequence[Any], _Stretch | None]] = []
+        self._steps: list[tuple[Sequence[Any], _CompiledSubgraph | None]] = []
         needed = None if wanted is None else set(wanted)
         is_graph = _assigns_once(nodes, constants)
         for is_compiled, group in itertools.groupby(reversed(nodes), lambda node: is_graph and _is_compilable(node)):
             members = [*group][::-1]
-            stretch = _Stretch(device, members, constants, needed) if is_compiled else None
-            self._steps.insert(0, (members, stretch))
-            if stretch is None and any(node.need_context() for node in members):
+            subgraph = _CompiledSubgraph(device, members, constants, needed) if is_compiled else None
+            self._steps.insert(0, (members, subgraph))
+            if subgraph is None and any(node.need_context() for node in members):
                 needed = None  # Such a node may read anything before it.
             elif needed is not None:
-                needed.update(stretch.reads if stretch else (name for node in members for name in node.input))
+                needed.update(subgraph.reads if subgraph else (name for node in members for name in node.input))
 
     def run(self, results: dict[str, Any], run_node: Callable[[Any], None]) -> None:
-        for members, stretch in self._steps:
-            if stretch is None or not stretch.run(results):
+        for members, subgraph in self._steps:
+            if subgraph is None or not subgraph.run(results):
                 for node in members:
                     run_node(node)
 
 
-class _Stretch:
+class _CompiledSubgraph:
     def __init__(
         self, device: Device, members: Sequence[BuiltIn], constants: dict[str, Array], needed: set[str] | None
     ) -> None:
@@ -63,7 +63,7 @@ class _Stretch:
             self._executable = device.compile(Graph(nodes, self._inputs, self._outputs, held))
 
     def run(self, results: dict[str, Any]) -> bool:
-        """False if the device refuses the graph. It is stricter than the nodes, which then get their own say."""
+        """False if the device refuses the graph. It is stricter than the nodes, which then run one by one."""
         if self._executable is None or any(results.get(name) is None for name in self._inputs):
             return False
         try:

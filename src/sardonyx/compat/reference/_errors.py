@@ -36,7 +36,7 @@ def onnx_classes(name: str) -> tuple[type, ...]:
 
 
 def error(kind: type[Exception], message: str) -> Exception:
-    """An instance of `kind`, of `sx.Error`, and of any class in onnx.reference that `kind` stands in for."""
+    """An instance of `kind`, of `sx.Error`, and of any class in onnx.reference that `kind` replaces."""
     base: type = kind
     return _joined(base, onnx_classes(kind.__name__))(message)
 

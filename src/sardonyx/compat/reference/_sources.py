@@ -1,4 +1,4 @@
-"""From what `ReferenceEvaluator` is given to protos and classes that it can use."""
+"""Converts the arguments of `ReferenceEvaluator` to protos and classes."""
 
 from __future__ import annotations
 

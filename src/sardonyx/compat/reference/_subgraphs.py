@@ -1,4 +1,4 @@
-"""Lets the core's control operators run their subgraphs on nested evaluators."""
+"""Lets Sardonyx's control-flow operators run their subgraphs on nested evaluators."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class _Delegated:
 
 
 class _BodyInference(Inference):
-    """For a body that never runs. That is rare, so only then are functions and links put in the core's forms."""
+    """Infers the outputs of a body that never runs. That is rare, so functions and links are converted only then."""
 
     def __init__(self, registry: Registry, run_params: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
         super().__init__(registry)

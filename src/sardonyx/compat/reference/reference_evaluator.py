@@ -11,7 +11,7 @@ import onnx
 from onnx.model_container import ModelContainer
 
 from sardonyx.backends import open_device
-from sardonyx.compat.reference import _facts, _sources
+from sardonyx.compat.reference import _conventions, _sources
 from sardonyx.compat.reference._built_in import REGISTRY, is_built_in
 from sardonyx.compat.reference._compiled import CompiledPlan
 from sardonyx.compat.reference._errors import RuntimeContextError, error, onnx_classes
@@ -35,8 +35,8 @@ class ReferenceEvaluator:
         functions: `FunctionProto`s, or evaluators of them, for anything but a model.
         verbose: 2 prints the nodes, 3 also the range of each value, 4 its first elements, 11 each call.
         new_ops: subclasses of `OpRun`, this package's or onnx's. They take the place of built-ins.
-        check_shape_annotations: hold every value to its declared type.
-        device: with "cpu", each stretch of built-in nodes is compiled, unless the run is traced or checked.
+        check_shape_annotations: check every value against its declared type.
+        device: with "cpu", consecutive built-in nodes are compiled, unless the run is traced or checked.
     """
 
     def __init__(
@@ -179,7 +179,7 @@ class ReferenceEvaluator:
         return type(self) if self._device is None else partial(type(self), device=self.device)
 
     def _load_functions(self, functions: Sequence[Any]) -> None:
-        # As in onnx.reference, a replaced built-in is itself again inside a function. New operators do reach it.
+        # As in onnx.reference, a function ignores the user's replacements of built-ins, but sees new operators.
         added = [each for key, each in self.new_ops_.items() if not is_built_in(*key)]
         extras = {"new_ops": added} if added else {}
         self.functions_: dict[tuple[str, ...], Any] = {}
@@ -235,7 +235,7 @@ class ReferenceEvaluator:
         def make_evaluator(body: onnx.FunctionProto) -> ReferenceEvaluator:
             return self._nested(body, new_ops=list(self.new_ops_.values()))
 
-        is_composed = not domain and node.op_type in _facts.COMPOSED and any(not key[0] for key in self.new_ops_)
+        is_composed = not domain and node.op_type in _conventions.COMPOSED and any(not key[0] for key in self.new_ops_)
         try:
             return load_op(
                 domain,

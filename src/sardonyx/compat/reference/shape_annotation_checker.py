@@ -1,4 +1,4 @@
-"""Holds the values of a run to the types that the model declares for them."""
+"""Checks the values of a run against the types that the model declares for them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A stand-in for `onnx.shape_inference`, with its signatures, its conventions and its errors.
+"""A drop-in for `onnx.shape_inference`, with its signatures, its conventions and its errors.
 
 For dimensions that are expressions, use `sardonyx.infer_shapes`.
 """
@@ -14,7 +14,7 @@ import onnx
 from sardonyx.compat.shape_inference._errors import InferenceError, ValidationError, raising
 from sardonyx.compat.shape_inference._merging import bare_name, merge_into
 from sardonyx.compat.shape_inference._strictness import check_opset_versions
-from sardonyx.compat.shape_inference._walk import ConventionalWalk
+from sardonyx.compat.shape_inference._walk import OnnxStyleInference
 from sardonyx.formats.atomic import replacing
 from sardonyx.formats.from_proto import read_opsets, read_type
 from sardonyx.formats.load import read_proto
@@ -104,7 +104,7 @@ def infer_node_outputs(
             rules.bind(own)
             rules.check_types([types.get(name) for name in own.inputs])
         types |= {name: type_of(array) for name, array in arrays.items() if name in own.inputs}
-        walk = ConventionalWalk(Registry(), literals=arrays)
+        walk = OnnxStyleInference(Registry(), literals=arrays)
         with raising(InferenceError):
             found = walk.graph(Graph([own], (), own.outputs), (), types)
         walk.raise_failures()
@@ -125,7 +125,7 @@ def infer_function_output_types(
         present = {name for name, each in zip(body.inputs, inputs, strict=False) if each != UNKNOWN}
         absent = dict.fromkeys(set(body.inputs) - present, "")
         body.nodes = [rename_node(node, absent, str) for node in body.nodes]
-        walk = ConventionalWalk(Registry(), checks_types=True, follows_values=True)
+        walk = OnnxStyleInference(Registry(), checks_types=True, follows_values=True)
         found = walk.graph(body, inputs)
         walk.raise_failures()
     return [write_type(found.get(name, UNKNOWN), bare_name) for name in body.outputs]
@@ -143,7 +143,7 @@ def _annotate(proto: onnx.ModelProto, folder: Path | None, check_type: bool, str
         registry = Registry(model.functions)
         with raising(ValidationError):
             registry.check_extent(model.graph)
-        walk = ConventionalWalk(registry, checks_types=check_type, follows_values=data_prop, protos=reader.protos)
+        walk = OnnxStyleInference(registry, checks_types=check_type, follows_values=data_prop, protos=reader.protos)
         walk.graph(model.graph)
     if strict:
         walk.raise_failures()

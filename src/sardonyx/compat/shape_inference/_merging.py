@@ -1,4 +1,4 @@
-"""ONNX's way to join what was inferred with what was declared: a number beats a name, and a declared name stays."""
+"""Merges inferred and declared types as onnx does: a number replaces a name, and a declared name is kept."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _merged_dim(declared: Dim, inferred: Dim) -> Dim:
 
 
 def merge_into(target: onnx.TypeProto, source: onnx.TypeProto) -> None:
-    """Fill in `target`, which keeps its denotations. `source` says all that it does, and perhaps more."""
+    """Fill in `target`, which keeps its denotations. `source` is at least as precise as `target`."""
     old, new = tensor_part(target), tensor_part(source)
     if not old.HasField("shape"):
         target.MergeFrom(source)

@@ -1,4 +1,4 @@
-"""Our rules, applied by ONNX's conventions."""
+"""Sardonyx's shape rules, applied with the conventions of onnx's inference."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from sardonyx.shapes.survey import Survey
 from sardonyx.transforms.inference import Types
 
 
-class ConventionalWalk(Survey):
+class OnnxStyleInference(Survey):
     """Believes declarations, keeps no expression in a shape, and goes on after a node that fails."""
 
     def __init__(
@@ -49,9 +49,9 @@ class ConventionalWalk(Survey):
         self._follows_values = follows_values
         self._protos = protos or {}
         self._failures: dict[str, None] = {}
-        #: After an unknown operator, onnx no longer holds a failure against the model.
+        #: After an unknown operator, onnx no longer reports failures.
         self._met_unknown = False
-        #: The unknown sizes that a node has given out. Later nodes may pass these on.
+        #: The fresh symbols in earlier outputs. Later nodes may propagate these.
         self._issued: set[Dim] = set()
         self._literals = set(literals)
 
@@ -117,7 +117,7 @@ class ConventionalWalk(Survey):
         return found
 
     def _control_flow(self, node: Node, scope: Types) -> dict[str, ValueType]:
-        """Control flow is inferred whatever its condition says, and what a loop carries has no shape."""
+        """As in onnx, a constant condition is ignored, and a loop-carried value has no shape."""
         controls = {name: each.plain() for name in node.inputs[:2] if isinstance(each := scope.get(name), TensorType)}
         carried = {name: _shapeless(scope.get(name, UNKNOWN)) for name in node.inputs[2:]}
         # Under names of their own, since the body may also read these values from outside.
@@ -174,7 +174,7 @@ def _is_untyped(found: ValueType | None) -> bool:
 
 @contextmanager
 def _refusing(node: Node) -> Iterator[None]:
-    """Make an error one that ends the walk, strict or not."""
+    """Turn an error into one that ends inference, in strict mode or not."""
     try:
         yield
     except Error as error:

@@ -1,4 +1,4 @@
-"""Rotary position embedding: pairs of features turn by an angle that depends on the token's position."""
+"""Rotary position embedding: pairs of features are rotated by an angle that depends on the token's position."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from sardonyx.ops.registry import register
 
 
 def rotate(b: Builder, x: Value, cos: Value, sin: Value, *, interleaved: bool, heads_axis: int = 1) -> Value:
-    """Turn the leading features of each head of `x`, by angles whose shape is [batch, sequence, pairs].
+    """Rotate the leading features of each head of `x`, by angles whose shape is [batch, sequence, pairs].
 
-    A pair is two neighbours if `interleaved`, and otherwise a feature from each half of those that turn.
+    A pair is two neighbours if `interleaved`, and otherwise one feature from each half of those that rotate.
     """
     cos, sin = b.Unsqueeze(cos, [heads_axis]), b.Unsqueeze(sin, [heads_axis])
     pairs = b.size(cos, -1)
@@ -34,7 +34,7 @@ def rotate(b: Builder, x: Value, cos: Value, sin: Value, *, interleaved: bool, h
 
 def check_pairs(sizes: Sizes) -> None:
     if dims.at_most(2 * sizes["pairs"], sizes["head size"]) is False:
-        raise ShapeError(f"{sizes['pairs']} pairs cannot turn in heads of size {sizes['head size']}")
+        raise ShapeError(f"{sizes['pairs']} pairs of features do not fit heads of size {sizes['head size']}")
 
 
 class Rotation(Composite):
@@ -59,11 +59,11 @@ class Rotation(Composite):
             sizes["head size"] = sizes.divide("width", heads) if self.num_heads else 2 * sizes["pairs"]
         else:
             sizes.match("the input", x, "batch", "heads", "sequence", "head size")
-        turning = self.rotary_embedding_dim or sizes["head size"]
-        dims.agree(turning, 2 * sizes["pairs"], "the features that turn and twice the caches' last axis")
+        rotating = self.rotary_embedding_dim or sizes["head size"]
+        dims.agree(rotating, 2 * sizes["pairs"], "the number of rotated features and twice the caches' last axis")
         check_pairs(sizes)
 
-    def turn(self, b: Builder, x: Value, cos: Value, sin: Value) -> Value:
+    def rotated(self, b: Builder, x: Value, cos: Value, sin: Value) -> Value:
         if x.rank == 4:
             return rotate(b, x, cos, sin, interleaved=bool(self.interleaved))
         heads = unpack_heads(b, x, self.num_heads or b.size(x, 2) / (b.size(cos, -1) * 2))
@@ -89,4 +89,4 @@ class RotaryEmbedding(Rotation):
     def build(self, b: Builder, x: Value, cos: Value, sin: Value, position_ids: Value | None = None) -> Value:
         if position_ids is not None:
             cos, sin = b.Gather(cos, position_ids), b.Gather(sin, position_ids)
-        return self.turn(b, x, cos, sin)
+        return self.rotated(b, x, cos, sin)

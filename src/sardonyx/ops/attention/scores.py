@@ -24,7 +24,7 @@ def scaled(b: Builder, x: Value, scale: float | None, head_size: Value) -> Value
 
 
 class Scores:
-    """The scores of queries against keys. Each method changes them, and `mix` ends the work.
+    """The scores of queries against keys. Each method updates them, and `mix` gives the output.
 
     To callers, all tensors are [batch, heads, sequence, size], and masks broadcast to [batch, heads, queries, keys].
     Where several query heads share a key head, the heads axis is split in two inside, so that keys and values
@@ -48,7 +48,7 @@ class Scores:
         self._scores = self._b.cast(self._scores, dtype)
 
     def cap(self, limit: float) -> None:
-        """Squeeze the scores smoothly into (-limit, limit), if the limit is positive."""
+        """Soft-cap the scores to (-limit, limit), if the limit is positive."""
         if limit > 0:
             self._scores = self._b.Tanh(self._scores / limit) * limit
 
@@ -60,7 +60,7 @@ class Scores:
         self._keep(self._grouped(allowed))
 
     def keep_first(self, counts: Value) -> None:
-        """Hide all keys but the first `counts`."""
+        """Mask all keys but the first `counts`."""
         self._keep(self.key_positions() < self._grouped(counts))
 
     def keep_window(self, offset: Value | None, before: int | None, after: int | None) -> None:

@@ -1,1 +1,1 @@
-"""The operators of com.microsoft that optimized models use. ONNX Runtime says what they mean."""
+"""The operators of com.microsoft that optimized models use. They mean what ONNX Runtime computes."""

@@ -13,7 +13,7 @@ from sardonyx.ops.schemaless import Schemaless
 
 
 class Contrib(Schemaless, Composite):
-    """One that is built from standard operators."""
+    """A com.microsoft operator that decomposes into standard operators."""
 
     domain = "com.microsoft"
     #: The inputs that are, or may be, integers. All others are floats.

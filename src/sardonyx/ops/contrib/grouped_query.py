@@ -46,7 +46,7 @@ class RotaryEmbedding(Contrib, Rotation):
     def build(self, b: Builder, x: Value, position_ids: Value, cos: Value, sin: Value) -> Value:
         if position_ids.rank < 2:
             position_ids = b.Unsqueeze(b.cast(position_ids, dtypes.INT64) + indices_along(b, x, -2), [0])
-        return self.turn(b, x, b.Gather(cos, position_ids), b.Gather(sin, position_ids))
+        return self.rotated(b, x, b.Gather(cos, position_ids), b.Gather(sin, position_ids))
 
 
 class _Inputs(NamedTuple, Generic[T]):

@@ -19,7 +19,7 @@ from sardonyx.ops.registry import register
 
 
 class PaddedAttention(Contrib):
-    """Padding is not hidden outright here: its scores are lowered by `mask_filter_value`."""
+    """Attention that masks padding by adding `mask_filter_value` to its scores, not by setting them to -inf."""
 
     num_heads: int
     scale: float = 0.0

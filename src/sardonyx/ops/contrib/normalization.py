@@ -25,7 +25,7 @@ class Normalization(Contrib):
         return b.op("LayerNormalization" if self.centers else "RMSNormalization", x, scale, shift, **attributes)
 
     def statistics(self, b: Builder, x: Value, axis: int = -1) -> tuple[Value, Value]:
-        """The mean that is taken off, and the inverse of the deviation from it."""
+        """The mean that is subtracted (zero for the RMS forms), and the inverse standard deviation."""
         axes = range(normalize_axis(axis, x.rank), x.rank)
         _, mean, inverse, _ = standardize(b, x, axes, self.epsilon, centers=self.centers)
         return mean, inverse
@@ -72,7 +72,7 @@ class SkipNormalization(Normalization):
 
     def build(self, b: Builder, x: Value, skip: Value, gamma: Value, *rest: Value | None) -> tuple[Value | None, ...]:
         given = dict(zip(self.input_names[3:], rest, strict=False))
-        # The bias comes first, since it belongs to the matrix product that made x.
+        # Add the bias first, so that it fuses into the GEMM that computes x.
         total = (x if (bias := given.get("bias")) is None else x + bias) + skip
         statistics = self.statistics(b, total) if self.wants(1) or self.wants(2) else (None, None)
         return self.normalize(b, total, gamma, given.get("beta")), *statistics, total

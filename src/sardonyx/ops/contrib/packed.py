@@ -20,7 +20,7 @@ from sardonyx.ops.registry import register
 
 @register
 class MatMulNBits(Contrib):
-    """A product with weights that are quantized in blocks along K. They unpack from constants alone, and so fold."""
+    """A matrix product with weights quantized in blocks along K. Their unpacking depends only on constants."""
 
     input_names = ("A", "B", "scales", "zero_points", "g_idx", "bias")
     optional_inputs = ("zero_points", "g_idx", "bias")
@@ -109,7 +109,7 @@ class MatMulNBits(Contrib):
         padded = self.blocks * self.block_size
 
         def spread(per_block: Value) -> Value:
-            """One number for each block, made to broadcast to [N, blocks, block size]."""
+            """One number for each block, reshaped to broadcast to [N, blocks, block size]."""
             if groups is None:
                 return reshape(b, per_block, self.N, self.blocks, 1)
             indices = b.Pad(b.Slice(groups, [0], [self.K]), [0, padded - self.K])

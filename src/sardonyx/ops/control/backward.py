@@ -18,14 +18,14 @@ from sardonyx.ops.operator import Backward
 
 
 class WantedCaptures:
-    """The outer values that a node's subgraphs read, as far as their gradients are wanted."""
+    """The outer values that a node's subgraphs capture and whose gradients are needed."""
 
     def __init__(self, b: Builder, node: Node, back: Backward) -> None:
         self._needed = back.needed[len(node.inputs) :]
         self.values = [b.value(name) for name in itertools.compress(node.captures, self._needed)]
 
     def spread(self, grads: Iterable[Value]) -> list[Value | None]:
-        """One entry for each capture, from one for each of `values`."""
+        """`grads`, one for each of `values`, with None inserted for the other captures."""
         remaining = iter(grads)
         return [next(remaining) if is_needed else None for is_needed in self._needed]
 
@@ -33,7 +33,7 @@ class WantedCaptures:
 def walk_back(
     back: Backward, outputs: Sequence[Value], grads: Sequence[Value | None], variables: Sequence[Value]
 ) -> list[Value]:
-    """The gradient of each variable within the body that is being written. A body has no way to give None."""
+    """The gradient of each variable within the body being built. A body cannot output None, so it gives zeros."""
     return list(map(or_zeros, back.differentiate(outputs, grads, variables), variables))
 
 
@@ -44,6 +44,6 @@ def write_body(b: Builder, input_types: Iterable[ValueType], write: Callable[...
 
 
 def split(values: Sequence[Value], *counts: int) -> list[list[Value]]:
-    """Runs of so many values, and then the rest."""
+    """Split `values` into consecutive groups of these lengths, and a last group of the rest."""
     edges = [0, *itertools.accumulate(counts), len(values)]
     return [list(values[start:end]) for start, end in itertools.pairwise(edges)]

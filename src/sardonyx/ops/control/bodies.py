@@ -18,7 +18,7 @@ from sardonyx.ops.operator import RunScope, TypeScope
 
 
 def check_arity(graph: Graph, attribute: str, inputs: int, outputs: int) -> None:
-    """Refuse a subgraph that cannot be called with so many inputs, or gives another number of outputs."""
+    """Refuse a subgraph that cannot be called with `inputs` inputs, or does not have `outputs` outputs."""
     if len(graph.inputs) < inputs or any(name not in graph.initializers for name in graph.inputs[inputs:]):
         raise ModelError(f"{attribute} must have {inputs} inputs, but has {len(graph.inputs)}")
     if len(graph.outputs) != outputs:
@@ -80,7 +80,7 @@ def stacked_type(item: ValueType, count: Dim, axis: int = 0) -> TensorType:
 
 
 def empty_stacks(body: Graph, inputs: Sequence[ValueType], axes: Sequence[int], scope: RunScope) -> list[Array]:
-    """The scan outputs, one for each of `axes`, of a body that never ran. Inference says what they would hold."""
+    """The scan outputs, one for each of `axes`, of a body that never ran. Inference gives their types."""
     try:
         inferred = scope.infer(body, inputs)
     except ShapeError:  # A body need not fit inputs that it is not run on.
@@ -96,7 +96,7 @@ def _empty_stack(inferred: ValueType, declared: ValueType, axis: int) -> Array:
     known = [stacked_type(each, 0, axis) for each in (inferred, declared)]
     dtype = next((each.dtype for each in known if each.dtype is not None), FLOAT32)
     shapes = [each.dims for each in known if each.shape is not None] or [(0,)]
-    # A size that only an iteration could tell is taken from the declaration, or else as small as it can be.
+    # A data-dependent size is taken from the declaration, or else evaluated with every symbol at 0.
     shape = [
         next((dim for dim in options if isinstance(dim, int)), max(algebra.evaluate(options[0], defaultdict(int)), 0))
         for options in zip(*(each for each in shapes if len(each) == len(shapes[0])), strict=True)

@@ -38,13 +38,13 @@ class If(Operator):
         return tuple(either(options, str(self.node)) for options in zip(*possible, strict=True))
 
     def gradient(self, b: Builder, back: Backward, condition: Value) -> tuple[Value | None, ...]:
-        """Another If, each of whose branches repeats the forward branch and walks back through it."""
+        """Another If, each of whose branches recomputes the forward branch and differentiates it."""
         outer = WantedCaptures(b, self.node, back)
 
         def backward(branch: Graph) -> Graph:
             return write_body(b, [], lambda: walk_back(back, b.inline(branch, []), back.grads, outer.values))
 
-        possible = self._for_possible_branches(condition.type, backward)  # A sole one stands in for the other.
+        possible = self._for_possible_branches(condition.type, backward)  # If only one is, it is used twice.
         if not outer.values:
             return ()
         grads = b.multi("If", condition, outputs=len(outer.values), then_branch=possible[0], else_branch=possible[-1])

@@ -36,7 +36,7 @@ from sardonyx.ops.control.bodies import (
     stacked_type,
     with_declarations,
 )
-from sardonyx.ops.control.record import Record
+from sardonyx.ops.control.tape import LoopTape
 from sardonyx.ops.gradients import add, is_continuous, or_zeros, zeros_like
 from sardonyx.ops.operator import Backward, Operator, RunScope, TypeScope
 from sardonyx.ops.registry import register
@@ -117,19 +117,19 @@ class Loop(Operator):
         return (*final, *(stacked_type(item, trips) for item in items))
 
     def gradient(self, b: Builder, back: Backward, *inputs: Value | None) -> tuple[Value | None, ...]:
-        """One loop records the state before each trip. A second, in reverse, repeats each trip and walks back."""
+        """One loop records the state before each iteration. A second recomputes and differentiates each, last first."""
         count, outer = self.carried_count, WantedCaptures(b, self.node, back)
-        record = Record(self, b, (*inputs, None)[:2])
-        states = [index for index, each in enumerate(record.types) if is_continuous(each)]
+        tape = LoopTape(self, b, (*inputs, None)[:2])
+        states = [index for index, each in enumerate(tape.types) if is_continuous(each)]
         flows = {index: grad for index, grad in enumerate(back.grads) if index >= count and grad is not None}
-        carried = [*(or_zeros(back.grads[i], record.final[i]) for i in states), *map(zeros_like, outer.values)]
+        carried = [*(or_zeros(back.grads[i], tape.final[i]) for i in states), *map(zeros_like, outer.values)]
 
         def trip(countdown: Value, goes_on: Value, *given: Value) -> list[Value]:
             state_grads, totals = split(given, len(states))
-            iteration = record.trips - 1 - countdown
-            state = record.state_before(iteration)
-            recall, b.nodes = b.nodes, []  # The walk ends at the state, and must not enter a replay.
-            results = record.run_body(iteration, state)[1:]
+            iteration = tape.trips - 1 - countdown
+            state = tape.state_before(iteration)
+            recall, b.nodes = b.nodes, []  # Differentiate only the body, not the nodes that restore the state.
+            results = tape.run_body(iteration, state)[1:]
             seeds = [*state_grads, *(b.Gather(grad, iteration) for grad in flows.values())]
             variables = [*(state[index] for index in states), *outer.values]
             grads = walk_back(back, [results[index] for index in (*states, *flows)], seeds, variables)
@@ -137,10 +137,10 @@ class Loop(Operator):
             earlier, shares = split(grads, len(states))
             return [goes_on, *earlier, *map(add, totals, shares)]
 
-        # A gradient has the shape of the next trip's state, so its open sizes get symbols of their own.
-        types = [*(record.covering_type(index) for index in states), *(each.type for each in outer.values)]
+        # A gradient has the shape of the next iteration's state, so its varying sizes get fresh symbols.
+        types = [*(tape.covering_type(index) for index in states), *(each.type for each in outer.values)]
         body = write_body(b, [TensorType(INT64, ()), TensorType(BOOL, ()), *types], trip)
-        results = b.multi("Loop", record.trips, np.array(True), *carried, outputs=len(carried), body=body)
+        results = b.multi("Loop", tape.trips, np.array(True), *carried, outputs=len(carried), body=body)
         by_state = dict(zip(states, results, strict=False))
         of_controls = [None] * (len(inputs) - count)
         return (*of_controls, *map(by_state.get, range(count)), *outer.spread(results[len(states) :]))
@@ -168,7 +168,7 @@ class Loop(Operator):
             if _claims(state, lasting) == _claims(widened, lasting):
                 return results
             for old, new in zip(state, widened, strict=True):
-                if isinstance(old, SequenceType) and old.items == ():  # Its first items bring their sizes along.
+                if isinstance(old, SequenceType) and old.items == ():  # Its first items define its sizes.
                     lasting.update(dim for dim in _facts(new) if isinstance(dim, dims.Expression))
             state = widened
 
@@ -179,13 +179,13 @@ def _loop_depth(graph: Graph) -> int:
 
 
 def _claims(types: Sequence[ValueType], lasting: Collection[Dim]) -> list[object]:
-    """The facts of `types`, blind to symbols that are not `lasting`: joining renames a changing size each time."""
+    """`_facts` of `types`, ignoring symbols not in `lasting`: each join gives a varying size a new symbol."""
     facts = (fact for each in types for fact in _facts(each))
     return [None if isinstance(fact, dims.Expression) and fact not in lasting else fact for fact in facts]
 
 
 def _facts(value_type: ValueType) -> Iterator[object]:
-    """All that a type claims, apart from elements, as a flat series."""
+    """A type's class, element type, rank and sizes, flattened so that two types can be compared."""
     yield type(value_type).__name__
     match value_type:
         case TensorType(dtype, shape):

@@ -116,10 +116,10 @@ class Scan(Operator):
         return reduce(lambda left, right: dims.agree(left, right, "the scanned lengths"), lengths or [self.unknown()])
 
     def gradient(self, b: Builder, back: Backward, *inputs: Value) -> tuple[Value | None, ...]:
-        """One scan records the state before each step. A second, in reverse, repeats each step and walks back.
+        """One scan records the state before each step. A second recomputes and differentiates each, last first.
 
-        That one sums the gradients of outer values as it goes. But where each step's share is a matrix product, as
-        for a recurrent weight, it stacks the two sides, and one large product sums them all afterwards.
+        The second accumulates the gradients of captured values. Where a step's contribution is a matrix product, as
+        for a recurrent weight, it stacks the two operands instead, and one large GEMM sums them all afterwards.
         """
         count, outer = self.state_count, WantedCaptures(b, self.node, back)
         body_types = self.body_types([each.tensor for each in inputs])
@@ -133,7 +133,7 @@ class Scan(Operator):
         flow_directions = [self.output_directions[index - count] for index in flows]
         flow_types = [*map(_without_axis, (grad.tensor for grad in flows.values()), flow_axes)]
         last_grads = [or_zeros(back.grads[index], inputs[index]) for index in states]
-        #: Whether each outer value's gradient is a sum of products. Writing the body finds that out.
+        #: Whether each captured value's gradient is a sum of matrix products. Building the body once finds out.
         is_product = [False] * len(outer.values)
 
         def write() -> tuple[list[Value], Graph]:
@@ -228,7 +228,7 @@ def _kept_state(initial: TensorType, result: ValueType) -> TensorType:
 
 
 def _sides_of_product(b: Builder, value: Value) -> tuple[Value, ...]:
-    """If `value` is a product of two matrices: those, each with the contracted axis first."""
+    """If `value` is a product of two matrices, its operands, each with the contracted axis first."""
     source = b.producer(value)
     if not source or (source.domain, source.op_type) != ("", "MatMul"):
         return ()

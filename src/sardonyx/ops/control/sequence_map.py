@@ -46,7 +46,7 @@ class SequenceMap(Operator):
         )
 
     def gradient(self, b: Builder, back: Backward, *inputs: Value) -> tuple[Value | None, ...]:
-        """Another map, which repeats the body and walks back. What all items share gets the sum of their gradients."""
+        """Another map, which recomputes and differentiates the body. A shared tensor gets the sum over all items."""
         outer = WantedCaptures(b, self.node, back)
         wanted = [index for index in range(len(inputs)) if back.needed[index]]
         flows = {index: grad for index, grad in enumerate(back.grads) if grad is not None}

@@ -1,1 +1,1 @@
-"""Operators in which each output element depends only on the elements at its own place."""
+"""Operators in which each output element depends only on the input elements at the same index."""

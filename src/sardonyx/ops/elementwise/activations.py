@@ -108,7 +108,7 @@ class Gelu(Unary):
         self.choice("approximate", ("none", "tanh"))
 
     def curve(self, x: Any, erf: Any, tanh: Any) -> Any:
-        """The gate, from -1 to 1, of an array, a `Scalar` or a `Value`, given the functions that suit it."""
+        """GELU's S-curve, from -1 to 1. `x` is an array, a `Scalar` or a `Value`, with `erf` and `tanh` to match."""
         if self.approximate == "none":
             return erf(x * math.sqrt(0.5))
         return tanh(x * (_GELU_SCALE + _GELU_SCALE * _GELU_CUBIC * (x * x)))

@@ -16,14 +16,14 @@ from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import Array
-from sardonyx.ops.elementwise.family import Elementwise, OnceOneSided, Unary
+from sardonyx.ops.elementwise.family import Elementwise, LegacyBroadcasting, Unary
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar
 
 
 @register
-class Add(OnceOneSided):
+class Add(LegacyBroadcasting):
     evaluate = formula = on_sizes = staticmethod(operator.add)
 
     def gradient(self, b: Builder, back: Backward, left: Value, right: Value) -> tuple[Value, Value]:
@@ -31,7 +31,7 @@ class Add(OnceOneSided):
 
 
 @register
-class Sub(OnceOneSided):
+class Sub(LegacyBroadcasting):
     evaluate = formula = on_sizes = staticmethod(operator.sub)
 
     def gradient(self, b: Builder, back: Backward, left: Value, right: Value) -> tuple[Value, Value]:
@@ -39,7 +39,7 @@ class Sub(OnceOneSided):
 
 
 @register
-class Mul(OnceOneSided):
+class Mul(LegacyBroadcasting):
     evaluate = formula = on_sizes = staticmethod(operator.mul)
 
     def gradient(self, b: Builder, back: Backward, left: Value, right: Value) -> tuple[Value, Value]:
@@ -47,7 +47,7 @@ class Mul(OnceOneSided):
 
 
 @register
-class Div(OnceOneSided):
+class Div(LegacyBroadcasting):
     formula = staticmethod(operator.truediv)
 
     def evaluate(self, dividend: Array, divisor: Array) -> Any:
@@ -177,7 +177,7 @@ def _check_divisor(dividend: Array, divisor: Array) -> None:
 
 
 def _truncated_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
-    """`truncated_division` on dimensions: the dividend's positive and negative parts are divided apart."""
+    """`truncated_division` on dimensions: the dividend's positive and negative parts are divided separately."""
     is_positive = dims.at_most(0, divisor)
     if is_positive is None:
         return None

@@ -19,7 +19,7 @@ from sardonyx.ops.registry import register
 
 
 class Conversion(Operator):
-    """What Cast and CastLike share: all but where the target type comes from."""
+    """The base of Cast and CastLike, which differ only in where the target type comes from."""
 
     saturate: int = 1
     round_mode: str = "up"

@@ -63,7 +63,7 @@ def _native(x: Array) -> Array:
 
 
 def _to_roundable(x: Array) -> Array:
-    """Integers as float64. Bits that do not fit leave a mark, so that the next rounding is not a second one."""
+    """Integers as float64. Bits that do not fit set a sticky bit, which avoids double rounding afterwards."""
     if x.itemsize < 8:
         return x.astype(FLOAT64)
     dropped = x & 0x7FF

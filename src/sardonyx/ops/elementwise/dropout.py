@@ -1,4 +1,4 @@
-"""Dropout, which is the identity unless it is told to train."""
+"""Dropout, which is the identity except in training mode."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Dropout(Operator):
     def decompose(
         self, b: Builder, x: Value, ratio: Value | None = None, training: Value | None = None
     ) -> tuple[Value, Value]:
-        """The backward pass needs the mask even where the node does not give it out, so this is also the gradient."""
+        """The gradient is derived from this too, since it needs the mask even where the node does not output it."""
         if training is None or (training.constant is not None and not training.constant.item()):
             return b.Identity(x), b.Expand(np.True_, b.shape(x))
         if training.constant is not None and ratio is not None and ratio.constant is not None:

@@ -16,7 +16,7 @@ from sardonyx.ir.primitives import Map, Primitive
 from sardonyx.ir.types import SMALL, TensorType, Unknown, static
 from sardonyx.ops.operator import Backward, Operator
 
-#: The types in which a size is taken never to wrap, so that they may hold symbolic values.
+#: The types that may hold symbolic values. A size is assumed never to overflow them.
 SIZE_TYPES = (INT32, INT64)
 
 
@@ -109,8 +109,8 @@ class Predicate(Stepwise):
     result_dtype = BOOL
 
 
-class OnceOneSided(Elementwise):
-    """A binary operator that before opset 7 broadcast only its right side, from the left's `axis` on."""
+class LegacyBroadcasting(Elementwise):
+    """A binary operator that, before opset 7, broadcast only its right side, from the left's `axis` on."""
 
     since = 7
 

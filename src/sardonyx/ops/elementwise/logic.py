@@ -12,20 +12,20 @@ from sardonyx import scalar
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import BOOL, Array
-from sardonyx.ops.elementwise.family import OnceOneSided, Predicate, Stepwise
+from sardonyx.ops.elementwise.family import LegacyBroadcasting, Predicate, Stepwise
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar
 
 
 @register
-class Equal(Predicate, OnceOneSided):
+class Equal(Predicate, LegacyBroadcasting):
     evaluate = np.equal
     formula = staticmethod(Scalar.equals)
     on_sizes = staticmethod(dims.equal)
 
 
 @register
-class Less(Predicate, OnceOneSided):
+class Less(Predicate, LegacyBroadcasting):
     evaluate = formula = staticmethod(operator.lt)
 
     def on_sizes(self, left: Dim, right: Dim) -> bool | None:
@@ -33,7 +33,7 @@ class Less(Predicate, OnceOneSided):
 
 
 @register
-class Greater(Predicate, OnceOneSided):
+class Greater(Predicate, LegacyBroadcasting):
     evaluate = formula = staticmethod(operator.gt)
 
     def on_sizes(self, left: Dim, right: Dim) -> bool | None:
@@ -77,17 +77,17 @@ class IsInf(Predicate):
 
 
 @register
-class And(Predicate, OnceOneSided):
+class And(Predicate, LegacyBroadcasting):
     evaluate = formula = staticmethod(operator.and_)
 
 
 @register
-class Or(Predicate, OnceOneSided):
+class Or(Predicate, LegacyBroadcasting):
     evaluate = formula = staticmethod(operator.or_)
 
 
 @register
-class Xor(Predicate, OnceOneSided):
+class Xor(Predicate, LegacyBroadcasting):
     evaluate = formula = staticmethod(operator.xor)
 
 

@@ -15,7 +15,7 @@ from sardonyx.ir.dtypes import FLOAT64, Array, DType
 from sardonyx.ir.primitives import Map
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.elementwise.conversion import convert
-from sardonyx.ops.elementwise.family import OnceOneSided, Unary
+from sardonyx.ops.elementwise.family import LegacyBroadcasting, Unary
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar
@@ -25,7 +25,7 @@ _MOST_FACTORS = 8
 
 
 @register
-class Pow(OnceOneSided):
+class Pow(LegacyBroadcasting):
     def evaluate(self, base: Array, exponent: Array) -> Any:
         power = _sole_element(exponent)
         if _is_product(power, base.dtype):
@@ -138,7 +138,7 @@ def _root(x: Scalar) -> Scalar:
 
 
 def _common_type(base: DType, exponent: DType) -> DType:
-    """A float type that holds both sides: an odd exponent must stay odd."""
+    """A float type that holds both operands exactly enough that an odd exponent stays odd."""
     return dtypes.working(base) if dtypes.working(base) == dtypes.working(exponent) else FLOAT64
 
 

@@ -1,4 +1,4 @@
-"""Activations made of pieces. At a kink the gradient is the one that PyTorch takes."""
+"""Piecewise activations. At a kink the gradient is the one that PyTorch takes."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Relu(Unary):
         return dims.maximum(x, 0)
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
-        # Asking the output leaves the input free to be fused away.
+        # Test the output and not the input, so that fusion need not store the input.
         return b.Where(back.output <= 0, 0.0, back.grad)
 
 
@@ -57,7 +57,7 @@ class PRelu(Elementwise):
     since = 7
 
     def upgrade(self, b: Builder, x: Value, slope: Value) -> Value:
-        """A vector of slopes once ran along the channels, unless only the last axis had its length."""
+        """Before opset 7, a vector of slopes applies to the channels, unless only the last axis has its length."""
         shape = x.tensor.shape
         if slope.tensor.shape is not None and slope.rank == 1:
             length = slope.dims[0]
@@ -137,7 +137,7 @@ class ExponentialUnit(Unary):
 
     def derivative(self, b: Builder, x: Value, y: Value) -> Value:
         is_positive = x > 0
-        # An overflow on the side that is not taken would still spoil the second derivative.
+        # An overflow in the branch that Where discards would still put NaN into the second derivative.
         below = self.gamma * self.alpha / self.width * b.Exp(b.Where(is_positive, 0.0, x) / self.width)
         return b.Where(is_positive, self.gamma, below)
 

@@ -1,4 +1,4 @@
-"""Functions that level off at 1 do so exactly where their true value rounds to 1, as Gelu's tail needs."""
+"""Makes tanh and erf exactly 1 wherever their true value rounds to 1, so that Gelu's negative tail is exactly 0."""
 
 from __future__ import annotations
 
@@ -15,6 +15,6 @@ def saturate(y: Array, x: Array, limit: float) -> Array:
 
 
 def tanh(x: Array) -> Array:
-    """NumPy's float32 stays a step short of 1 until 10."""
+    """NumPy's float32 tanh stays one ulp below 1 up to x = 10."""
     x = np.asarray(x)
     return saturate(np.asarray(np.tanh(x)), x, 9.0109) if x.dtype == FLOAT32 else np.tanh(x)

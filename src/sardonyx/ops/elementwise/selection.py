@@ -1,4 +1,4 @@
-"""Operators that take each element from one of their inputs. A NaN wins every comparison."""
+"""Operators that take each element from one of their inputs. Max, Min and Clip propagate NaN."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Extremum(Elementwise):
     since = 6
     #: The name of the function of two operands, which is the same for arrays, scalars and dimensions.
     function: ClassVar[str]
-    #: Whether the first value loses against the second.
+    #: Whether the first value is further from the extremum than the second.
     loses: Callable[[Value, Value], Value]
 
     def evaluate(self, *inputs: Array) -> Any:

@@ -20,7 +20,7 @@ from sardonyx.scalar import Scalar
 def truncate_array(x: Array, target: DType) -> Array:
     """`x` is float32 or float64, and `target` one of NumPy's own integer types."""
     try:
-        # IEEE 754 has the processor flag what it cannot convert, so the common case needs no pass of its own.
+        # IEEE 754 has the processor flag what it cannot convert, so the common case needs no range check.
         with np.errstate(invalid="raise"):
             carried = x.astype(_carrier(target))
     except FloatingPointError:
@@ -38,7 +38,7 @@ def _carrier(target: DType) -> DType:
 
 
 def _within_carrier(functions: ModuleType, x: Any, target: DType) -> Any:
-    """A float that the carrier holds, in place of `x`. `functions` is `numpy` or `scalar`."""
+    """`x`, replaced where necessary by a float that the carrier can hold. `functions` is `numpy` or `scalar`."""
     if target == np.uint64:  # No carrier holds its upper half, but these negative numbers have the same bits.
         x = functions.where(x >= 2.0**63, x - 2.0**64, x)
     lowest = float(np.iinfo(_carrier(target)).min)

@@ -27,7 +27,7 @@ from sardonyx.ops.registry import register
 Term: TypeAlias = str
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
-#: What a symbolic length counts as when the order of products is chosen.
+#: The length assumed for a symbolic axis when the order of contractions is chosen.
 _TYPICAL_LENGTH = 64
 
 
@@ -145,7 +145,7 @@ class Einsum(Operator):
         equation = self.written.for_ranks([each.rank for each in operands])
         grads = []
         for index, (term, operand) in enumerate(zip(equation.inputs, operands, strict=True)):
-            # The output takes the operand's place in the equation, and the other way round.
+            # The gradient is the same equation with this operand and the output swapped.
             terms = (*equation.inputs[:index], equation.output, *equation.inputs[index + 1 :])
             shared = "".join(label for label in dict.fromkeys(term) if label in "".join(terms))
             factors = (*operands[:index], back.grad, *operands[index + 1 :])

@@ -76,7 +76,7 @@ class MatMul(Operator):
             grad, right = b.Unsqueeze(grad, [-1]), b.Unsqueeze(right, [1])
         if left_is_vector:
             grad, left = b.Unsqueeze(grad, [-2]), b.Unsqueeze(left, [0])
-        # A matrix shared by a whole batch gets its gradient from one product over all the batch's rows.
+        # A matrix shared by a whole batch gets its gradient from one GEMM over all the batch's rows.
         if left.rank == 2 < right.rank:
             to_left = sum_of_outer_products(b, transposed(b, grad), transposed(b, right))
         else:

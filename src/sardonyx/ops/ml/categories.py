@@ -21,7 +21,7 @@ _KINDS = ("tensor", "strings", "int64s", "floats")
 
 class Encoder(MLOperator):
     def gradient(self, b: Builder, back: Backward, x: Value) -> None:
-        return None  # A table is piecewise constant.
+        return None  # A table lookup is piecewise constant.
 
 
 class _Mapping:

@@ -1,4 +1,4 @@
-"""Decision trees as flat tables, walked for all rows and all trees at once."""
+"""Decision trees as flat tables, traversed for all rows and all trees at once."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 MEMBER = MODES.index("BRANCH_MEMBER")
 
 _COMPARISONS = (np.less_equal, np.less, np.greater_equal, np.greater, np.equal, np.not_equal)
-#: How many walks go on together: enough to hide Python's cost, and few enough to stay in the cache.
+#: How many (row, tree) pairs to traverse at once: enough to hide Python's overhead, and few enough for the cache.
 _WALKS = 1 << 15
 
 
@@ -115,7 +115,7 @@ class Forest:
         order = np.argsort(leaves, kind="stable")
         leaves = leaves[order]
         slots = np.arange(len(leaves)) - np.searchsorted(leaves, leaves)
-        # Leaves with fewer votes than others are filled up with votes for a spare target.
+        # Leaves with fewer votes than others are padded with votes for a dummy target.
         self._targets = np.full((leaf_count, slots.max(initial=0) + 1), target_count)
         self._weights = np.zeros(self._targets.shape)
         self._targets[leaves, slots], self._weights[leaves, slots] = targets[order], weights[order]

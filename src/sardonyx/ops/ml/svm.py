@@ -179,7 +179,7 @@ class SVMClassifier(SupportVectorMachine, Classifier):
 
     def build_scores(self, b: Builder, rows: Value) -> Value:
         if self.vector_count and self.prob_a:
-            raise GradientError("its probabilities come from an iteration that stops by a threshold")
+            raise GradientError("its probabilities come from an iterative solver, which is not differentiable")
         scores = super().build_scores(b, rows)
         return b.Concat(-scores, scores, axis=1) if self.vector_count and len(self.labels) == 2 else scores
 
@@ -197,7 +197,7 @@ def _couple(wins: Array) -> Array:
     """Class probabilities from `wins[row, i, j]`, the chance that i beats j.
 
     This is the second method of Wu, Lin and Weng (2004): minimise p'Qp over distributions p, one coordinate at
-    a time. Each row stops where LIBSVM does, short of the minimum, because models are judged by its numbers.
+    a time. Each row stops where LIBSVM does, short of the minimum, so that the results match LIBSVM's.
     """
     rows, classes, _ = wins.shape
     diagonal = np.arange(classes)

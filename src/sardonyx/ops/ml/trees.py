@@ -125,7 +125,7 @@ class NumberedTrees(TreeModel):
         columns = features[inner], modes[inner], thresholds[inner], self.takes_missing(modes)[inner]
         branches = Branches(codes[roots], codes[children], *columns, sets=np.empty(0))
         voters = codes[find(vote_trees, vote_ids)]
-        at_leaf = voters < 0  # Some converters also record votes at inner nodes, where no walk ends.
+        at_leaf = voters < 0  # Some converters also record votes at inner nodes, where no traversal ends.
         return Forest(
             branches, int((~inner).sum()), self.score_count, ~voters[at_leaf], targets[at_leaf], weights[at_leaf]
         )

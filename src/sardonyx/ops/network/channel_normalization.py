@@ -14,7 +14,7 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.building import along, widened
 from sardonyx.ops.checks import agreed_shape, check_inputs, check_least_rank
-from sardonyx.ops.network.layer_normalization import Stashing
+from sardonyx.ops.network.layer_normalization import StashTypeNormalization
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.statistics import arrays
@@ -94,7 +94,7 @@ class BatchNormalization(Operator):
         return result, *running, *(b.cast(each, x.dtype) for each in current)
 
     def upgrade(self, b: Builder, x: Value, *parameters: Value) -> tuple[Value, ...]:
-        """`is_test`, and later the number of outputs, told the mode. Without `spatial`, each place is a channel."""
+        """`is_test`, or else the number of outputs, gives the mode. With `spatial` 0, each position is a channel."""
         is_training = not self.attributes.get("is_test", not any(self.node.outputs[1:]))
         rank = max(len(each.tensor.shape or ()) for each in parameters)
         is_flattened = not self.attributes.get("spatial", 1) and rank > 1
@@ -137,7 +137,7 @@ class InstanceNormalization(Operator):
 
 
 @register
-class GroupNormalization(Stashing):
+class GroupNormalization(StashTypeNormalization):
     since = 21
     num_groups: int
 
@@ -154,7 +154,7 @@ class GroupNormalization(Stashing):
 
     def decompose(self, b: Builder, x: Value, scale: Value, bias: Value) -> Value:
         self.infer(x.tensor, scale.tensor, bias.tensor)
-        # The channel axis is only split, and the parameters likewise, so that all the work has one shape.
+        # The channel axis is only split, and the parameters likewise, so that everything fuses over one shape.
         groups: list[int | Value] = [self.num_groups, b.size(x, 1) / self.num_groups]
         grouped = b.Reshape(self.stashed(b, x), [b.size(x, 0), *groups, b.shape(x, 2)], allowzero=1)
         y = standardize(b, grouped, range(2, x.rank + 1), self.epsilon).y

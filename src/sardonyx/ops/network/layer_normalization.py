@@ -16,8 +16,8 @@ from sardonyx.ops.statistics.graphs import Reducer, rescaling, wide_square, wide
 from sardonyx.ops.statistics.standardize import input_gradient, standardize
 
 
-class Stashing(Operator):
-    """A normalization whose `stash_type` sets a precision. That is taken as a least one: doubles stay doubles."""
+class StashTypeNormalization(Operator):
+    """A normalization with a `stash_type`. That is treated as a minimum precision, so float64 stays float64."""
 
     epsilon: float
     stash_type: int = 1
@@ -34,12 +34,12 @@ class Stashing(Operator):
         return b.cast(x, FLOAT64) if self.precision(x.dtype) == FLOAT64 else x
 
 
-class OverLastAxes(Stashing):
+class OverLastAxes(StashTypeNormalization):
     broadcasts = True
     axis: int
 
     def axes(self, x: TensorType) -> tuple[int, ...]:
-        """Counted from the end, which needs no rank if `axis` is."""
+        """The normalized axes as negative numbers, which need no known rank if `axis` is negative."""
         if x.shape is None and self.axis < 0:
             return tuple(range(self.axis, 0))
         return tuple(range(normalize_axis(self.axis, x.rank) - x.rank, 0))

@@ -24,10 +24,10 @@ from sardonyx.ops.statistics.graphs import Reducer, divided_sum
 class _Targets:
     """The labels and what follows from them, each with an axis of length 1 in the place of the classes."""
 
-    #: Class 0 stands in for an ignored label.
+    #: An ignored label is replaced by class 0.
     labels: Value
     ignored: Value | None
-    #: What each sample counts for: its class's weight, or 1; 0 if it is ignored.
+    #: The weight of each sample: its class's weight, or 1; 0 if it is ignored.
     weights: Value
 
     def masked(self, x: Value) -> Value:
@@ -76,7 +76,7 @@ class ClassLoss(Operator):
     def targets(self, b: Builder, scores: Value, labels: Value, weights: Value | None) -> _Targets:
         labels = b.Unsqueeze(b.cast(labels, INT64), [1])
         ignored = None if self.ignore_index is None else b.Equal(labels, self.ignore_index)
-        # A gather would count a negative label from the end. Pushed further down, it is refused instead.
+        # A gather would count a negative label from the end. Moving it out of range makes it an error.
         labels = b.Where(labels < 0, labels - b.size(scores, 1), labels)
         if ignored is not None:
             labels = b.Where(ignored, 0, labels)

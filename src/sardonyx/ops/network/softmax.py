@@ -1,4 +1,4 @@
-"""Softmax and its relatives."""
+"""Softmax, LogSoftmax and Hardmax."""
 
 from __future__ import annotations
 

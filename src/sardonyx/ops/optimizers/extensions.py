@@ -10,13 +10,13 @@ from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import INT64
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import agreed_shape
-from sardonyx.ops.optimizers.family import Functions, Optimizer
+from sardonyx.ops.optimizers.family import Functions, OptimizerOperator
 from sardonyx.ops.registry import register
 
 DOMAIN = "sardonyx.training"
 
 
-class ExtensionOptimizer(Optimizer):
+class ExtensionOptimizer(OptimizerOperator):
     """Makes the checks that a schema would make. All tensors have one type and one shape."""
 
     domain = DOMAIN

@@ -18,7 +18,7 @@ from sardonyx.ops.operator import Operator
 
 @dataclass(frozen=True)
 class Functions:
-    """What an update needs beyond arithmetic, either on `Scalar`s or on `Value`s."""
+    """The functions that an update needs beyond arithmetic, for either `Scalar`s or `Value`s."""
 
     sqrt: Callable[[Any], Any]
     power: Callable[[float, Any], Any]
@@ -26,7 +26,7 @@ class Functions:
     cast_like: Callable[[Any, Any], Any]
 
 
-class Optimizer(Operator):
+class OptimizerOperator(Operator):
     """The update of one tensor. Its settings, such as the rate and the step count, are inputs of one element."""
 
     #: The positions of the settings among the inputs.

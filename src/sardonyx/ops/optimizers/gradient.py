@@ -12,7 +12,7 @@ from sardonyx.ops.registry import register
 
 @register
 class Gradient(Operator):
-    """Its meaning lies in the graph around it, so `autodiff` replaces the node when a model is loaded."""
+    """It refers to the graph around it, so `autodiff` replaces the node when a model is loaded."""
 
     domain = "ai.onnx.preview.training"
     xs: tuple[str, ...]

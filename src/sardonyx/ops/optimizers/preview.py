@@ -1,4 +1,4 @@
-"""The standard's optimizers. Inputs are R, T, all the weights, all the gradients, then each kind of state."""
+"""The standard's optimizers. Inputs are R, T, all the weights, all the gradients, then each state."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from sardonyx.errors import ModelError
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.primitives import Map
 from sardonyx.ir.types import TensorType
-from sardonyx.ops.optimizers.family import Functions, Optimizer
+from sardonyx.ops.optimizers.family import Functions, OptimizerOperator
 from sardonyx.ops.registry import register
 
 
-class PreviewOptimizer(Optimizer):
+class PreviewOptimizer(OptimizerOperator):
     """A node of several tensors decomposes into one for each. The formal names are those of such a node."""
 
     domain = "ai.onnx.preview.training"
@@ -66,7 +66,7 @@ class Adam(PreviewOptimizer):
         grad = self.regularized(x, grad)
         mean = self.alpha * mean + (1 - self.alpha) * grad
         square = self.beta * square + (1 - self.beta) * grad * grad
-        count = math.where(step > 0, step, 1.0)  # Keeps 0/0 out of the side that is not taken.
+        count = math.where(step > 0, step, 1.0)  # Keeps 0/0 out of the branch that `where` discards.
         correction = math.sqrt(1 - math.power(self.beta, count)) / (1 - math.power(self.alpha, count))
         rate = math.cast_like(rate * math.where(step > 0, correction, 1.0), x)
         x = x - rate * mean / (math.sqrt(square) + self.epsilon)

@@ -2,7 +2,7 @@
 
 The inputs are (gate, factor, weight, gradient, *state, *rates), and the outputs are (weight, *state): new if
 `gate` is true, and otherwise as they were. `factor` scales the gradient, as clipping does. The rates are the
-learning rate and whatever other scalars change from step to step; being inputs, they compile nothing.
+learning rate and whatever other scalars change from step to step; as inputs, they cause no recompilation.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from sardonyx.ops.registry import register
 DOMAIN = "sardonyx.trainer"
 
 
-class Step(Operator):
+class UpdateStep(Operator):
     domain = DOMAIN
     weight_decay: float = 0
     #: Whether decay shrinks the weight directly, and stays out of the gradient.
@@ -64,7 +64,7 @@ def _average(old: Any, new: Any, memory: float) -> Any:
 
 
 @register
-class SgdStep(Step):
+class SgdStep(UpdateStep):
     """The second rate is the share of the gradient that enters the velocity."""
 
     momentum: float
@@ -79,7 +79,7 @@ class SgdStep(Step):
 
 
 @register
-class AdamStep(Step):
+class AdamStep(UpdateStep):
     """The rates are lr, lr / (1 - beta1^t) and 1 / sqrt(1 - beta2^t). AMSGrad's peak is a third state."""
 
     beta1: float
@@ -95,14 +95,14 @@ class AdamStep(Step):
 
 
 @register
-class AdagradStep(Step):
+class AdagradStep(UpdateStep):
     def update(self, math: ModuleType, grad: Any, state: Sequence[Any], rates: Sequence[Any]) -> tuple[Any, ...]:
         total = state[0] + grad * grad
         return rates[0] * grad / (math.sqrt(total) + self.eps), total
 
 
 @register
-class AdadeltaStep(Step):
+class AdadeltaStep(UpdateStep):
     rho: float
 
     def update(self, math: ModuleType, grad: Any, state: Sequence[Any], rates: Sequence[Any]) -> tuple[Any, ...]:
@@ -113,7 +113,7 @@ class AdadeltaStep(Step):
 
 
 @register
-class RmsPropStep(Step):
+class RmsPropStep(UpdateStep):
     """The state is the mean square, then the mean if `centered`, then the velocity if there is `momentum`."""
 
     alpha: float

@@ -54,7 +54,7 @@ def _fields(words: Array, bits: int, run: int = 1, count: int | None = None) -> 
 
 
 def _scaled(codes: Array, scales: Array, offsets: Array | None = None) -> Array:
-    """`codes * scales + offsets`, where each scale serves an equal stretch of the codes."""
+    """`codes * scales + offsets`, where each scale applies to an equally long group of codes."""
     values = codes.reshape(*scales.shape, -1).astype(FLOAT32) * scales.astype(FLOAT32)[..., None]
     return np.asarray(values if offsets is None else values + offsets[..., None]).reshape(len(codes), -1)
 

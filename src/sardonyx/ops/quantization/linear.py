@@ -31,7 +31,7 @@ def as_scalar(b: Builder, parameter: Value) -> Value:
 
 
 class LinearQuantization(Operator):
-    """Lines scales and zero points up with the data: per tensor, per axis, or per block along an axis."""
+    """Aligns scales and zero points with the data: per tensor, per axis, or per block along an axis."""
 
     axis: int = 1
     block_size: int = 0
@@ -169,7 +169,7 @@ class DynamicQuantizeLinear(Operator):
         return b.QuantizeLinear(x, scale, zero_point), scale, zero_point
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> Value | None:
-        """The scale only chooses the grid that is rounded to, so passing straight through holds it still."""
+        """The straight-through estimator, which treats the scale as a constant."""
         grad, scale = back.grads[0], back.outputs[1]
         assert scale is not None
         return None if grad is None else grad / scale

@@ -28,7 +28,7 @@ _EXACT_TERMS = 2**24 // 255**2
 
 
 def _on_floats(definition: type[Operator], operator: Operator) -> Any:
-    """The operator that does the same work on real numbers."""
+    """The floating-point counterpart of a quantized operator, with the same attributes."""
     node = operator.node
     return definition(replace(node, op_type=definition.op_type, inputs=node.inputs[:2], version=NEWEST[""]))
 
@@ -163,7 +163,7 @@ class ConvInteger(QuantizedConvolution):
 
     def decompose(self, b: Builder, x: Value, w: Value, *zero_points: Value | None) -> Value:
         channels, taps = w.dims[1], dims.product(w.dims[2:])
-        # Where both channels and taps are many, a device may take a transform such as Winograd's, which rounds.
+        # Where both channels and taps are many, a device may use Winograd's method, which is inexact.
         is_exact = 1 in (channels, taps) and dims.at_most(channels * taps, _EXACT_TERMS)
         sums = b.Conv(*self.operands(b, FLOAT32 if is_exact else FLOAT64, x, w, *zero_points), **self.attributes)
         return b.cast(sums if is_exact else b.cast(b.Round(sums), INT64), INT32)

@@ -1,4 +1,4 @@
-"""What a cell's equations need beyond Python's operators, so that one text serves arrays and graph values."""
+"""The operations that a cell's equations need, for both arrays and graph values, so that each is written once."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import Array
 
 
-class _Function(NamedTuple):
+class _ActivationFunction(NamedTuple):
     name: str
     compute: Callable[..., Array]
     defaults: Mapping[str, float] = {}
@@ -22,23 +22,27 @@ class _Function(NamedTuple):
 _FUNCTIONS = {
     each.name.lower(): each
     for each in (
-        _Function("Relu", lambda x: np.maximum(x, 0)),
-        _Function("Tanh", np.tanh),
-        _Function("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
-        _Function("Softsign", lambda x: x / (1 + np.abs(x))),
-        _Function("Softplus", lambda x: np.logaddexp(x, 0)),
-        _Function("Affine", lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
-        _Function("ScaledTanh", lambda x, alpha, beta: alpha * np.tanh(beta * x), {"alpha": 1.0, "beta": 1.0}),
-        _Function("HardSigmoid", lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1), {"alpha": 0.2, "beta": 0.5}),
-        _Function("LeakyRelu", lambda x, alpha: np.where(x < 0, alpha * x, x), {"alpha": 0.01}),
-        _Function("ThresholdedRelu", lambda x, alpha: np.where(x > alpha, x, 0), {"alpha": 1.0}),
-        _Function("Elu", lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x), {"alpha": 1.0}),
+        _ActivationFunction("Relu", lambda x: np.maximum(x, 0)),
+        _ActivationFunction("Tanh", np.tanh),
+        _ActivationFunction("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+        _ActivationFunction("Softsign", lambda x: x / (1 + np.abs(x))),
+        _ActivationFunction("Softplus", lambda x: np.logaddexp(x, 0)),
+        _ActivationFunction("Affine", lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
+        _ActivationFunction(
+            "ScaledTanh", lambda x, alpha, beta: alpha * np.tanh(beta * x), {"alpha": 1.0, "beta": 1.0}
+        ),
+        _ActivationFunction(
+            "HardSigmoid", lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1), {"alpha": 0.2, "beta": 0.5}
+        ),
+        _ActivationFunction("LeakyRelu", lambda x, alpha: np.where(x < 0, alpha * x, x), {"alpha": 0.01}),
+        _ActivationFunction("ThresholdedRelu", lambda x, alpha: np.where(x > alpha, x, 0), {"alpha": 1.0}),
+        _ActivationFunction("Elu", lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x), {"alpha": 1.0}),
     )
 }
 
 
 class Activation(NamedTuple):
-    function: _Function
+    function: _ActivationFunction
     parameters: Mapping[str, Any]
 
 

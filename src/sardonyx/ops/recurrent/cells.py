@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from sardonyx.ops.recurrent.arithmetic import Activation, Arithmetic
-from sardonyx.ops.recurrent.layer import Cell, Layer, Weights
+from sardonyx.ops.recurrent.layer import CellWeights, Layer, RecurrentCell
 from sardonyx.ops.registry import register
 
 
@@ -16,11 +16,11 @@ class RNN(Layer):
     gates = 1
     default_activations = ("Tanh",)
 
-    def cell(self, arithmetic: Arithmetic, weights: Weights, activations: Sequence[Activation]) -> Cell:
+    def cell(self, arithmetic: Arithmetic, weights: CellWeights, activations: Sequence[Activation]) -> RecurrentCell:
         def step(projected: Any, hidden: Any) -> list[Any]:
             return [self.gate(arithmetic, activations[0], projected + hidden @ weights.recurrence)]
 
-        return Cell(weights.input_bias + weights.recurrence_bias, step)
+        return RecurrentCell(weights.input_bias + weights.recurrence_bias, step)
 
 
 @register
@@ -29,7 +29,7 @@ class GRU(Layer):
     default_activations = ("Sigmoid", "Tanh")
     linear_before_reset: int = 0
 
-    def cell(self, arithmetic: Arithmetic, weights: Weights, activations: Sequence[Activation]) -> Cell:
+    def cell(self, arithmetic: Arithmetic, weights: CellWeights, activations: Sequence[Activation]) -> RecurrentCell:
         gate, propose = (partial(self.gate, arithmetic, each) for each in activations)
         if not self.linear_before_reset:
             *for_gates, for_candidate = arithmetic.split(weights.recurrence, 3)
@@ -47,7 +47,7 @@ class GRU(Layer):
             return [(1 - keep) * propose(candidate + memory) + keep * hidden]
 
         bias = weights.input_bias
-        return Cell(bias if self.linear_before_reset else bias + weights.recurrence_bias, step)
+        return RecurrentCell(bias if self.linear_before_reset else bias + weights.recurrence_bias, step)
 
 
 @register
@@ -59,7 +59,7 @@ class LSTM(Layer):
     default_activations = ("Sigmoid", "Tanh", "Tanh")
     input_forget: int
 
-    def cell(self, arithmetic: Arithmetic, weights: Weights, activations: Sequence[Activation]) -> Cell:
+    def cell(self, arithmetic: Arithmetic, weights: CellWeights, activations: Sequence[Activation]) -> RecurrentCell:
         peepholes = None if weights.peepholes is None else arithmetic.split(weights.peepholes, 3)
 
         def step(projected: Any, hidden: Any, memory: Any) -> list[Any]:
@@ -75,4 +75,4 @@ class LSTM(Layer):
             memory = retain * memory + admit * self.gate(arithmetic, activations[1], sums[3])
             return [gate(1, memory) * arithmetic.activate(activations[2], memory), memory]
 
-        return Cell(weights.input_bias + weights.recurrence_bias, step)
+        return RecurrentCell(weights.input_bias + weights.recurrence_bias, step)

@@ -1,4 +1,4 @@
-"""What RNN, GRU and LSTM share: directions, layouts, sequence lengths and the walk through time."""
+"""What RNN, GRU and LSTM share: directions, layouts, sequence lengths and the loop over time."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from sardonyx.ops.recurrent.arithmetic import Activation, Arithmetic, OnArrays, 
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
-class Weights(NamedTuple):
-    """Those of one direction, as arrays or as graph values."""
+class CellWeights(NamedTuple):
+    """The weights of one direction, as arrays or as graph values."""
 
     #: R, transposed.
     recurrence: Any
@@ -31,7 +31,7 @@ class Weights(NamedTuple):
     peepholes: Any
 
 
-class Cell(NamedTuple):
+class RecurrentCell(NamedTuple):
     #: What is added to the projected input, for all steps at once.
     bias: Any
     #: `step(projected input, *states)` gives the next states, the hidden one first.
@@ -41,7 +41,7 @@ class Cell(NamedTuple):
 class Layer(Composite):
     """A subclass gives the equations of its cell. The input is projected for all steps in one matrix product.
 
-    A sequence's states stand still after its length, and its outputs there are zero. As in ONNX Runtime, the final
+    A sequence's states stop changing after its length, and its outputs there are zero. As in ONNX Runtime, the final
     states of a sequence whose given length is 0 are zero too.
     """
 
@@ -57,7 +57,7 @@ class Layer(Composite):
     activation_alpha: tuple[float, ...] | None
     activation_beta: tuple[float, ...] | None
 
-    def cell(self, arithmetic: Arithmetic, weights: Weights, activations: Sequence[Activation]) -> Cell:
+    def cell(self, arithmetic: Arithmetic, weights: CellWeights, activations: Sequence[Activation]) -> RecurrentCell:
         raise NotImplementedError
 
     def gate(self, arithmetic: Arithmetic, activation: Activation, x: Any) -> Any:
@@ -112,7 +112,9 @@ class Layer(Composite):
         finals = np.zeros((self.states, *outputs.shape[1:]), x.dtype)
         for way, backwards in enumerate(self.directions):
             biases = np.zeros((2, self.gates * hidden), x.dtype) if bias is None else bias[way].reshape(2, -1)
-            weights = Weights(recurrence[way].T, biases[0], biases[1], None if peepholes is None else peepholes[way])
+            weights = CellWeights(
+                recurrence[way].T, biases[0], biases[1], None if peepholes is None else peepholes[way]
+            )
             cell = self.cell(OnArrays(), weights, self._activations[way])
             projected = x.reshape(steps * batch, width) @ projection[way].T + cell.bias
             states: Sequence[Array] = [finals[0, way] if each is None else each[way] for each in initial]
@@ -142,7 +144,7 @@ class Layer(Composite):
         for way, backwards in enumerate(self.directions):
             input_bias, recurrence_bias = arithmetic.split(b.Gather(bias, way), 2)
             own_peepholes = None if peepholes is None else b.Gather(peepholes, way)
-            weights = Weights(b.Transpose(b.Gather(recurrence, way)), input_bias, recurrence_bias, own_peepholes)
+            weights = CellWeights(b.Transpose(b.Gather(recurrence, way)), input_bias, recurrence_bias, own_peepholes)
             cell = self.cell(arithmetic, weights, self._activations[way])
             projected = x @ b.Transpose(b.Gather(projection, way)) + cell.bias
             states = [zeros if each is None else b.Gather(each, way, axis=self.layout) for each in initial]
@@ -161,7 +163,7 @@ class Layer(Composite):
 
 
 def _scan(
-    b: Builder, cell: Cell, projected: Value, initial: list[Value], lengths: Value | None, backwards: bool
+    b: Builder, cell: RecurrentCell, projected: Value, initial: list[Value], lengths: Value | None, backwards: bool
 ) -> list[Value]:
     """One direction's outputs at every step, and then its final states."""
     sequences = [projected]

@@ -1,1 +1,1 @@
-"""Operators that combine the elements along axes: reductions, rankings and running totals."""
+"""Operators that combine the elements along axes: reductions, top-k and running totals."""

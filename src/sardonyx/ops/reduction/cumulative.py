@@ -15,7 +15,7 @@ from sardonyx.ops.checks import check_inputs, check_one_element
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 
-#: NumPy goes along the axis one element at a time. If those lie so many bytes apart, whole slices are faster.
+#: NumPy goes along the axis one element at a time. From this stride in bytes, whole slices are faster.
 _LONG_SLICE = 1024
 
 

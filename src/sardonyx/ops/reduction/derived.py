@@ -19,7 +19,7 @@ from sardonyx.ops.statistics import arrays
 from sardonyx.ops.statistics.graphs import Reducer, divided_sum, p_norm, rescaling, scaled_sum
 
 
-class Derived(Reduce):
+class DerivedReduce(Reduce):
     def compose(self, b: Builder, data: Value, axes: Value | None) -> Value:
         """The result, in any type that holds it."""
         raise NotImplementedError
@@ -35,7 +35,7 @@ class Derived(Reduce):
 
 
 @register
-class ReduceMean(Derived):
+class ReduceMean(DerivedReduce):
     def reduce(self, data: Array, axes: tuple[int, ...]) -> Array:
         if dtypes.is_float(data.dtype):
             return arrays.mean(data, axes)
@@ -67,7 +67,7 @@ def _integer_accumulator(dtype: DType) -> DType:
 
 
 @register
-class ReduceL1(Derived):
+class ReduceL1(DerivedReduce):
     def reduce(self, data: Array, axes: tuple[int, ...]) -> Array:
         return np.asarray(np.abs(data).sum(axes, keepdims=True))
 
@@ -79,7 +79,7 @@ class ReduceL1(Derived):
 
 
 @register
-class ReduceSumSquare(Derived):
+class ReduceSumSquare(DerivedReduce):
     def reduce(self, data: Array, axes: tuple[int, ...]) -> Array:
         return np.asarray(np.square(data).sum(axes, keepdims=True))
 
@@ -92,7 +92,7 @@ class ReduceSumSquare(Derived):
 
 
 @register
-class ReduceL2(Derived):
+class ReduceL2(DerivedReduce):
     def reduce(self, data: Array, axes: tuple[int, ...]) -> Array:
         return arrays.euclidean_norm(data if dtypes.is_float(data.dtype) else data.astype(FLOAT64), axes)
 
@@ -110,7 +110,7 @@ class ReduceL2(Derived):
         return data * scale * b.Reciprocal(norm * scale) * grad
 
 
-class Logarithmic(Derived):
+class Logarithmic(DerivedReduce):
     since = 28
 
     def upgrade(self, b: Builder, data: Value, axes: Value | None = None) -> Any:

@@ -17,7 +17,7 @@ from sardonyx.ops.operator import Backward, Operator
 
 
 class Reduce(Operator):
-    """A member gives `reduce`, and for its gradient `spread`."""
+    """The base of the Reduce operators. A subclass defines `reduce` and, for its gradient, `spread`."""
 
     since = 18
     promoted: ClassVar = {"axes": 1}

@@ -1,4 +1,4 @@
-"""The four reductions that devices compile."""
+"""The four reductions that lower directly to the `Reduction` primitive."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ON_DIMS: dict[Combine, Callable[[Dim, Dim], Dim]] = {
 }
 
 
-class Primitive(Reduce):
+class PrimitiveReduce(Reduce):
     #: Also the name of NumPy's function.
     combine: ClassVar[Combine]
 
@@ -51,7 +51,7 @@ class Primitive(Reduce):
 
 
 @register
-class ReduceSum(Primitive):
+class ReduceSum(PrimitiveReduce):
     since = 13
     combine = "add"
 
@@ -60,7 +60,7 @@ class ReduceSum(Primitive):
 
 
 @register
-class ReduceProd(Primitive):
+class ReduceProd(PrimitiveReduce):
     combine = "multiply"
 
     def spread(self, b: Builder, grad: Value, result: Value, data: Value, axes: Value | None) -> Value:
@@ -74,7 +74,7 @@ class ReduceProd(Primitive):
         return grad * self.along(b, "ReduceProd", nonzero, axes, keep=True) / nonzero * of_zeros
 
 
-class Extremum(Primitive):
+class ExtremumReduce(PrimitiveReduce):
     def identity(self, dtype: DType) -> float:
         if dtypes.is_integer(dtype):
             return np.iinfo(dtype).min if self.combine == "maximum" else np.iinfo(dtype).max
@@ -89,10 +89,10 @@ class Extremum(Primitive):
 
 
 @register
-class ReduceMax(Extremum):
+class ReduceMax(ExtremumReduce):
     combine = "maximum"
 
 
 @register
-class ReduceMin(Extremum):
+class ReduceMin(ExtremumReduce):
     combine = "minimum"

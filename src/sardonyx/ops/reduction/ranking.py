@@ -19,7 +19,7 @@ from sardonyx.ops.registry import register
 
 
 class ArgExtremum(Operator):
-    """A NaN wins, as it does in ReduceMax and ReduceMin."""
+    """A NaN counts as the extremum, as it does in ReduceMax and ReduceMin."""
 
     largest: ClassVar[bool]
     axis: int

@@ -19,7 +19,7 @@ from sardonyx.ops.spatial.geometry import Geometry, Sliding, are_static, numbers
 
 @dataclass(frozen=True)
 class Adjoints:
-    """For one node. `image`, `windows` and `kernel` serve only to tell sizes that are not static."""
+    """The adjoints of one node. Only the sizes of `image`, `windows` and `kernel` are used, if not static."""
 
     b: Builder
     node: Sliding
@@ -51,7 +51,7 @@ class Adjoints:
             image = self._trimmed(image, b.constant([each if each < 0 else UNREACHABLE for each in numbers(reach)]))
         is_pointwise = all((slide.kernel, slide.before, slide.after) == (1, 0, 0) for slide in self.geometry)
         if groups == 1 and is_pointwise and not any(self.node.output_padding or ()):
-            # As a plain product, it can come out as the weights lie.
+            # As a plain GEMM, the result already has the weights' layout.
             (seen,), pixels = self.taps(image), string.ascii_letters[3 : len(self._axes) + 3]
             return b.Unsqueeze(b.Einsum(windows, seen, equation=f"ab{pixels},ac{pixels}->bc"), self._axes)
         if groups == 1:
@@ -75,7 +75,7 @@ class Adjoints:
         return self.b.Pad(image, pads, self.b.like(fill, image), self._axes) if any(pads) else image
 
     def taps(self, image: Value, fill: float = 0) -> list[Value]:
-        """For each place in the kernel, what every window sees there."""
+        """For each position in the kernel (a tap), the element of every window at that position."""
         image = self.fully_padded(image, fill)
         extents = np.array([slide.extent for slide in self.geometry])
         taps = []
@@ -94,7 +94,7 @@ class Adjoints:
         return self._cropped(taps[0])
 
     def _interleave(self, taps: Sequence[Value], axis: int, stride: int, dilation: int) -> Value:
-        """A tap meets every `stride`th pixel. Those of one phase add up, and the phases take turns."""
+        """A tap touches every `stride`th pixel. Taps with the same offset are added, and the sums interleaved."""
         b = self.b
         longest = (len(taps) - 1) * dilation // stride
         phases: list[list[Value]] = [[] for _ in range(stride)]
@@ -132,7 +132,7 @@ class Adjoints:
         return before, total - before
 
     def _cropped(self, spread: Value) -> Value:
-        """The image's part of a tensor that starts where the padding does."""
+        """`spread`, which covers the padded image, cropped to the image."""
         b, before = self.b, self.geometry.before
         if not any(before) and spread.dims[2:] == self.geometry.sizes:
             return spread

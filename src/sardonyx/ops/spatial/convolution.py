@@ -25,7 +25,7 @@ _UNFOLDED = 1 << 21
 
 
 class Filtering(Sliding):
-    """An operator whose windows meet weights, in groups of channels."""
+    """An operator that multiplies sliding windows by weights, in groups of channels."""
 
     group: int = 1
     transposed = False
@@ -35,7 +35,7 @@ class Filtering(Sliding):
         require_positive(self, "group")
 
     def layout(self, x: TensorType, w: TensorType, bias: TensorType | None) -> tuple[Geometry, Shape]:
-        """The windows and the output's shape, once the inputs are found to fit each other."""
+        """Check that the inputs fit each other, and return the window geometry and the output's shape."""
         batch, channels, *sizes = self.image_shape(x, None if w.shape is None else w.rank)
         if self.kernel_shape and len(self.kernel_shape) != len(sizes):
             raise ShapeError(f"kernel_shape {list(self.kernel_shape)} does not fit {len(sizes)} spatial axes")
@@ -119,7 +119,7 @@ class ConvTranspose(_Convolving):
 
 
 def _depthwise(geometry: Geometry, patches: Array, w: Array) -> Array:
-    """With one channel in a group there is no matrix product to gain from, so this sums over the taps."""
+    """With one channel in a group a matrix product gains nothing, so this sums over the taps."""
     batch, channels = patches.shape[:2]
     w = w.reshape(channels, len(w) // channels, *w.shape[2:], *[1] * len(geometry.slides))
     y = np.zeros((batch, *w.shape[:2], *numbers(geometry.counts)), w.dtype)

@@ -1,4 +1,4 @@
-"""Where a sliding window stands on an image: the arithmetic that convolution and pooling share.
+"""The positions of a sliding window on an image: the arithmetic that convolution and pooling share.
 
 An *image* is laid out as (batch, channels, *sizes), and a tensor of *windows* as (batch, channels, *counts).
 A convolution goes from the first to the second, and a transposed one goes back, with the same `Geometry`.
@@ -24,7 +24,7 @@ from sardonyx.ops.operator import Operator
 
 @dataclass(frozen=True)
 class Slide:
-    """A window's way along one axis."""
+    """The geometry of a sliding window along one axis."""
 
     size: Dim
     kernel: Dim
@@ -95,11 +95,11 @@ class Geometry:
         )
 
     def taps(self) -> Iterator[tuple[int, ...]]:
-        """The places in the kernel, in row-major order."""
+        """The positions in the kernel, called taps, in row-major order."""
         return np.ndindex(*numbers(self.kernel))
 
     def by_tap(self, patches: Array) -> list[Array]:
-        """For each of `taps`, the view of `patches` that holds what all windows see there."""
+        """For each of `taps`, the view of `patches` that holds that element of every window."""
         taps_first = np.moveaxis(patches, (0, 1), (len(self.slides), len(self.slides) + 1))
         return [taps_first[tap] for tap in self.taps()]
 
@@ -115,7 +115,7 @@ class Geometry:
         """The adjoint of `patches`: the image in which each pixel is the sum of its appearances."""
         zero = "" if patches.dtype == object else 0
         canvas, inside = self._canvas(patches.shape[:2], zero, patches.dtype)
-        # Windows overlap, but one tap never meets a pixel twice.
+        # Windows overlap, but one tap never touches a pixel twice.
         for pixels, terms in zip(self.by_tap(self._view(canvas, writeable=True)), self.by_tap(patches), strict=True):
             np.add(pixels, terms, out=pixels)
         return inside
@@ -182,7 +182,7 @@ class Sliding(Operator):
                 _per_axis(name, values, length, 0)
 
     def over(self, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Geometry:
-        """The windows on an image of these sizes."""
+        """The geometry of a convolution or pooling over an image of these sizes."""
         slides = []
         for slide in self._slides(sizes, kernel):
             if self.pads_to_same:
@@ -196,7 +196,7 @@ class Sliding(Operator):
         return Geometry(tuple(slides))
 
     def under(self, counts: Sequence[Dim], kernel: Sequence[Dim]) -> Geometry:
-        """The image that so many windows spread over. Here padding crops, and negative padding extends."""
+        """The geometry of a transposed convolution of `counts` windows. Padding crops, and negative padding extends."""
         rank = len(counts)
         extras = _per_axis("output_padding", self.output_padding, rank, 0)
         # Some exporters put the batch and the channels into output_shape as well.

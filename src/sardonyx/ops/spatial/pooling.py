@@ -29,7 +29,7 @@ from sardonyx.ops.statistics.graphs import Reducer, p_norm
 _MOST_UNROLLED = 27
 
 
-class _Pool(Sliding):
+class _WindowPool(Sliding):
     def validate(self) -> None:
         super().validate()
         if not self.kernel_shape:
@@ -54,14 +54,14 @@ class _Pool(Sliding):
         channels = x.dims[1]
         if isinstance(channels, int) and channels:
             return convolve(x, b.Expand(b.like(1, x), [channels, 1, *self.kernel_shape]), channels)
-        # The number of groups is an attribute, so channels of unknown number join the batch.
+        # The number of groups is an attribute, so a symbolic number of channels is folded into the batch.
         planes = b.Reshape(x, [b.size(x, 0) * b.size(x, 1), 1, b.shape(x, 2)], allowzero=1)
         planes = convolve(planes, b.Expand(b.like(1, x), [1, 1, *self.kernel_shape]), 1)
         return b.Reshape(planes, [b.shape(x, 0, 2), b.shape(planes, 2)], allowzero=1)
 
 
 @register
-class MaxPool(_Pool):
+class MaxPool(_WindowPool):
     storage_order: int = 0
 
     def validate(self) -> None:
@@ -76,7 +76,7 @@ class MaxPool(_Pool):
         return (result, self._indices(geometry, patches, y, x.shape)) if self.wants(1) else result
 
     def _indices(self, geometry: Geometry, patches: Array, y: Array, shape: tuple[int, ...]) -> Array:
-        """Where each window first has its maximum. The padding never wins, even if it ties."""
+        """The index of each window's first maximum. Padding is never chosen, even if it ties."""
         area = math.prod(shape[2:])
         places = np.arange(area, dtype=INT64).reshape((1, 1, *shape[2:]), order="F" if self.storage_order else "C")
         places = geometry.patches(places, -1)
@@ -101,7 +101,7 @@ class MaxPool(_Pool):
             spread = b.ScatterElements(zeros, indices, b.Where(indices < 0, 0.0, grad), reduction="add")
             return b.Reshape(spread, b.shape(x), allowzero=1)
         adjoints = self.adjoints(b, x, back.output)
-        taps = adjoints.taps(x, math.nan)  # NaN equals nothing, so the padding never wins.
+        taps = adjoints.taps(x, math.nan)  # NaN equals nothing, so padding is never chosen.
         winner = b.like(-1, x)
         for index, tap in reversed(list(enumerate(taps))):
             winner = b.Where(b.Equal(tap, back.output), float(index), winner)
@@ -109,7 +109,7 @@ class MaxPool(_Pool):
 
 
 @register
-class AveragePool(_Pool):
+class AveragePool(_WindowPool):
     count_include_pad: int = 0
 
     def geometry(self, x: TensorType | Array) -> Geometry:
@@ -152,7 +152,7 @@ class AveragePool(_Pool):
         return b.Max(self.each_channel(b, ones, counting.to_windows), 1.0)
 
 
-class _Norm(Operator):
+class _LpNorm(Operator):
     """The p-norm of some elements. In opset 1, p is a float."""
 
     since = 2
@@ -172,7 +172,7 @@ class _Norm(Operator):
 
 
 @register
-class LpPool(_Norm, _Pool):
+class LpPool(_LpNorm, _WindowPool):
     def decompose(self, b: Builder, x: Value) -> Value:
         geometry = self.geometry(x.tensor)
         if self.p == 1:
@@ -227,7 +227,7 @@ class GlobalMaxPool(_GlobalPool):
 
 
 @register
-class GlobalLpPool(_GlobalPool, _Norm):
+class GlobalLpPool(_GlobalPool, _LpNorm):
     def decompose(self, b: Builder, x: Value) -> Value:
         return b.cast(p_norm(b, [x], self.p, Reducer.over(b, _spatial_axes(x.rank))), x.dtype)
 
@@ -243,7 +243,7 @@ def _combine(combine: np.ufunc, geometry: Geometry, patches: Array) -> Array:
     rank = len(geometry.slides)
     if math.prod(patches.shape[2:-rank]) > math.prod(patches.shape[-rank:]):
         return np.asarray(combine.reduce(patches, tuple(range(2, rank + 2))))
-    # NumPy reduces many short runs slowly, so few taps are taken one at a time.
+    # NumPy is slow at many short reductions, so a small kernel is combined one tap at a time.
     first, *others = geometry.by_tap(patches)
     result = first.copy()
     for seen in others:

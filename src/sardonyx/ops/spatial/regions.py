@@ -104,7 +104,7 @@ class RoiAlign(Operator):
         if self.mode == "avg":
             y = b.ReduceSum(total(terms) / along(b, counts[0] * counts[1], 1), [3, 4], keepdims=0)
         else:
-            # Samples that only pad must not win, unless a region has no others: then it gives their zero.
+            # Samples that are only padding must not be the maximum, unless a region has no others and so gives 0.
             rows, columns = (along(b, sample_mask, 1) for sample_mask in masks)
             is_sample = rows & columns
             is_empty = b.Equal(b.ReduceMax(b.cast(is_sample, FLOAT32), [-3, -2]), 0.0)

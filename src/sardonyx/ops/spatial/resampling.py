@@ -17,12 +17,12 @@ ROUNDINGS = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
 _CENTERED = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"
 TRANSFORMATIONS = *_CENTERED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"
 
-#: A place this close to the middle between two elements counts as a tie, since a scale such as 6/5 is inexact.
+#: A position this close to the middle between two elements counts as a tie, since a scale such as 6/5 is inexact.
 _TIE = 1e-6
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ResizedAxis:
     """An axis that goes from `size` to `count` elements. All values are scalars; `start` and `end` bound a crop."""
 
     axis: int
@@ -31,12 +31,12 @@ class Stretch:
     scale: Value
     start: Value
     end: Value
-    #: Whether the axis stays as it is, if only the run can tell. It is then copied, as if it had been left out.
+    #: Whether the axis is unchanged, if that is known only at run time. Such an axis is copied exactly.
     stays: Value | None
 
 
 @dataclass(frozen=True)
-class Method:
+class Resampler:
     mode: str
     transformation: str
     rounding: str
@@ -45,43 +45,43 @@ class Method:
     exclude_outside: bool
     extrapolation: float
 
-    def resample(self, b: Builder, x: Value, stretch: Stretch) -> Value:
+    def resample(self, b: Builder, x: Value, resized: ResizedAxis) -> Value:
         if self.mode == "nearest":
-            return self._nearest(b, x, stretch)
-        source, scale = self._source(b, stretch), stretch.scale.constant
+            return self._nearest(b, x, resized)
+        source, scale = self._source(b, resized), resized.scale.constant
         if self.antialias and (scale is None or scale < 1):
-            return self._filtered(b, x, stretch, source)
+            return self._filtered(b, x, resized, source)
         taps = linear_taps(b, source) if self.mode == "linear" else cubic_taps(b, source, self.cubic_coefficient)
-        taps = [_copying(b, stretch, tap, 1 / len(taps)) for tap in taps]
-        weights = [self._masked(b, tap.index, tap.weight, stretch) for tap in taps]
+        taps = [_copying(b, resized, tap, 1 / len(taps)) for tap in taps]
+        weights = [self._masked(b, tap.index, tap.weight, resized) for tap in taps]
         if self.exclude_outside:
             weight_sum = _nonzero(b, total(weights))
             weights = [weight / weight_sum for weight in weights]
         return total(
-            b.Gather(x, clamp(b, tap.index, stretch.size), axis=stretch.axis)
-            * along(b, weight, x.rank - 1 - stretch.axis)
+            b.Gather(x, clamp(b, tap.index, resized.size), axis=resized.axis)
+            * along(b, weight, x.rank - 1 - resized.axis)
             for tap, weight in zip(taps, weights, strict=True)
         )
 
-    def extrapolate(self, b: Builder, y: Value, stretches: Sequence[Stretch]) -> Value:
+    def extrapolate(self, b: Builder, y: Value, changes: Sequence[ResizedAxis]) -> Value:
         """`y`, with the extrapolation value wherever a crop has left the image."""
         if self.transformation == "tf_crop_and_resize":
             fill = b.like("" if y.dtype == STRING else self.extrapolation, y)
-            for stretch in stretches:
-                source = self._source(b, stretch)
-                is_outside = b.Or(source < 0, source > b.cast(stretch.size - 1, source.dtype))
-                y = b.Where(along(b, is_outside, y.rank - 1 - stretch.axis), fill, y)
+            for resized in changes:
+                source = self._source(b, resized)
+                is_outside = b.Or(source < 0, source > b.cast(resized.size - 1, source.dtype))
+                y = b.Where(along(b, is_outside, y.rank - 1 - resized.axis), fill, y)
         return y
 
-    def _source(self, b: Builder, stretch: Stretch) -> Value:
+    def _source(self, b: Builder, resized: ResizedAxis) -> Value:
         """Where each element of the result lies on the input's axis."""
-        target = count_up(b, stretch.count, dtype=stretch.scale.dtype)
-        source = self._transformed(b, stretch, target)
-        return source if stretch.stays is None else b.Where(stretch.stays, target, source)
+        target = count_up(b, resized.count, dtype=resized.scale.dtype)
+        source = self._transformed(b, resized, target)
+        return source if resized.stays is None else b.Where(resized.stays, target, source)
 
-    def _transformed(self, b: Builder, stretch: Stretch, target: Value) -> Value:
-        scale, start, end = stretch.scale, stretch.start, stretch.end
-        size, count = b.cast(stretch.size, scale.dtype), b.cast(stretch.count, scale.dtype)
+    def _transformed(self, b: Builder, resized: ResizedAxis, target: Value) -> Value:
+        scale, start, end = resized.scale, resized.start, resized.end
+        size, count = b.cast(resized.size, scale.dtype), b.cast(resized.count, scale.dtype)
         match self.transformation:
             case "asymmetric":
                 return target / scale
@@ -100,20 +100,20 @@ class Method:
                 return b.Where(count > 1, (target + 0.5) / scale - 0.5, 0.0)
         return (target + 0.5) / scale - 0.5
 
-    def _nearest(self, b: Builder, x: Value, stretch: Stretch) -> Value:
-        axis, scale = stretch.axis, stretch.scale.constant
+    def _nearest(self, b: Builder, x: Value, resized: ResizedAxis) -> Value:
+        axis, scale = resized.axis, resized.scale.constant
         if scale is not None and scale >= 1 and scale % 1 == 0 and self._repeats_evenly:
             repeated = b.Expand(b.Unsqueeze(x, [axis + 1]), [int(scale), *[1] * (x.rank - 1 - axis)])
             shape = [b.size(x, each) * int(scale) if each == axis else b.size(x, each) for each in range(x.rank)]
             return b.Reshape(repeated, shape, allowzero=1)
-        source = self._source(b, stretch)
+        source = self._source(b, resized)
         if self.rounding.startswith("round"):
             threshold = 0.5 + _TIE if self.rounding == "round_prefer_floor" else 0.5 - _TIE
             floor = b.Floor(source)
             index = b.Where(source - floor > threshold, floor + 1, floor)
         else:
             index = b.Floor(source) if self.rounding == "floor" else b.Ceil(source)
-        return b.Gather(x, clamp(b, b.cast(index, INT64), stretch.size), axis=axis)
+        return b.Gather(x, clamp(b, b.cast(index, INT64), resized.size), axis=axis)
 
     @property
     def _repeats_evenly(self) -> bool:
@@ -122,9 +122,9 @@ class Method:
             return self.transformation in ("asymmetric", "tf_half_pixel_for_nn")
         return self.rounding != "ceil" and self.transformation in _CENTERED
 
-    def _filtered(self, b: Builder, x: Value, stretch: Stretch, source: Value) -> Value:
+    def _filtered(self, b: Builder, x: Value, resized: ResizedAxis, source: Value) -> Value:
         """Against aliasing the kernel widens as the axis shrinks, so the taps get an axis of their own."""
-        shrink, support = b.Min(stretch.scale, 1.0), 1 if self.mode == "linear" else 2
+        shrink, support = b.Min(resized.scale, 1.0), 1 if self.mode == "linear" else 2
         radius = b.cast(b.Ceil(support / _nonzero(b, shrink)), INT64)
         index = b.cast(b.Floor(source), INT64) + along(b, b.Range(1 - radius, radius + 1, 1), 1)
         distance = b.Min(b.Abs(b.cast(index, source.dtype) - source) * shrink, float(support))
@@ -133,22 +133,22 @@ class Method:
         else:
             a = self.cubic_coefficient
             weights = b.Where(distance < 1, cubic_near(distance, a), cubic_far(distance, a))
-        tap = _copying(b, stretch, Tap(index, weights), 1.0)
-        weights = self._masked(b, tap.index, tap.weight, stretch)
+        tap = _copying(b, resized, Tap(index, weights), 1.0)
+        weights = self._masked(b, tap.index, tap.weight, resized)
         weights /= _nonzero(b, b.ReduceSum(weights, [0]))
-        taps = b.Gather(x, clamp(b, tap.index, stretch.size), axis=stretch.axis)
-        return b.ReduceSum(taps * along(b, weights, x.rank - 1 - stretch.axis), [stretch.axis], keepdims=0)
+        taps = b.Gather(x, clamp(b, tap.index, resized.size), axis=resized.axis)
+        return b.ReduceSum(taps * along(b, weights, x.rank - 1 - resized.axis), [resized.axis], keepdims=0)
 
-    def _masked(self, b: Builder, index: Value, weight: Value, stretch: Stretch) -> Value:
-        return b.Where(is_within(index, stretch.size), weight, 0.0) if self.exclude_outside else weight
+    def _masked(self, b: Builder, index: Value, weight: Value, resized: ResizedAxis) -> Value:
+        return b.Where(is_within(index, resized.size), weight, 0.0) if self.exclude_outside else weight
 
 
-def _copying(b: Builder, stretch: Stretch, tap: Tap, share: float) -> Tap:
+def _copying(b: Builder, resized: ResizedAxis, tap: Tap, share: float) -> Tap:
     """On an axis that stays, all taps read the element itself: a weight of zero would not hide a neighbour's NaN."""
-    if stretch.stays is None:
+    if resized.stays is None:
         return tap
-    own = count_up(b, stretch.count)
-    return Tap(b.Where(stretch.stays, own, tap.index), b.Where(stretch.stays, share, tap.weight))
+    own = count_up(b, resized.count)
+    return Tap(b.Where(resized.stays, own, tap.index), b.Where(resized.stays, share, tap.weight))
 
 
 def _nonzero(b: Builder, divisor: Value) -> Value:

@@ -20,7 +20,7 @@ from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.spatial.geometry import are_static
 from sardonyx.ops.spatial.interpolation import fractional
-from sardonyx.ops.spatial.resampling import ROUNDINGS, TRANSFORMATIONS, Method, Stretch
+from sardonyx.ops.spatial.resampling import ROUNDINGS, TRANSFORMATIONS, Resampler, ResizedAxis
 
 #: A scale with a numerator up to here, such as 2, 3/2 or 1/8, times the size of an image is exact in float32.
 _EXACT_NUMERATOR = 256
@@ -114,7 +114,7 @@ class Resize(Operator):
         interpolates = self.mode != "nearest"
         if interpolates and x.dtype.kind in "Oc":
             raise UnsupportedError(f"{self.mode} interpolation of {dtypes.onnx_name(x.dtype)} is not supported")
-        method = Method(
+        method = Resampler(
             self.mode,
             self.coordinate_transformation_mode,
             self.nearest_mode,
@@ -123,14 +123,14 @@ class Resize(Operator):
             bool(self.exclude_outside),
             self.extrapolation_value,
         )
-        stretches = self._stretches(b, x, roi, scales, sizes)
-        if not stretches:
+        changes = self._changing_axes(b, x, roi, scales, sizes)
+        if not changes:
             return b.Identity(x)
         y = b.cast(x, fractional(x.dtype)) if interpolates else x
-        # The innermost axis is the dearest to gather along, so it goes while an enlarged image is still small.
-        for stretch in sorted(stretches, key=lambda stretch: -stretch.axis):
-            y = method.resample(b, y, stretch)
-        y = method.extrapolate(b, y, stretches)
+        # The innermost axis is the slowest to gather along, so it is resized first, before the image has grown.
+        for resized in sorted(changes, key=lambda resized: -resized.axis):
+            y = method.resample(b, y, resized)
+        y = method.extrapolate(b, y, changes)
         if interpolates and not dtypes.is_float(x.dtype):
             y = b.Round(y)
             if dtypes.is_integer(x.dtype):  # Cubic weights overshoot. No float64 is as large as 2**63 - 1 exactly.
@@ -138,10 +138,10 @@ class Resize(Operator):
                 y = b.Clip(y, float(limits.min), float(limits.max - (limits.max >> 53)))
         return b.cast(y, x.dtype)
 
-    def _stretches(
+    def _changing_axes(
         self, b: Builder, x: Value, roi: Value | None, scales: Value | None, sizes: Value | None
-    ) -> list[Stretch]:
-        """What becomes of each axis that may change."""
+    ) -> list[ResizedAxis]:
+        """The resampling of each axis that may change."""
         axes = self.resized_axes(x.rank)
         scale_type, size_type = (None if each is None else each.tensor for each in (scales, sizes))
         shape = self.infer(x.tensor, None, scale_type, size_type).dims
@@ -155,7 +155,7 @@ class Resize(Operator):
         else:
             roi = b.constant([0] * len(axes) + [1] * len(axes), dtype)
 
-        stretches = []
+        changes = []
         for entry, axis in enumerate(axes):
             size, count = length(b, x, axis), b.Gather(counts, entry)
             scale = b.cast(b.Gather(scales, entry), dtype)
@@ -169,8 +169,8 @@ class Resize(Operator):
                 ratio = Fraction(float(scale.constant))
                 if shape[axis] == x.dims[axis] * ratio.numerator // ratio.denominator:
                     count = size * ratio.numerator / ratio.denominator  # Inference can follow integers, but not floats.
-            stretches.append(Stretch(axis, size, count, scale, start, end, stays))
-        return stretches
+            changes.append(ResizedAxis(axis, size, count, scale, start, end, stays))
+        return changes
 
     def _counts_and_scales(
         self, b: Builder, before: Value, scales: Value | None, sizes: Value | None, dtype: DType
@@ -235,7 +235,7 @@ def _goes_by_scales(scales: TensorType, sizes: TensorType | None, count: int) ->
 
 
 def _is_absent(vector: TensorType | None) -> bool | None:
-    """Opset 11 has no absent scales, so an empty tensor stands for an absent one. None if only a run can tell."""
+    """Opset 11 has no absent scales, so an empty tensor stands for an absent one. None if that depends on the run."""
     if vector is None:
         return True
     return None if vector.shape is None else dims.equal(vector.size, 0)

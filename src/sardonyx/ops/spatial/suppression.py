@@ -13,7 +13,7 @@ from sardonyx.ops.checks import agreed_shape, check_inputs, check_one_element
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 
-#: Boxes are compared in batches: as many as are still wanted and a few more, up to a limit.
+#: Boxes are compared in batches: as many as are still needed and a few more, up to a limit.
 _SPARE_RIVALS, _MOST_RIVALS = 24, 128
 
 
@@ -65,13 +65,13 @@ def _number(name: str, tensor: Array) -> Any:
 
 
 def _survivors(lows: Array, highs: Array, ranked: Array, limit: int, tolerated: float) -> list[int]:
-    """The best boxes, each of which strikes out all that overlap it by more than is tolerated."""
+    """Greedy suppression: each kept box removes the later ones whose IoU with it exceeds `tolerated`."""
     kept: list[int] = []
     while ranked.size and len(kept) < limit:
         rivals, ranked = np.split(ranked, [min(limit - len(kept) + _SPARE_RIVALS, _MOST_RIVALS)])
         if kept:
             rivals = rivals[~_overlaps(lows, highs, np.array(kept), rivals, tolerated).any(0)]
-        # Each rival's row of strikes is the bits of one integer.
+        # The boxes that each candidate suppresses are the bits of one integer.
         strikes, struck = np.packbits(_overlaps(lows, highs, rivals, rivals, tolerated), 1, bitorder="little"), 0
         for place, box in enumerate(rivals.tolist()):
             if not struck >> place & 1:

@@ -1,4 +1,4 @@
-"""Operators that read an image at places which the data give."""
+"""Operators that sample an image at data-dependent positions."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class GridSample(Operator):
     def _padded(self, b: Builder, index: Value, size: Value) -> Value:
         if self.padding_mode != "reflection":
             return clamp(b, index, size) if self.padding_mode == "border" else index
-        # The mirrors stand on the outermost pixels if corners align, and otherwise just beyond them.
+        # Reflection is about the outermost pixels' centres with `align_corners`, and otherwise about their edges.
         period = b.Max(2 * (size - 1 if self.align_corners else size), 1)
         index = b.Mod(index, period)
         return b.Min(index, (period if self.align_corners else period - 1) - index)
@@ -137,7 +137,7 @@ class DeformConv(Filtering):
     def decompose(
         self, b: Builder, x: Value, w: Value, offset: Value, bias: Value | None = None, mask: Value | None = None
     ) -> Value:
-        """Sample what each tap sees, then mix taps and channels with a pointwise convolution."""
+        """Sample the input for each tap, then mix taps and channels with a pointwise convolution."""
         self.infer(x.tensor, w.tensor, offset.tensor, *(None if each is None else each.tensor for each in (bias, mask)))
         geometry, _ = self.layout(x.tensor, w.tensor, None)
         rank, dtype = x.rank - 2, dtypes.working(x.dtype)
@@ -171,5 +171,5 @@ class DeformConv(Filtering):
 
 
 def _near_image(b: Builder, position: Value, extent: Value) -> Value:
-    """Far enough outside that no tap reads the image, all places are alike. This keeps the indices finite."""
+    """Clamp to just outside the image, where every tap reads padding anyway. This keeps the indices finite."""
     return b.Clip(position, -3.0, extent + 2)

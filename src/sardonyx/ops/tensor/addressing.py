@@ -1,4 +1,4 @@
-"""The two ways in which indices name places, each shared by a gather and a scatter."""
+"""The two ways in which indices address elements, each shared by a gather and a scatter."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class Transpose(Operator):
         if inverse[-1:] == [rank - 2] and source and (source.domain, source.op_type) == ("", "MatMul"):
             sides = [*map(b.value, source.inputs)]
             if all(len(side.tensor.shape or ()) == rank for side in sides):
-                # With its sides swapped, the product lies as the data does: a weight, say, or attention's keys.
+                # (A @ B)^T is B^T @ A^T, which has the layout of `data` (say a weight) without a transpose.
                 swap = [*range(rank - 2), rank - 1, rank - 2]
                 left, right = (b.Transpose(side, perm=swap) for side in sides)
                 rest = [swap[axis] for axis in inverse]

@@ -1,4 +1,4 @@
-"""Operators that treat each sequence of a batch by a number of its own: where to write, or how much to reverse."""
+"""Operators with one integer for each sequence of a batch: where to write, or how much to reverse."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class TensorScatter(Operator):
         self.choice("mode", ("linear", "circular"))
 
     def sequence_axis(self, cache: Shape, update: Shape, starts: Shape | None) -> int:
-        """The axis to write along, once the shapes are found to fit."""
+        """Check that the shapes fit, and return the axis to write along."""
         if (axis := normalize_axis(self.axis, len(cache))) == 0:
             raise ShapeError(f"axis {self.axis} is the batch axis")
         check_rank(update, len(cache), "the update")

@@ -35,7 +35,7 @@ class _BlockMove(Operator):
             raise ModelError(f"blocksize must be positive, but is {self.blocksize}")
 
     def steps(self, sizes: Sequence[Any], divide: Callable[[Any, int], Any]) -> _Steps:
-        """The move, for an input whose `sizes` are numbers, expressions or values of a graph."""
+        """The steps for an input whose `sizes` are numbers, expressions or values of a graph."""
         raise NotImplementedError
 
     def checked_steps(self, shape: Shape) -> _Steps:

@@ -1,4 +1,4 @@
-"""Operators that read elements at places that indices give."""
+"""Operators that read elements at given indices."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Gather(Operator):
         return data.with_shape(replaced(data.dims, normalize_axis(self.axis, data.rank), *indices.dims))
 
     def only_index(self, data: TensorType, indices: TensorType) -> int | None:
-        """The index, if it is a constant scalar that is sure to be in range. The result is then a mere view."""
+        """The index, if it is a constant scalar that is sure to be in range. The result is then a view."""
         if indices.shape != () or indices.constant is None:
             return None
         index = int(indices.constant)

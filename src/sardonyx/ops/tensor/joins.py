@@ -40,7 +40,7 @@ class Concat(Operator):
             return TensorType(dtype, replaced(shape, self.axis % len(shape), self.unknown()))
         is_short = len(shape) == 1 and isinstance(shape[0], int) and shape[0] <= SMALL
         if is_short and dtype in (INT32, INT64) and any(part.value is not None for part in parts):
-            # Most likely a shape in the making: the entries that are known must not be lost with the others.
+            # This is probably building a shape, so keep the known entries and give the others fresh symbols.
             return TensorType.holding([each for part in parts for each in entries(self, part, signed=True)], dtype)
         return TensorType(dtype, shape)
 

@@ -103,7 +103,7 @@ class Pad(Operator):
     ) -> Value:
         if self.mode == "constant":
             if fill is None or fill.constant is not None or fill.tensor.size != 1:
-                raise Unknown("a simpler form")
+                raise Unknown("a fill value that is constant or not a single element")
             is_data = b.Pad(b.Expand(np.True_, b.shape(data)), pads, None, axes)
             return b.Where(is_data, b.Pad(data, pads, None, axes), b.Reshape(fill, []))
         margins = _margins(data.rank, pads.tensor.elements(), None if axes is None else axes.tensor.array())

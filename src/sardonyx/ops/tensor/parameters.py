@@ -1,4 +1,4 @@
-"""Reading the small integer inputs that steer an operator: shapes, axes, bounds and indices."""
+"""Reading the small integer inputs that parameterize an operator: shapes, axes, bounds and indices."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def entries(operator: Operator, vector: TensorType, *, signed: bool = False) -> 
 
 
 def require_sizes(sizes: Iterable[Dim], name: str) -> Shape:
-    """`sizes`, once none of them is found negative."""
+    """Check that none of `sizes` is negative, and return them."""
     sizes = tuple(sizes)
     if any(dims.at_most(0, size) is False for size in sizes):
         raise ShapeError(f"{name} must not be negative: {list(sizes)}")
@@ -67,5 +67,5 @@ def checked_indices(indices: Array, size: int, axis: int) -> Array:
 
 
 def zero(dtype: DType) -> Array:
-    """What fills an empty place: 0, False or the empty string."""
+    """The default fill value: 0, False or the empty string."""
     return np.array("", dtype) if dtype.kind in "OUS" else np.zeros((), dtype)

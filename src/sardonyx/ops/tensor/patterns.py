@@ -108,6 +108,6 @@ class OneHot(Operator):
         return b.Where(is_hot, b.Gather(values, 1), b.Gather(values, 0))
 
     def upgrade(self, b: Builder, indices: Value, depth: Value, values: Value) -> Value:
-        """At first, a negative index did not count from the end: it was out of range."""
+        """Before opset 11, a negative index is out of range, and does not count from the end."""
         hot = b.cast(indices, INT64)
         return b.OneHot(b.Where(hot < 0, dims.UNREACHABLE, hot), b.cast(depth, INT64), values, axis=self.axis)

@@ -30,7 +30,7 @@ class Expand(Operator):
         return data.with_shape(dims.broadcast_shapes(data.dims, require_sizes(entries(self, shape), "the shape")))
 
     def lower(self, data: TensorType, shape: TensorType) -> View:
-        # Sizes that only the run can tell may still settle the output's shape, but then nothing would check them.
+        # `elements` raises `Unknown` for a run-time shape: even if the output's shape is known, it needs checking.
         added = max(len(shape.elements()) - data.rank, 0)
         return View(((*[None] * added, *map(AxisSlice, range(data.rank))),))
 

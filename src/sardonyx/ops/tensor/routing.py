@@ -1,4 +1,4 @@
-"""Pieces of the gradients of operators that move elements: each gradient goes back to where its element came from."""
+"""Helpers for the gradients of operators that only copy elements, which send each gradient back to its source."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def embed(b: Builder, part: Value, whole: Value, axis: int, start: Value) -> Val
 
 
 def route_back(b: Builder, grad: Value, data: Value, move: Callable[[Value], Value]) -> Value:
-    """The gradient of any `move` that only copies elements, found by moving their serial numbers instead."""
+    """The gradient of any `move` that only copies elements, found by applying it to their flat indices."""
     numbers = b.Range(0, b.Size(data), 1)
     sources = move(shaped_like(b, numbers, data))
     return shaped_like(b, add_rows(b, b.Expand(b.like(0, grad), b.shape(numbers)), sources, grad), data)

@@ -1,4 +1,4 @@
-"""Operators that write elements at places that indices give."""
+"""Operators that write elements at given indices."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ def _check_averageable(dtype: dtypes.DType) -> None:
 
 
 def _mean(old: Array, places: Array, new: Array) -> Array:
-    """The mean of each old element and the new ones for its place. No sum on the way may overflow."""
+    """The mean of each old element and the new ones for its place. No intermediate sum overflows."""
     counts = np.bincount(places, minlength=old.size) + 1
     if dtypes.is_integer(old.dtype):
         wide = np.uint64 if old.dtype.kind == "u" else INT64

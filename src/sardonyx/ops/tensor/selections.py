@@ -32,7 +32,7 @@ class NonZero(Operator):
         return None
 
 
-class _Selection(Operator):
+class _DataDependentSelect(Operator):
     """Keeps some slices along an axis or, without one, some elements of the flattened input."""
 
     axis: int | None
@@ -50,7 +50,7 @@ class _Selection(Operator):
 
 
 @register
-class Compress(_Selection):
+class Compress(_DataDependentSelect):
     moves = slice(1)
 
     def reference(self, data: Array, condition: Array) -> Array:
@@ -69,7 +69,7 @@ class Compress(_Selection):
 
 
 @register
-class Unique(_Selection):
+class Unique(_DataDependentSelect):
     sorted: int
 
     def reference(self, data: Array) -> tuple[Array, ...]:

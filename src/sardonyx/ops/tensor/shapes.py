@@ -70,7 +70,7 @@ class Rearrangement(Operator):
     moves = slice(1)
 
     def lower(self, data: TensorType, *parameters: TensorType | None) -> Reshaping | None:
-        # The shape may follow even from parameters that only the run knows, but then those still need checking.
+        # Run-time parameters need checking even if the output's shape is known, so such a node is not lowered.
         return Reshaping() if all(each is None or each.value is not None for each in parameters) else None
 
     def gradient(self, b: Builder, back: Backward, data: Value, *parameters: Value | None) -> Value:
@@ -131,7 +131,7 @@ def _remaining_size(entry: Dim, others: Dim, total: Dim) -> Dim | None:
     """The size for the one entry of a shape that is, or may be, -1."""
     if entry != -1 and entry * others == total:
         return entry
-    # If the others may be 0, only an entry that is surely -1 is bound by the number of elements.
+    # If the others may be 0, the number of elements determines the entry only if it is known to be -1.
     return total // others if entry == -1 or dims.is_nonnegative(others - 1) else None
 
 

@@ -24,7 +24,7 @@ _WIDEST_SPREAD = 16
 
 
 class _Cut(NamedTuple):
-    """What a node asks of one axis."""
+    """The start, end and step of a Slice along one axis."""
 
     axis: int
     start: Dim
@@ -105,13 +105,13 @@ class Slice(Operator):
         return data.with_shape(shape)
 
     def lower(self, data: TensorType, *parameters: TensorType | None) -> View | None:
-        walks = list(map(AxisSlice, range(data.rank)))
+        slices = list(map(AxisSlice, range(data.rank)))
         for cut in self.cuts(data, *parameters):
             first, count = cut.resolve(data.dims[cut.axis])
             if abs(step := static(cut.step)) >= 2**31 and count != 1:
                 return None
-            walks[cut.axis] = AxisSlice(cut.axis, first, 1 if count == 1 else step)
-        return View((tuple(walks),))
+            slices[cut.axis] = AxisSlice(cut.axis, first, 1 if count == 1 else step)
+        return View((tuple(slices),))
 
     def gradient(self, b: Builder, back: Backward, data: Value, starts: Value, *others: Value | None) -> Value:
         try:
@@ -133,7 +133,7 @@ def _restore_axis(b: Builder, grad: Value, data: Value, axis: int, start: Value,
         spread = b.Pad(b.Unsqueeze(grad, [axis + 1]), [0, abs(step) - 1], None, [axis + 1])
         merged = [b.shape(grad, 0, axis), b.size(grad, axis) * abs(step), b.shape(grad, axis + 1)]
         grad = b.Reshape(spread, merged, allowzero=1)
-    # How far in the cut starts is the length of another slice, so the rules of clamping are not written twice.
+    # The clamped start is measured as the length of another slice, so that clamping is not implemented twice.
     if step > 0:
         return embed(b, grad, data, axis, b.size(b.Slice(data, [0], start, [axis]), axis))
     skipped = b.size(data, axis) - b.size(b.Slice(data, start, [_BEFORE_ALL], [axis], [-1]), axis)

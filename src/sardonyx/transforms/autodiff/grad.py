@@ -53,7 +53,7 @@ def grad(
     initializers = {**b.constants, **graph.initializers}
     whole = Graph(b.nodes, graph.inputs, tuple(outputs), initializers, graph.types, graph.name)
     portable, opsets = make_portable(whole, inference, loaded.opsets)
-    # The walk knows that a gradient has its variable's shape, which inference alone may not see.
+    # Differentiation knows that a gradient has its variable's shape, which inference alone may not see.
     portable.types = {**portable.types, **{name: b.types[name] for name in outputs[len(graph.outputs) :]}}
     return _write(portable, opsets, source)
 

@@ -1,4 +1,4 @@
-"""Making a graph fit for other runtimes: standard operators only, all of one opset."""
+"""Rewrites a graph so that other runtimes can run it: standard operators only, all of one opset."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from sardonyx.transforms.autodiff.recording import aside, builder_for, expansion
 from sardonyx.transforms.inference import Inference, TypedBuilder
 from sardonyx.transforms.pruning import prune
 
-#: Schemas tell when an attribute came, but not when one of its values did. Those that rules use are here by now.
+#: Schemas tell when an attribute was added, but not one of its values. All that our rules use exist by this opset.
 _OLDEST_OPSET = 20
 
 
@@ -61,7 +61,7 @@ class _Rewriter:
             self.b.add(self._with_subgraphs_rewritten(operator) if node.subgraphs else node)
 
     def infer(self, graph: Graph, inputs: Sequence[ValueType]) -> list[ValueType]:
-        """As a `TypeScope`, this learns from an operator's shape rule what its subgraphs are given."""
+        """As a `TypeScope`, this records the input types that a shape rule gives each subgraph."""
         self._subgraph_inputs[graph] = inputs
         types = self.b.inference.graph(graph, inputs, self.b.types)
         return [types.get(name) or self.b.value(name).type for name in graph.outputs]

@@ -1,4 +1,4 @@
-"""Putting a graph into a builder, so that more can be written after it."""
+"""Loads a graph into a builder, so that nodes can be appended to it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def builder_for(graph: Graph, inference: Inference) -> TypedBuilder:
 
 
 def record(graph: Graph, inference: Inference, variables: Collection[str] = ()) -> TypedBuilder:
-    """A builder that holds `graph` under its own names. No rule gets to see the elements of `variables`."""
+    """A builder that holds `graph` under its own names. `variables` are never treated as constants."""
     b = builder_for(graph, inference)
 
     def hide(names: Collection[str]) -> None:
@@ -43,7 +43,7 @@ def record(graph: Graph, inference: Inference, variables: Collection[str] = ()) 
 
 @contextmanager
 def aside(b: Builder) -> Iterator[list[Node]]:
-    """Collects the nodes that are added meanwhile, in place of the builder's own list."""
+    """Inside the block, new nodes go to a separate list instead of the builder's own."""
     own, b.nodes = b.nodes, []
     try:
         yield b.nodes

@@ -1,4 +1,4 @@
-"""The reverse walk: from the gradients of some values to those of the values that they come from."""
+"""The reverse pass: from the gradients of some values to those of the values that they depend on."""
 
 from __future__ import annotations
 
@@ -22,18 +22,18 @@ def differentiate(
 ) -> list[Value | None]:
     """The gradient of each variable, given those of `outputs`; None where it is zero whatever the data.
 
-    The walk covers the nodes of the graph or subgraph that `b` is building, and adds the backward nodes after
+    The pass covers the nodes of the graph or subgraph that `b` is building, and adds the backward nodes after
     them. A forward node that has no rule of its own is replaced by its expansion, so nothing is computed twice.
     """
-    walk = _Walk(b, {variable.name for variable in variables})
-    walk.push(b.nodes)
+    reverse = _ReversePass(b, {variable.name for variable in variables})
+    reverse.push(b.nodes)
     with aside(b) as backward:
         for output, grad in zip(outputs, grads, strict=True):
-            if grad is not None and output.name in walk.active:
-                walk.accumulate(output, grad)
-        forward = walk.run()
+            if grad is not None and output.name in reverse.active:
+                reverse.accumulate(output, grad)
+        forward = reverse.run()
     b.nodes[:] = forward + backward
-    return [walk.grads.get(variable.name) for variable in variables]
+    return [reverse.grads.get(variable.name) for variable in variables]
 
 
 def gradients_of_sum(b: TypedBuilder, output: Value, variables: Sequence[Value]) -> list[Value]:
@@ -45,13 +45,13 @@ def gradients_of_sum(b: TypedBuilder, output: Value, variables: Sequence[Value])
     return [zeros_like(value) if grad is None else grad for value, grad in zip(variables, grads, strict=True)]
 
 
-class _Walk:
+class _ReversePass:
     def __init__(self, b: TypedBuilder, variables: set[str]) -> None:
         self.b = b
         #: The values that vary with the variables. Only these get a gradient.
         self.active = variables
         self.grads: dict[str, Value] = {}
-        #: Forward nodes still to visit, each with the model's own node that it stands for.
+        #: Forward nodes still to visit, each with the model's own node that it was expanded from.
         self._waiting: list[tuple[Node, Node]] = []
 
     def push(self, nodes: Iterable[Node], origin: Node | None = None) -> None:
@@ -60,7 +60,7 @@ class _Walk:
             sources = [self.b.value(name).type for name in node.reads if name in self.active]
             if not sources:
                 continue
-            # Quantized numbers stand for real ones, so the path goes on through them.
+            # Quantized numbers represent real ones, so gradients flow through them.
             quantized = node.op_type.endswith("QuantizeLinear") or not all(map(is_continuous, sources))
             for name in filter(None, node.outputs):
                 value_type = self.b.value(name).type
@@ -77,7 +77,11 @@ class _Walk:
                 replacement = self._visit(self.b.inference.registry.bind(node)) if on_path else None
             except (GradientError, ModelError, ShapeError, Unknown) as error:
                 where = origin if node is origin else f"{origin} (at a {node.op_type} inside it)"
-                reason = f"it needs a fact that the model leaves open: {error}" if isinstance(error, Unknown) else error
+                reason = (
+                    f"it needs something that is not known before the run: {error}"
+                    if isinstance(error, Unknown)
+                    else error
+                )
                 raise GradientError(f"no gradient through {where}: {reason}") from error
             if replacement is None:
                 visited.append(node)
@@ -118,7 +122,7 @@ class _Walk:
                 self.accumulate(source, unbroadcast(b, grad, source) if operator.broadcasts else grad)
 
     def _conform(self, grad: Value, value: Value) -> Value:
-        """`grad` with the element type and the very shape of `value`, which rules may then rely on."""
+        """`grad` with the element type and exactly the shape of `value`, which rules may then rely on."""
         if not isinstance(value.type, TensorType):
             return grad
         dtype, shape = value.tensor.dtype, value.tensor.shape

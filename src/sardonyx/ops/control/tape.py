@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from sardonyx.ops.control.loop import Loop
 
 
-class Record:
-    """A loop run again, to keep its state before each trip.
+class LoopTape:
+    """A second run of a loop, which records its state before each iteration.
 
-    A tensor is stacked or, if its shape changes, kept in a sequence. ONNX has no way to keep a series of
-    sequences, so for those the loop is replayed up to the trip; few rules read them, and unread nodes are dropped.
+    A tensor is stacked or, if its shape changes, kept in a sequence. ONNX has no sequence of sequences, so
+    to restore a sequence the loop is replayed up to that iteration. Few rules read one, and dead nodes are pruned.
     """
 
     def __init__(self, loop: Loop, b: Builder, controls: Sequence[Value | None]) -> None:
@@ -47,7 +47,7 @@ class Record:
         self._kept = dict(zip((*self._listed, *self._stacked), kept, strict=True))
 
     def covering_type(self, index: int) -> ValueType:
-        """A type that holds for a carried value in every trip."""
+        """A type that holds for a carried value in every iteration."""
         return either([self._initial[index].type, self._final_types[index]], str(self._loop.node))
 
     def run_body(self, iteration: Value, state: Sequence[Value]) -> list[Value]:

@@ -1,4 +1,4 @@
-"""How onnx.reference sorts its operators, as far as that shows in class names, traces and errors."""
+"""How onnx.reference classifies its operators, as far as that shows in class names, traces and errors."""
 
 from collections.abc import Mapping
 
