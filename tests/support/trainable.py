@@ -22,6 +22,24 @@ def perceptron(batch="n", hidden=7, middle="Identity(r)"):
     return text_model(text, w1=(5, hidden), b1=(hidden,), w2=(hidden, 3), b2=(3,))
 
 
+def blurred_model():
+    """What an exporter leaves of a new network: merged gains, a folded copy of a tied embedding, and a buffer."""
+    nodes = """second_gain = Identity(gain) variance = Identity(scale) mean = Identity(shift)
+        e = Gather(embedding, ids) p = Add(e, alibi) n = LayerNormalization(p, gain, bias) h = MatMul(n, w) t = Tanh(h)
+        m = LayerNormalization(t, second_gain, bias) o = BatchNormalization(m, scale, shift, mean, variance)
+        y = MatMul(o, head)"""
+    embedding = np.random.default_rng(1).normal(size=(7, 5)).astype(np.float32)
+    return text_model(
+        f"(int64[n, 5] ids) => (float[n, 5, 7] y) {{ {nodes} }}",
+        embedding=embedding,
+        head=embedding.T,
+        w=(5, 5),
+        alibi=-np.abs(np.arange(5.0) - np.arange(5.0)[:, None], dtype=np.float32) / 3,
+        **dict.fromkeys(("gain", "scale"), np.ones(5, np.float32)),
+        **dict.fromkeys(("bias", "shift"), np.zeros(5, np.float32)),
+    )
+
+
 def examples(count, seed=0):
     x = np.random.default_rng(seed).normal(size=(count, 5)).astype(np.float32)
     return x, x[:, :3].argmax(1)

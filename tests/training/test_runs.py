@@ -13,7 +13,6 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 import pytest
-import safetensors.numpy
 
 import sardonyx as sx
 from tests.support import hub
@@ -22,7 +21,6 @@ from tests.support.oracle import onnxruntime_results
 from tests.support.trainable import assert_same_weights, examples, initializers, perceptron, text_model
 
 X, LABELS = examples(50)
-FIXTURE = Path(__file__).parent / "fixtures" / "version1.safetensors"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -84,32 +82,6 @@ def test_an_interrupted_run_resumes_bit_for_bit(device, accumulate, tmp_path):
         resumed.fit(X, LABELS, batch_size=9)
     assert resumed.fit(X, LABELS, epochs=3 - resumed.epoch, batch_size=8) == expected
     assert_same_weights(resumed.weights, unbroken.weights)
-
-
-def test_a_version_1_checkpoint_opens():
-    """It was saved after three batches of `examples(50)`, the last of which still waits in the accumulators."""
-    loaded, fresh = (sx.Trainer(perceptron(), accumulate=2) for _ in range(2))
-    loaded.load_checkpoint(FIXTURE)
-    for trainer in (loaded, *[fresh] * 4):
-        trainer.step(X, LABELS)
-    assert_same_weights(loaded.weights, fresh.weights, 1e-6)
-
-
-def test_unfit_checkpoints_are_refused(tmp_path):
-    (tmp_path / "short").write_bytes(FIXTURE.read_bytes()[:-9])
-    safetensors.numpy.save_file({}, tmp_path / "new", {"format": "sardonyx-checkpoint", "format_version": "2"})
-    for trainer, path, message in [
-        (sx.Trainer(perceptron(hidden=8)), FIXTURE, r"'weights/w1' is F32\[5, 7\], but this model's is F32\[5, 8\]"),
-        (sx.Trainer(perceptron(), trainable="w*"), FIXTURE, "b1', which this trainer lacks"),
-        (sx.Trainer(perceptron(), optimizer=sx.optim.SGD()), FIXTURE, "state of AdamW"),
-        (sx.Trainer(perceptron()), FIXTURE, "between two updates.*accumulate > 1"),
-        (sx.Trainer(perceptron()), tmp_path / "short", "cannot load"),
-        (sx.Trainer(perceptron()), tmp_path / "new", "format version 2"),
-    ]:
-        before = trainer.weights
-        with pytest.raises(sx.Error, match=message):
-            trainer.load_checkpoint(path)
-        assert_same_weights(trainer.weights, before)
 
 
 @pytest.mark.parametrize("method", ["save_checkpoint", "export"])
@@ -177,6 +149,15 @@ def test_the_command_trains_and_resumes(files, tmp_path, capsys):
     assert [len(line.get("points").split()) for line in lines] == [3, 3]
     assert "[5, 7]" in run_command(capsys, *files, "--list", "--trainable", "w*").out
     assert "no targets named 'y'" in run_command(capsys, *files, "--target", "y").err
+
+
+def test_the_command_keeps_an_earlier_run(files, tmp_path, capsys):
+    assert run_command(capsys, *files, "--epochs", 2).status == 0
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    again = run_command(capsys, *files)
+    assert again.status == 2
+    assert "holds an earlier run: add --resume" in again.err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 @pytest.mark.parametrize("option", ["--save", "--checkpoint"])

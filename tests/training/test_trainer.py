@@ -155,6 +155,11 @@ def test_bad_batches(device, feeds, target, message):
         (lambda: sx.Trainer(perceptron(), trainable=["w3"]), "matches no weight"),
         (lambda: sx.Trainer(perceptron(), accumulate=0), "accumulate must be"),
         (lambda: sx.Trainer(perceptron(), accumulate=None), "accumulate must be"),
+        (lambda: sx.Trainer(perceptron(), dropout=True), "depends on no Dropout node"),
+        (lambda: sx.Trainer(perceptron(), update_statistics=True), "depends on no BatchNormalization node"),
+        (lambda: sx.Trainer(perceptron(), class_axis="last"), "class_axis must be"),
+        (lambda: sx.Trainer(perceptron(), "mse", class_axis=1), "applies only to the loss cross_entropy"),
+        (lambda: sx.Trainer(perceptron(), class_axis=2).step(X, LABELS), "the output has 2 axes"),
         (lambda: sx.Trainer(perceptron(), 3), "loss must be"),
         (lambda: sx.Trainer(perceptron(), lambda y, target: y - target).step(X), "need a target"),
         (lambda: sx.Trainer(perceptron(), limits=sx.Limits(memory=9)).step(X, LABELS), "the limit is 9"),
@@ -171,6 +176,7 @@ def test_bad_settings(make, message):
         make()
 
 
+@pytest.mark.filterwarnings("ignore:the model has no trainable matrices")
 def test_dropout_is_off_unless_asked_for(device):
     model = text_model(
         "(float[n, 50] x) => (float[n, 50] y) { h = Mul(x, w) y = Dropout(h, ratio, on) }",
@@ -189,6 +195,7 @@ def test_dropout_is_off_unless_asked_for(device):
 
 
 @pytest.mark.parametrize("update", [False, True])
+@pytest.mark.filterwarnings("ignore:the model has no trainable matrices")
 def test_statistics_are_frozen_unless_asked_for(device, update, tmp_path):
     model = text_model(
         "(float[n, 5] x) => (float[n, 5] y) { y, m, v = BatchNormalization<training_mode = 1>(x, s, b, mean, spread) }",

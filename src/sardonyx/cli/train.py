@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,7 +37,7 @@ def train(
         str | None, Option(metavar="NAME", help="The value to train; by default, the first output.")
     ] = None,
     trainable: Annotated[
-        list[str] | None, Option(metavar="PATTERN", help="Train only the weights that match. Repeatable.")
+        list[str] | None, Option(metavar="PATTERN", help="Train only the weights or modules that match. Repeatable.")
     ] = None,
     list_weights: Annotated[bool, Option("--list", help="List the weights that would be trained, and stop.")] = False,
     optimizer: Annotated[
@@ -57,6 +58,9 @@ def train(
     shuffle: bool = True,
     seed: Annotated[int, Option(min=0, metavar="N", help="The seed of shuffling and of dropout.")] = 0,
     ignore_index: Annotated[int, Option(help="The label that cross_entropy leaves out.")] = -100,
+    class_axis: Annotated[
+        int | None, Option(metavar="AXIS", help="The output's axis of classes, if the model and DATA leave it open.")
+    ] = None,
     dropout: Annotated[bool, Option("--dropout", help="Let Dropout nodes drop.")] = False,
     update_statistics: Annotated[bool, Option("--update-statistics", help="Unfreeze BatchNormalization.")] = False,
     validation: Annotated[Path | None, Option(metavar="FILE", help="Data to evaluate after each epoch.")] = None,
@@ -85,7 +89,7 @@ def train(
     from sardonyx.training.trainer import Trainer
 
     group = join(distributed)
-    with _ending_the_job(group):
+    with _ending_the_job(group), _plain_warnings():
         rule = _optimizer(optimizer, lr=lr, weight_decay=weight_decay, momentum=momentum)
         trainer = Trainer(
             model,
@@ -98,14 +102,19 @@ def train(
             clip_norm=clip_norm,
             accumulate=accumulate,
             ignore_index=ignore_index,
+            class_axis=class_axis,
             dropout=dropout,
             update_statistics=update_statistics,
             seed=seed,
             distributed=distributed,
         )
         if list_weights:
-            rows = [(name, list(array.shape), array.size) for name, array in trainer.weights.items()]
-            show_table(("weight", "shape", "elements"), rows, numeric=["elements"])
+            aliases = trainer.aliases
+            rows = [
+                (name, list(array.shape), array.size, ", ".join(aliases[name]))
+                for name, array in trainer.weights.items()
+            ]
+            show_table(("weight", "shape", "elements", "also known as"), rows, numeric=["elements"])
             return
         if data is None:
             raise InputError("give the DATA to train on, or --list")
@@ -128,6 +137,11 @@ def train(
             rule.lr = (optim.LinearDecay if schedule == "linear" else optim.CosineDecay)(peak, steps, warmup=warmup)
         if resume:
             trainer.load_checkpoint(checkpoint)
+        elif checkpoint.is_file():
+            raise InputError(
+                f"{str(checkpoint)!r} holds an earlier run: add --resume to go on with it, or, to start anew, "
+                "remove it or choose another --save or --checkpoint"
+            )
         try:
             history = trainer.fit(
                 *examples,
@@ -168,6 +182,14 @@ def _optimizer(name: str, **settings: Any) -> Optimizer:
         raise InputError(f"{name} takes no --{setting}")
     optimizer: Optimizer = kind(**given)
     return optimizer
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Show a warning as one line, without the source code that Python would quote."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {plain(message)}", file=sys.stderr)
+        yield
 
 
 @contextmanager

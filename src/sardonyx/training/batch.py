@@ -32,6 +32,8 @@ class BatchReader:
         self._latest: tuple[tuple[Any, ...] | None, TensorType | None] = None, None
         #: The ranks that the first accepted batch had, for the inputs that declare none.
         self._ranks: dict[str, int] = {}
+        #: Whether the loss has been prepared on a batch that was then accepted.
+        self._is_prepared = False
 
     def read(self, feeds: Any, target: Any) -> tuple[list[Any], TensorType | None]:
         """The model's inputs followed by the target, if there is one; and the target's type in the graph."""
@@ -116,11 +118,20 @@ class BatchReader:
                 raise InputError("the loss needs a target")
             return values, None
         target = as_array("target", target)
+        if not self._is_prepared:
+            self._prepare_loss(target, sizes)
         required, entered = self._target_types(target)
         is_indicator = target.dtype == BOOL and required.dtype != BOOL
         target = conform("target", target.astype(np.uint8) if is_indicator else target, required)
         _check_sizes("the target", target, required, sizes)
+        self._is_prepared = True
         return [*values, target], entered
+
+    def _prepare_loss(self, target: Array, sizes: Mapping[str, int]) -> None:
+        network, declared = self._network, self._network.output_type.shape
+        shape = None if declared is None else [_size(dim, sizes) for dim in declared]
+        self._targets.clear()
+        self._loss.prepare(lambda: network.forward(training=False).output, shape, target)
 
     def _target_types(self, target: Array) -> tuple[TensorType, TensorType]:
         """What such a target must be, and how the graph declares it: an input's sizes are numbers or names."""
@@ -154,6 +165,10 @@ def _check_sizes(what: str, value: Any, declared: ValueType, sizes: dict[str, in
     for axis, dim in enumerate(declared.shape or ()):
         if isinstance(dim, dims.Expression) and isinstance(dim.atom, algebra.Symbol):
             sizes.setdefault(dim.atom.text, value.shape[axis])
-        known = all(symbol.text in sizes for symbol in algebra.symbols(dim))
-        if known and (size := algebra.evaluate(dim, sizes)) != value.shape[axis]:
+        if isinstance(size := _size(dim, sizes), int) and size != value.shape[axis]:
             raise InputError(f"{what} has shape {list(value.shape)}, but the other inputs make axis {axis} {size} long")
+
+
+def _size(dim: dims.Dim, sizes: Mapping[str, int]) -> dims.Dim:
+    """The length of an axis in this batch, if the sizes of the inputs determine it."""
+    return algebra.evaluate(dim, sizes) if all(symbol.text in sizes for symbol in algebra.symbols(dim)) else dim

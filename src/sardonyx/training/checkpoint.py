@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -14,60 +15,113 @@ import safetensors.numpy
 
 from sardonyx.errors import InputError
 from sardonyx.formats.atomic import replacing
+from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import Array
-from sardonyx.training.state import Counters, History, State
+from sardonyx.training.learner import Learner
+from sardonyx.training.migration import Migration
+from sardonyx.training.network import Inheritance, Network
+from sardonyx.training.state import Counters, History
 
 FORMAT = "sardonyx-checkpoint"
-VERSION = 1
+VERSION = 2
+_FROZEN = "frozen/"
 
 
-def save_checkpoint(path: Path, state: State, optimizer: str) -> None:
+def save_checkpoint(path: Path, learner: Learner) -> None:
+    state, network = learner.state, learner.network
     metadata = {
         "format": FORMAT,
         "format_version": str(VERSION),
-        "optimizer": optimizer,
+        "optimizer": type(learner.optimizer).__name__,
         "counters": json.dumps(asdict(state.counters)),
         "history": json.dumps(asdict(state.history)),
+        "fingerprint": network.fingerprint,
+        "untied": json.dumps(sorted(network.inheritance.untied)),
     }
+    arrays = state.arrays(accumulators=bool(state.counters.pending))
+    arrays |= {_FROZEN + name: array for name, array in network.inheritance.frozen.items()}
     with replacing(path) as temporary:
         try:
-            safetensors.numpy.save_file(state.arrays(accumulators=bool(state.counters.pending)), temporary, metadata)
+            safetensors.numpy.save_file(arrays, temporary, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
 
 
-def load_checkpoint(path: Path, state: State, optimizer: str, most_pending: int) -> None:
-    """The state is touched only once the whole file is known to fit it.
+def load_checkpoint(path: Path, learner: Learner, rebuild: Callable[[Inheritance], Learner]) -> Learner:
+    """The learner that holds the checkpoint's state: `learner`, or one from `rebuild` if the network must change.
 
-    `most_pending` is how many batches' gradients the trainer can hold without making an update.
+    `learner` is touched only once the whole file is known to fit it.
     """
+    with _opened(path) as file:
+        metadata = file.metadata() or {}
+        version = _check_format(metadata, type(learner.optimizer).__name__)
+        counters, history = _read_counters(metadata)
+        keys = set(file.keys())
+
+        def read_frozen(key: str, name: str) -> Array:
+            if (own := learner.network.parameters.tensors.get(name)) is None:
+                raise InputError(f"it holds {key!r}, which this trainer lacks")
+            _check_array(file, key, dtypes.working(own.dtype).itemsize, own.shape)
+            return np.array(file.get_tensor(key))
+
+        if version == 1:
+            migration = Migration(learner.network, keys)
+            learner = rebuild(migration.inheritance(read_frozen))
+            arrays = learner.state.arrays(accumulators=bool(counters.pending))
+            sources, extra = migration.sources(arrays), migration.foreign_keys(arrays)
+        else:
+            frozen = {key.removeprefix(_FROZEN): key for key in sorted(keys) if key.startswith(_FROZEN)}
+            untied = _read_untied(metadata)
+            if frozen or untied or learner.network.inheritance:
+                learner = rebuild(Inheritance(untied, {name: read_frozen(key, name) for name, key in frozen.items()}))
+            arrays = learner.state.arrays(accumulators=bool(counters.pending))
+            sources, extra = {name: name for name in arrays}, keys - arrays.keys() - set(frozen.values())
+
+        for name, key in sources.items():
+            if key not in keys:
+                raise InputError(f"it lacks {key!r}, so it belongs to another model, choice of weights or optimizer")
+            _check_array(file, key, arrays[name].itemsize, arrays[name].shape)
+        for key in sorted(extra):
+            raise InputError(f"it holds {key!r}, which this trainer lacks")
+        if version > 1:
+            _check_fingerprint(metadata, learner.network)
+        if counters.pending >= (learner.accumulate if learner.group.size == 1 else 1):
+            raise InputError(
+                f"it was saved between two updates, so it needs one process and accumulate > {counters.pending}"
+            )
+        learner.state.clear_accumulators()
+        for name, key in sources.items():
+            np.copyto(arrays[name], file.get_tensor(key))
+    learner.state.counters, learner.state.history = counters, history
+    return learner
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         if path.is_dir():
             raise InputError("it is a folder, and a checkpoint is one file")
         with safetensors.safe_open(path, "numpy") as file:
-            counters, history = _read_metadata(file.metadata() or {}, optimizer)
-            arrays = state.arrays(accumulators=bool(counters.pending))
-            _check_arrays(file, arrays)
-            if counters.pending > most_pending:
-                raise InputError(
-                    f"it was saved between two updates, so it needs one process and accumulate > {counters.pending}"
-                )
-            state.clear_accumulators()
-            for name, array in arrays.items():
-                np.copyto(array, file.get_tensor(name))
+            yield file
     except (OSError, safetensors.SafetensorError, InputError) as error:
         raise InputError(f"cannot load checkpoint {str(path)!r}: {error}") from error
-    state.counters, state.history = counters, history
 
 
-def _read_metadata(metadata: Mapping[str, str], optimizer: str) -> tuple[Counters, History]:
+def _check_format(metadata: Mapping[str, str], optimizer: str) -> int:
+    """The file's version."""
     if metadata.get("format") != FORMAT:
         raise InputError("it is a safetensors file, but no checkpoint of a Sardonyx trainer")
-    if (version := metadata.get("format_version")) != str(VERSION):
-        raise InputError(f"it has format version {version}, but this release reads version {VERSION}")
-    if (written := metadata.get("optimizer")) != optimizer:
+    if (version := metadata.get("format_version", "")) not in map(str, range(1, VERSION + 1)):
+        raise InputError(f"it has format version {version}, but this release reads versions up to {VERSION}")
+    if (written := metadata.get("optimizer")) is None:
+        raise InputError(f"it lacks the metadata of format version {version}")
+    if written != optimizer:
         raise InputError(f"it holds the state of {written}, but the trainer uses {optimizer}")
-    try:
+    return int(version)
+
+
+def _read_counters(metadata: Mapping[str, str]) -> tuple[Counters, History]:
+    with _reading_metadata():
         counters, history = Counters(**json.loads(metadata["counters"])), History(**json.loads(metadata["history"]))
         for field in fields(counters):
             value = getattr(counters, field.name)
@@ -75,18 +129,31 @@ def _read_metadata(metadata: Mapping[str, str], optimizer: str) -> tuple[Counter
             if type(value) not in kinds or (field.type == "int" and value < 0):
                 raise ValueError(f"{field.name} is {value!r}")
         return counters, History(*(list(map(float, each)) for each in asdict(history).values()))
+
+
+def _read_untied(metadata: Mapping[str, str]) -> frozenset[str]:
+    with _reading_metadata():
+        return frozenset(map(str, json.loads(metadata["untied"])))
+
+
+@contextmanager
+def _reading_metadata() -> Iterator[None]:
+    try:
+        yield
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"its metadata is damaged: {error}") from error
 
 
-def _check_arrays(file: Any, arrays: Mapping[str, Array]) -> None:
-    stored = set(file.keys())
-    for name, array in arrays.items():
-        if name not in stored:
-            raise InputError(f"it lacks {name!r}, so it belongs to another model, choice of weights or optimizer")
-        entry = file.get_slice(name)
-        found, needed = f"{entry.get_dtype()}{entry.get_shape()}", f"F{array.itemsize * 8}{list(array.shape)}"
-        if found != needed:
-            raise InputError(f"its {name!r} is {found}, but this model's is {needed}")
-    for name in sorted(stored - arrays.keys()):
-        raise InputError(f"it holds {name!r}, which this trainer lacks")
+def _check_array(file: Any, key: str, itemsize: int, shape: tuple[int, ...]) -> None:
+    entry = file.get_slice(key)
+    found, needed = f"{entry.get_dtype()}{entry.get_shape()}", f"F{itemsize * 8}{list(shape)}"
+    if found != needed:
+        raise InputError(f"its {key!r} is {found}, but this model's is {needed}")
+
+
+def _check_fingerprint(metadata: Mapping[str, str], network: Network) -> None:
+    if metadata.get("fingerprint") != network.fingerprint:
+        raise InputError(
+            "it was trained on a different base model: the frozen weights, which a checkpoint does not hold, are not "
+            "the same. Give the trainer the model that the run began with"
+        )

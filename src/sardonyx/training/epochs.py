@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from sardonyx.errors import InputError
 from sardonyx.training.datasets import Arrays, Stream
-from sardonyx.training.learner import Learner
+from sardonyx.training.learner import Batch, Learner
 from sardonyx.training.progress import ProgressBar
 
 
@@ -67,10 +67,7 @@ class Fit:
     def _train(self, interrupt: threading.Event, bar: ProgressBar) -> None:
         counters = self.learner.state.counters
         for batch in self.data.epoch(counters.epoch, counters.position):
-            total, terms = self.learner.learn(batch)
-            counters.position += 1
-            counters.epoch_total += total
-            counters.epoch_terms += terms
+            self._learn(batch)
             bar.advance(counters.epoch, counters.position, counters.epoch_total / (counters.epoch_terms or math.nan))
             if counters.pending:
                 continue
@@ -79,6 +76,18 @@ class Fit:
                 raise KeyboardInterrupt
             if self.save_every and counters.steps % self.save_every == 0:
                 self.save()
+
+    def _learn(self, batch: Batch | None) -> None:
+        counters = self.learner.state.counters
+        batches = counters.batches
+        try:
+            self.learner.learn(batch)
+        finally:  # A second Ctrl-C raises at once, perhaps after the batch has been learned.
+            if counters.batches != batches:
+                total, terms = self.learner.latest_loss
+                counters.position += 1
+                counters.epoch_total += total
+                counters.epoch_terms += terms
 
     def _finish_epoch(self) -> None:
         counters, history = self.learner.state.counters, self.learner.state.history

@@ -2,43 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import onnx
 
 from sardonyx.errors import UnsupportedError
 from sardonyx.formats.container import SMALL_BYTES, ModelContainer, clear_data
-from sardonyx.formats.load import ModelSource, path_of, read_proto
 from sardonyx.formats.model_files import write_model
-from sardonyx.formats.source_files import check_unchanged
 from sardonyx.formats.tensors import TensorReader
+from sardonyx.formats.to_proto import write_node
+from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import Array
-from sardonyx.ir.graph import Model
-from sardonyx.training.weights import stored_tensors
+from sardonyx.training.parameters.stored import Edit, first_output
 
 
 class Template:
-    """The user's proto, without the tensors that training changes. It shares the others with `loaded`."""
+    """The user's proto, with each parameter in a tensor of its own. It shares its large tensors with the trainer."""
 
-    def __init__(self, source: ModelSource, loaded: Model, changing: Iterable[str]) -> None:
-        changing = set(changing)
+    def __init__(
+        self,
+        source: onnx.ModelProto,
+        reader: TensorReader,
+        arrays: Mapping[str, Array],
+        edits: Collection[Edit],
+        left_out: Collection[str],
+    ) -> None:
+        """`arrays` are the tensors of `source`, as loaded. Each `write` must be given those that are `left_out`."""
         container = ModelContainer(onnx.ModelProto())
-        container.proto.CopyFrom(read_proto(source))
-        for sparse in container.proto.graph.sparse_initializer:
-            if sparse.values.name in changing:
-                raise UnsupportedError(
-                    f"{sparse.values.name!r} is stored as a sparse tensor: leave it out of trainable"
-                )
-        arrays = stored_tensors(loaded.graph)
+        container.proto.CopyFrom(source)
         for name, tensor in _stored(container.proto):
-            if name in changing:
+            if name in left_out:
                 clear_data(tensor)
             elif name in arrays and arrays[name].nbytes >= SMALL_BYTES:
                 container.put(tensor, arrays[name])
-        container.gather(TensorReader(path_of(source)))
-        check_unchanged(loaded.files)
+        for edit in edits:
+            _apply(edit, container)
+        container.gather(reader)
         self._container = container.copy()
+
+    def check_replaceable(self, names: Collection[str]) -> None:
+        for sparse in self._container.proto.graph.sparse_initializer:
+            if (name := sparse.values.name) in names:
+                raise UnsupportedError(f"{name!r} is stored as a sparse tensor: leave it out of trainable")
 
     def write(self, path: Path, changed: Mapping[str, Array], external: bool | None) -> None:
         container = self._container.copy()
@@ -46,6 +52,22 @@ class Template:
             if name in changed:
                 container.put(tensor, changed[name])
         write_model(path, container, external)
+
+
+def _apply(edit: Edit, container: ModelContainer) -> None:
+    graph = container.proto.graph
+    for position in reversed(range(len(graph.node))):
+        key = first_output(graph.node[position].output)
+        for node in reversed(edit.insertions.get(key, ())):
+            graph.node.insert(position + 1, write_node(node))
+        if key in edit.inputs:
+            graph.node[position].input[:] = edit.inputs[key]
+        if key in edit.tensors:
+            del graph.node[position]
+    for name, array in edit.tensors.items():
+        container.put(graph.initializer.add(name=name), array)
+        if container.proto.ir_version < 4:  # Then every initializer must be an input too.
+            graph.input.append(onnx.helper.make_tensor_value_info(name, dtypes.to_code(array.dtype), array.shape))
 
 
 def _stored(proto: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:

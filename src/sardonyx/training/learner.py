@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn
 
 from sardonyx.backends.protocol import Device
-from sardonyx.errors import InputError, RunError
+from sardonyx.errors import Error, InputError, RunError
+from sardonyx.ir.dtypes import Array
 from sardonyx.ir.types import TensorType
 from sardonyx.optim import Optimizer
 from sardonyx.training.batch import BatchReader
@@ -40,6 +42,8 @@ class Learner:
         self.state = State(network, optimizer)
         self.reader = BatchReader(network, loss)
         self.gradient_norm: float | None = None
+        #: What `learn` found for the last batch that it counted.
+        self.latest_loss = 0.0, 0.0
         self.accumulate, self._seed = accumulate, seed
         self._is_fused = accumulate == 1 and group.size == 1
         self._programs = programs = Programs(network, loss, optimizer, self.state, device, clip_norm)
@@ -51,46 +55,78 @@ class Learner:
         group.broadcast(self.state.arrays(accumulators=False).values())
 
     def learn(self, batch: Batch | None) -> tuple[float, float]:
-        """The total loss of the batch, over all processes, and its number of terms."""
-        counters = self.state.counters
-        values: list[Any] = []
-        results = [0.0, 0.0]
-        if batch is not None:
-            values, target_type = self.reader.read(*batch)
-            if self._latest is None or self._latest[0] is not target_type:  # Hashing a type takes a microsecond.
-                self._latest = target_type, self._training(target_type)
-            self._set_scalars()
-            results = self._latest[1].run(values)[0].tolist()
-        total, terms = results[:2]
-        if self._is_fused:
-            self.gradient_norm = results[3]
-            if not results[2]:
-                self._stop(total / terms if terms else None, batch, values)
-            counters.steps += 1
-        else:
-            total, terms = self.group.sum(total, terms)
-            if not math.isfinite(total):
-                self._stop(total, batch, values)
-            counters.pending += 1
-            counters.pending_terms += terms
-            if counters.pending >= self.accumulate:
-                self.flush()
-        counters.batches += 1
-        return total, terms
+        """The total loss of the batch, over all processes, and its number of terms.
+
+        Wherever Ctrl-C strikes, the batch has either been learned and counted, or has changed nothing.
+        """
+        counters, report = self.state.counters, self._programs.batch_report
+        before = counters.steps, counters.batches, counters.pending, counters.pending_terms
+        report.fill(0)
+        if batch is None:
+            return self._count(before, None)
+        values, target_type = self.reader.read(*batch)
+        if self._latest is None or self._latest[0] is not target_type:  # Hashing a type takes a microsecond.
+            self._latest = target_type, self._training(target_type)
+            if not self._is_fused:
+                self._application()  # Compiling takes long, and must not come between a batch and its update.
+        self._set_scalars()
+        target = None if target_type is None else values[-1]
+        try:
+            self._latest[1].run(values)
+            return self._count(before, target)
+        except BaseException:
+            if report[0] and self.group.size == 1:  # Other processes would not join in a second time.
+                with suppress(Error):
+                    self._count(before, target)
+            raise
 
     def flush(self) -> None:
         """Update the weights from the gradients that have accumulated, if any have."""
+        counters, report = self.state.counters, self._programs.update_report
+        if not counters.pending_terms:
+            self.state.clear_accumulators()
+            return
+        program, steps = self._application(), counters.steps
+        self.group.add_up(self.state.blocks)
+        self._set_scalars()
+        self._programs.scale[()] = 1 / counters.pending_terms
+        report.fill(0)
+        try:
+            program.run([])
+            self._count_update(steps)
+        except BaseException:
+            if report[0]:
+                with suppress(Error):
+                    self._count_update(steps)
+            raise
+
+    def _count(self, before: tuple[int, int, int, float], target: Array | None) -> tuple[float, float]:
+        """Bring the counters, which were at `before`, in line with a batch that has run. Repeating it does no harm."""
         counters = self.state.counters
-        if counters.pending_terms:
-            program = self._application()
-            self.group.add_up(self.state.blocks)
-            self._set_scalars()
-            self._programs.scale[()] = 1 / counters.pending_terms
-            is_finite, norm, *_ = program.run([])
-            self.gradient_norm = float(norm)
+        steps, batches, pending, pending_terms = before
+        _, total, terms, is_finite, norm = self._programs.batch_report.tolist()
+        if self._is_fused:
+            self.gradient_norm = norm
             if not is_finite:
-                self._stop(0, None, [])
-            counters.steps += 1
+                self._stop(total / terms if terms else None, target)
+            counters.steps = steps + 1
+        else:
+            total, terms = self.group.sum(total, terms)
+            if not math.isfinite(total):
+                self._stop(total, target)
+            if counters.steps == steps:
+                counters.pending, counters.pending_terms = pending + 1, pending_terms + terms
+                if counters.pending >= self.accumulate:
+                    self.flush()
+        self.latest_loss, counters.batches = (total, terms), batches + 1
+        return total, terms
+
+    def _count_update(self, steps: int) -> None:
+        """The same for an update from the accumulators."""
+        _, is_finite, self.gradient_norm = self._programs.update_report.tolist()
+        if not is_finite:
+            self._stop(0, None)
+        self.state.counters.steps = steps + 1
         self.state.clear_accumulators()
 
     def measure(self, batch: Batch) -> tuple[float, float, float | None]:
@@ -115,13 +151,14 @@ class Learner:
         if self.network.dropout:
             programs.key[()] = hash((self._seed, self.group.rank, counters.batches)) % 2**32
 
-    def _stop(self, loss: float | None, batch: Batch | None, values: list[Any]) -> NoReturn:
+    def _stop(self, loss: float | None, target: Array | None) -> NoReturn:
         """Say why no update was made. A `loss` of None is the mean of no terms."""
         self.state.clear_accumulators()
-        if batch is not None and batch[1] is not None and (loss is None or not math.isfinite(loss)):
-            self.loss.check(self.network.output_type, values[-1])
+        self._programs.batch_report[0] = 0  # Nothing is left to count.
+        if target is not None and (loss is None or not math.isfinite(loss)):
+            self.loss.check(self.network.output_type, target)
         if loss is None:
-            raise InputError("the batch is empty, so it has no mean loss")
+            raise InputError("the batch is empty, or all its labels are ignored, so it has no mean loss")
         cause = f"the gradient's norm is {self.gradient_norm}" if math.isfinite(loss) else f"the loss is {loss}"
         steps = self.state.counters.steps
         raise RunError(

@@ -2,26 +2,41 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
-from sardonyx.errors import GradientError, UnsupportedError
+from sardonyx.errors import GradientError, InputError, UnsupportedError
 from sardonyx.formats.alignment import Slabs
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Value
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.opsets import NEWEST
-from sardonyx.ir.types import TensorType, Unknown, ValueType
+from sardonyx.ir.types import TensorType
 from sardonyx.ops.gradients import is_continuous
 from sardonyx.ops.optimizers.steps import DOMAIN
-from sardonyx.training.weights import choose, stored_constants
-from sardonyx.transforms.autodiff.recording import alias, builder_for, expansion
+from sardonyx.training.parameters.recovery import Parameters
+from sardonyx.training.parameters.selection import Patterns, choose
+from sardonyx.training.parameters.stored import stored_tensors
+from sardonyx.transforms.autodiff.recording import alias, builder_for
 from sardonyx.transforms.inference import Inference, TypedBuilder
-from sardonyx.transforms.pruning import prune
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What a run that began with a version 1 checkpoint changed in the model, beyond the weights that it now trains."""
+
+    #: The copies of weights that were trained apart, and so no longer follow them.
+    untied: frozenset[str] = frozenset()
+    #: The values of tensors that were trained, and now are not.
+    frozen: Mapping[str, Array] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.untied or self.frozen)
 
 
 @dataclass
@@ -43,40 +58,69 @@ class Network:
 
     def __init__(
         self,
-        graph: Graph,
+        parameters: Parameters,
         inference: Inference,
-        output: str,
-        trainable: Iterable[str] | None,
+        patterns: Patterns,
+        inheritance: Inheritance,
         *,
         dropout: bool,
         update_statistics: bool,
     ) -> None:
-        self.inference = inference
-        self.dropout = dropout
-        self.model_inputs = [name for name in graph.inputs if name not in graph.initializers]
-        flat, types = _inline_functions(prune(graph, self.model_inputs, [output]), inference)
-        read = {output, *(name for node in flat.nodes for name in node.reads)}
-        self.inputs = {name: types[name] for name in self.model_inputs if name in read}
-        output_type = types[output]
+        self.parameters, self.patterns, self.inheritance = parameters, patterns, inheritance
+        self.inference, self.dropout = inference, dropout
+        graph, stored = parameters.graph, parameters.tensors
+        self.model_inputs, output = list(graph.inputs), graph.outputs[0]
+        read = {output, *(name for node in graph.nodes for name in node.reads)}
+        self.inputs = {name: parameters.types[name] for name in graph.inputs if name in read}
+        output_type = parameters.types[output]
         if not (isinstance(output_type, TensorType) and is_continuous(output_type)):
             raise GradientError(f"output {output!r} is {output_type}; choose a floating-point tensor with `output`")
         self.output_type = output_type
         #: The types that inputs of no declared rank have in a batch.
         self.ranked: dict[str, TensorType] = {}
+        _check_modes(graph, dropout=dropout, update_statistics=update_statistics)
 
-        stored = stored_constants(graph)
-        trained = choose(flat, types, stored, trainable)
-        running = list(_running_statistics(flat, stored, trained)) if update_statistics else []
+        trained = choose(parameters, patterns, inheritance.untied)
+        running = list(_running_statistics(graph, stored, trained)) if update_statistics else []
         slabs = Slabs()
         self.weights = {name: _own_copy(slabs, stored[name]) for name in trained}
         self.statistics = {name: _own_copy(slabs, stored[name]) for name in running}
-        self.stored_dtypes = {name: stored[name].dtype for name in (*trained, *running)}
+        #: The stored tensors that are computed from trained weights instead.
+        self.views = {
+            name: view
+            for name, view in parameters.views.items()
+            if view.weight in self.weights and name not in inheritance.untied
+        }
+        replaced = {*trained, *running, *self.views, *inheritance.frozen}
+        initializers = {name: array for name, array in graph.initializers.items() if name not in replaced}
         self._graph = replace(
-            flat,
+            graph,
             inputs=tuple(self.inputs),
-            nodes=[node for node in flat.nodes if node.outputs[0] not in self.stored_dtypes],
-            initializers={name: each for name, each in flat.initializers.items() if name not in self.stored_dtypes},
+            nodes=[node for node in graph.nodes if node.outputs[0] not in replaced],
+            initializers=initializers | self._as_stored(inheritance.frozen),
         )
+
+    def changed_tensors(self) -> dict[str, Array]:
+        """The present value of every tensor that may differ from the file's, in the file's element type."""
+        changed = self._as_stored({**self.inheritance.frozen, **self.weights, **self.statistics})
+        return changed | {name: view.of_array(changed[view.weight]) for name, view in self.views.items()}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the tensors that a checkpoint does not hold, in the order of their use and without their names.
+
+        Shapes and indices are left out, since they differ between two exports of one network.
+        """
+        digest, graphs = hashlib.sha256(), list(self._graph.walk())
+        stored = {name: array for graph in graphs for name, array in stored_tensors(graph).items()}
+        for name in dict.fromkeys(name for graph in graphs for node in graph.nodes for name in node.reads):
+            array = stored.get(name)
+            if array is None or name in self.inheritance.frozen:
+                continue
+            if dtypes.is_float(array.dtype) or (dtypes.is_integer(array.dtype) and array.itemsize < 8):
+                digest.update(f"{dtypes.onnx_name(array.dtype)}{list(array.shape)}".encode())
+                digest.update(np.ravel(array).view(np.uint8).data)
+        return digest.hexdigest()
 
     def assume_ranks(self, ranks: Mapping[str, int]) -> None:
         """Give ranks to inputs that declare none, since gradient rules need them. The sizes stay open."""
@@ -94,10 +138,12 @@ class Network:
         b = builder_for(graph, self.inference)
         held = {}
         for name, array in (self.weights | self.statistics).items():
-            stored = self.stored_dtypes[name]
+            stored = self.parameters.tensors[name].dtype
             held[name] = b.declare(TensorType(array.dtype, array.shape), name if stored == array.dtype else None)
             if stored != array.dtype:
                 b.add(alias(b.cast(held[name], stored).name, name))
+        for name, view in self.views.items():
+            b.add(alias(view.of_value(b.value(view.weight)).name, name))
         forward = Forward(b, b.value(self._graph.outputs[0]), held, b.declare(TensorType(np.dtype(np.uint32), ())))
         for index, node in enumerate(self._graph.nodes):
             if (node.domain, node.op_type) == ("", "Dropout"):
@@ -108,24 +154,25 @@ class Network:
                 b.add(node)
         return forward
 
+    def _as_stored(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: array.astype(self.parameters.tensors[name].dtype, copy=False) for name, array in arrays.items()}
+
 
 def _own_copy(slabs: Slabs, array: Array) -> Array:
     return slabs.filled(array.shape, dtypes.working(array.dtype), array)
 
 
-def _inline_functions(graph: Graph, inference: Inference) -> tuple[Graph, Mapping[str, ValueType]]:
-    b = builder_for(graph, inference)
-
-    def add(nodes: Iterable[Node]) -> None:
-        for node in nodes:
-            if (node.domain, node.op_type, node.overload) in inference.registry.functions:
-                with suppress(Unknown):
-                    add(expansion(b, inference.registry.bind(node)))
-                    continue
-            b.add(node)
-
-    add(graph.nodes)
-    return replace(graph, nodes=b.nodes, initializers=dict(b.constants)), b.types
+def _check_modes(graph: Graph, *, dropout: bool, update_statistics: bool) -> None:
+    present = {node.op_type for node in graph.nodes if not node.domain}
+    for option, is_on, op_type, fate in (
+        ("dropout", dropout, "Dropout", "remove those"),
+        ("update_statistics", update_statistics, "BatchNormalization", "fold those into the layers before them"),
+    ):
+        if is_on and op_type not in present:
+            raise InputError(
+                f"{option} would do nothing: the output depends on no {op_type} node in the main graph. Exporters "
+                f"{fate}; leave {option} out, or export the model in training mode and without optimization"
+            )
 
 
 def _running_statistics(graph: Graph, stored: Mapping[str, Array], trained: Iterable[str]) -> Iterator[str]:

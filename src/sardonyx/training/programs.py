@@ -17,6 +17,7 @@ from sardonyx.ir.types import TensorType
 from sardonyx.ops.optimizers.steps import DOMAIN
 from sardonyx.optim import Optimizer
 from sardonyx.training.losses import Loss
+from sardonyx.training.means import mean_as_ratio
 from sardonyx.training.network import Forward, Network
 from sardonyx.training.state import State
 from sardonyx.transforms.autodiff.reverse import differentiate
@@ -32,7 +33,12 @@ class Program:
 
 
 class Programs:
-    """Builds programs over one state. The caller fills in the scalars before each run."""
+    """Builds programs over one state. The caller fills in the scalars before each run.
+
+    A program that changes the state writes its results into a report, as one more of its in-place updates, and sets
+    the report's first element to 1. So the caller can tell that it ran, even if an exception took the place of its
+    return. That is what Ctrl-C does: Python raises KeyboardInterrupt only once native code has finished.
+    """
 
     def __init__(
         self, network: Network, loss: Loss, optimizer: Optimizer, state: State, device: Device, clip_norm: float | None
@@ -46,38 +52,47 @@ class Programs:
         #: What turns the accumulated gradients into those of the mean loss.
         self.scale = np.ones((), self._dtype)
         self.key = np.zeros((), np.uint32)
+        #: (has run, total loss, terms, is finite, gradient norm), from `step` or `accumulation`.
+        self.batch_report = np.zeros(5, self._dtype)
+        #: (has run, is finite, gradient norm), from `application`.
+        self.update_report = np.zeros(3, self._dtype)
 
     def step(self, target: TensorType | None) -> Program:
-        """Learns from a batch. The first result is the vector (total loss, terms, is finite, gradient norm)."""
+        """Learns from a batch."""
         draft, forward = self._forward(target, training=True)
-        total, terms = self._total(draft, forward)
+        total, terms = self._total(draft, forward, self._loss.scores(forward.output))
         grads = self._gradients(forward, total, 1 / terms)
         weights = {name: forward.held[name] for name in grads}
         gate, norm = self._update(draft, weights, grads, _is_finite(forward.b, total / terms), None)
         self._update_statistics(draft, forward, gate)
-        return draft.compile(self._device, [_stacked(total, terms, gate, norm)])
+        draft.report(self.batch_report, total, terms, gate, norm)
+        return draft.compile(self._device, [])
 
     def accumulation(self, target: TensorType | None) -> Program:
-        """Adds the gradients of a batch's total loss to the accumulators. It gives the vector (total loss, terms)."""
+        """Adds the gradients of a batch's total loss to the accumulators."""
         draft, forward = self._forward(target, training=True)
-        total, terms = self._total(draft, forward)
+        total, terms = self._total(draft, forward, self._loss.scores(forward.output))
         for name, grad in self._gradients(forward, total, forward.b.like(1, total)).items():
             earlier = draft.bind(self._state.accumulators[name])
             draft.overwrite(earlier, earlier + grad)
-        self._update_statistics(draft, forward, _is_finite(forward.b, total))
-        return draft.compile(self._device, [_stacked(total, terms)])
+        gate = _is_finite(forward.b, total)
+        self._update_statistics(draft, forward, gate)
+        draft.report(self.batch_report, total, terms, gate, forward.b.like(0, total))
+        return draft.compile(self._device, [])
 
     def application(self) -> Program:
-        """Updates the weights from the accumulators. It gives (is finite, gradient norm)."""
+        """Updates the weights from the accumulators."""
         draft = _Draft(TypedBuilder(self._network.inference), [])
         weights = {name: draft.bind(array) for name, array in self._state.weights.items()}
         grads = {name: draft.bind(self._state.accumulators[name]) for name in self._reached_weights()}
-        return draft.compile(self._device, self._update(draft, weights, grads, None, draft.bind(self.scale)))
+        draft.report(self.update_report, *self._update(draft, weights, grads, None, draft.bind(self.scale)))
+        return draft.compile(self._device, [])
 
     def evaluation(self, target: TensorType | None) -> Program:
-        """Changes nothing, and gives (total loss, terms, the model's output)."""
+        """Changes nothing, and gives (total loss, terms, the scores that the loss judges)."""
         draft, forward = self._forward(target, training=False)
-        return draft.compile(self._device, [*self._total(draft, forward), forward.output])
+        scores = self._loss.scores(forward.output)
+        return draft.compile(self._device, [*self._total(draft, forward, scores), scores])
 
     def prediction(self) -> Program:
         draft, forward = self._forward(None, training=False, any_rank=True)
@@ -93,15 +108,18 @@ class Programs:
         draft.bind(self.key, forward.key)
         return draft, forward
 
-    def _total(self, draft: _Draft, forward: Forward) -> tuple[Value, Value]:
-        b, output, target = draft.b, _widened(forward.output), draft.target
-        total, terms = self._loss.build(b, output, None if target is None else _widened(target))
-        total = b.cast(total, self._dtype)
+    def _total(self, draft: _Draft, forward: Forward, scores: Value) -> tuple[Value, Value]:
+        """The batch's total loss and its number of terms. A loss that shows no count is a mean over the examples."""
+        b, target = draft.b, draft.target
+        loss, terms = self._loss.build(b, _widened(scores), None if target is None else _widened(target))
         if terms is not None:
-            return total, b.cast(terms, self._dtype)
+            return b.cast(loss, self._dtype), b.cast(terms, self._dtype)
+        if ratio := mean_as_ratio(loss, (forward.held[name] for name in self._state.weights), self._dtype):
+            return ratio
+        mean = b.cast(b.ReduceMean(loss, keepdims=0), self._dtype)
         batched = [each for each in (target, *draft.batch) if each is not None and getattr(each.type, "shape", None)]
-        examples = b.cast(b.Squeeze(b.size(batched[0], 0), [0]), self._dtype) if batched else b.like(1, total)
-        return total * examples, examples
+        examples = b.cast(b.Squeeze(b.size(batched[0], 0), [0]), self._dtype) if batched else b.like(1, mean)
+        return mean * examples, examples
 
     def _gradients(self, forward: Forward, result: Value, seed: Value) -> dict[str, Value]:
         """As in PyTorch, a weight that no gradient reaches is not updated, and does not decay."""
@@ -172,18 +190,23 @@ class _Draft:
     def overwrite(self, old: Value, new: Value) -> None:
         self._updates[new.name] = old.name
 
+    def report(self, report: Array, *numbers: Value) -> None:
+        """Overwrite `report` with 1 and then the numbers.
+
+        They are selected, not concatenated: a device can do element-wise work in place, along with the optimizer's.
+        """
+        b, places = self.b, np.arange(len(report))
+        new = b.constant(1, report.dtype)
+        for place, number in enumerate(numbers, 1):
+            new = b.Where(places == place, b.cast(number, report.dtype), new)
+        self.overwrite(self.bind(report), new)
+
     def compile(self, device: Device, results: Sequence[Value]) -> Program:
         b = self.b
         batch = [each.name for each in (*self.batch, self.target) if each is not None]
         inputs, outputs = [*batch, *self._bound], [*(each.name for each in results), *self._updates]
         graph = prune(b.finish(map(b.value, inputs), map(b.value, outputs)), inputs, outputs)
         return Program(device.compile(graph, self._updates), list(self._bound.values()))
-
-
-def _stacked(first: Value, *others: Value) -> Value:
-    """One array for several numbers, since each array costs a small model's step a percent of its time."""
-    b = first.builder
-    return b.Concat(*(b.Reshape(b.cast(each, first.dtype), [1]) for each in (first, *others)), axis=0)
 
 
 def _is_finite(b: Builder, x: Value) -> Value:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import os
+import warnings
 from collections.abc import Iterable
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,7 +15,9 @@ from typing import Any, TypeAlias
 from sardonyx.backends import open_device
 from sardonyx.errors import InputError, ModelError
 from sardonyx.formats.atomic import check_writable
-from sardonyx.formats.load import ModelSource, check_names
+from sardonyx.formats.load import ModelSource, check_names, path_of, read_proto
+from sardonyx.formats.source_files import check_unchanged
+from sardonyx.formats.tensors import TensorReader
 from sardonyx.ir.dtypes import Array
 from sardonyx.limits import Limits
 from sardonyx.ops.operator import Operator
@@ -26,7 +30,10 @@ from sardonyx.training.epochs import Evaluation, Fit, evaluate
 from sardonyx.training.export import Template
 from sardonyx.training.learner import Learner
 from sardonyx.training.losses import NAMES, LossSource, find_loss
-from sardonyx.training.network import Network
+from sardonyx.training.network import Inheritance, Network
+from sardonyx.training.parameters import selection
+from sardonyx.training.parameters.recovery import recover
+from sardonyx.training.parameters.stored import stored_tensors
 from sardonyx.training.state import History
 from sardonyx.transforms.autodiff.loading import load_checked
 from sardonyx.transforms.inference import Inference
@@ -47,13 +54,14 @@ class Trainer:
             an ONNX graph or model with those two inputs; or the name of a value of the model that is its loss.
             None says that `output` is the loss.
         optimizer: one of `sx.optim`; by default, `AdamW()`.
-        trainable: names or glob patterns; by default, all of the model's real weights.
+        trainable: names or glob patterns, of weights or of the modules that use them; by default, all weights.
         output: the value that the loss judges; by default, the first output.
         device: "cpu" or "reference".
         threads: how many threads "cpu" may use.
         clip_norm: gradients are scaled down together, so that their norm is at most this.
         accumulate: how many batches make one update.
         ignore_index: the label that cross-entropy leaves out.
+        class_axis: the output's axis of classes, for cross-entropy; by default, as the model and the target show.
         dropout: whether Dropout nodes drop, as `seed` decides.
         update_statistics: whether BatchNormalization uses each batch's statistics and updates the stored ones.
         distributed: whether to train together with the other processes of an MPI job.
@@ -74,6 +82,7 @@ class Trainer:
         clip_norm: float | None = None,
         accumulate: int = 1,
         ignore_index: int = -100,
+        class_axis: int | None = None,
         dropout: bool = False,
         update_statistics: bool = False,
         seed: int = 0,
@@ -91,6 +100,9 @@ class Trainer:
         _check_counts(0, seed=seed)
         if not isinstance(ignore_index, int | Integral):
             raise InputError(f"ignore_index must be an integer, not {ignore_index!r}")
+        if not isinstance(class_axis, int | Integral | None):
+            raise InputError(f"class_axis must be an integer or None, not {class_axis!r}")
+        patterns = selection.as_patterns(trainable)
         loaded, registry = load_checked(model, new_ops, limits)
         graph, inference = loaded.graph, Inference(registry)
         if isinstance(loss, str) and loss not in NAMES and loss in graph.defined:
@@ -99,19 +111,41 @@ class Trainer:
             raise ModelError("the model has no outputs")
         output = graph.outputs[0] if output is None else output
         check_names(graph, [output])
-        network = Network(graph, inference, output, trainable, dropout=dropout, update_statistics=update_statistics)
-        self._template = Template(model, loaded, network.stored_dtypes)
-        del loaded, graph  # Their copies of the weights go before the optimizer's state comes.
-        self._learner = Learner(
-            network,
-            find_loss(loss, int(ignore_index)),
-            optimizer,
-            open_device(device, registry, group.threads() if threads is None else threads),
-            group,
+        proto = read_proto(model)
+        parameters = recover(graph, proto, inference, output)
+
+        def network_of(inheritance: Inheritance) -> Network:
+            modes = {"dropout": dropout, "update_statistics": update_statistics}
+            return Network(parameters, inference, patterns, inheritance, **modes)
+
+        network = network_of(Inheritance())
+        # Every checkpoint holds these, so their first values are never needed again.
+        released = set(selection.evident(parameters, patterns))
+        reader = TensorReader(path_of(model))
+        self._template = Template(proto, reader, stored_tensors(graph), parameters.edits, released)
+        self._template.check_replaceable({*network.weights, *network.statistics, *network.views})
+        check_unchanged(loaded.files)
+        network.parameters = parameters = parameters.without_values(released)
+        del loaded, graph, proto  # Their copies of the weights go before the optimizer's state comes.
+
+        new_learner = partial(
+            Learner,
+            loss=find_loss(loss, int(ignore_index), None if class_axis is None else int(class_axis)),
+            optimizer=optimizer,
+            device=open_device(device, registry, group.threads() if threads is None else threads),
+            group=group,
             clip_norm=clip_norm,
             accumulate=accumulate,
             seed=seed,
         )
+        self._learner = new_learner(network)
+        self._rebuild = lambda inheritance: new_learner(network_of(inheritance))
+        if patterns is None and not any(weight.is_matrix for weight in parameters.weights.values()):
+            warnings.warn(
+                "the model has no trainable matrices, so only its gains and biases will learn. "
+                + selection.advice(parameters.graph),
+                stacklevel=2,
+            )
 
     @property
     def input_names(self) -> list[str]:
@@ -122,6 +156,11 @@ class Trainer:
     def trainable(self) -> list[str]:
         """The names of the weights that are trained."""
         return list(self._learner.state.weights)
+
+    @property
+    def aliases(self) -> dict[str, list[str]]:
+        """For each trained weight, the other names that `trainable` finds it by, such as that of its module."""
+        return {name: selection.aliases(self._learner.network.parameters, name) for name in self.trainable}
 
     @property
     def weights(self) -> dict[str, Array]:
@@ -154,7 +193,8 @@ class Trainer:
     def step(self, feeds: Any, target: Any = None) -> float:
         """Learn from one batch, and return the loss that it had. `feeds` is a dict, or the only input's array.
 
-        If the loss or a gradient is not finite, this raises and changes no weight.
+        If the loss or a gradient is not finite, this raises and changes no weight. If Ctrl-C interrupts it, the
+        step has either happened and been counted, or has changed nothing.
         """
         total, terms = self._learner.learn((feeds, target))
         return total / terms if terms else math.nan
@@ -240,24 +280,19 @@ class Trainer:
         if learner.group.size > 1 and learner.state.counters.pending:
             raise InputError("each process holds gradients of its own until the next update: save after that")
         if learner.group.rank == 0:
-            save_checkpoint(_as_path("path", path), learner.state, type(learner.optimizer).__name__)
+            save_checkpoint(_as_path("path", path), learner)
 
     def load_checkpoint(self, path: PathLike) -> None:
         """Go on from a checkpoint. Settings, such as the learning rate, stay this trainer's own."""
-        learner = self._learner
-        most_pending = learner.accumulate - 1 if learner.group.size == 1 else 0
-        load_checkpoint(_as_path("path", path), learner.state, type(learner.optimizer).__name__, most_pending)
+        self._learner = load_checkpoint(_as_path("path", path), self._learner, self._rebuild)
 
     def export(self, path: PathLike, external_data: bool | None = None) -> None:
         """Write the original model with the present weights. Under MPI, rank 0 writes.
 
         Large tensors go to a second file if `external_data` says so; by default, when the model exceeds 2 GB.
         """
-        network = self._learner.network
         if self._learner.group.rank == 0:
-            held = (network.weights | network.statistics).items()
-            changed = {name: array.astype(network.stored_dtypes[name], copy=False) for name, array in held}
-            self._template.write(_as_path("path", path), changed, external_data)
+            self._template.write(_as_path("path", path), self._learner.network.changed_tensors(), external_data)
 
 
 def _as_path(name: str, path: PathLike) -> Path:
