@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import seconds
-from sardonyx.backends.cpu.codegen.ir import FLOAT, I64, POINTER
-from sardonyx.backends.cpu.runtime import jit
+from sardonyx.backends.cpu import jit
+from sardonyx.backends.cpu.codegen.builder import FLOAT, I64, POINTER
 from sardonyx.backends.cpu.target import chosen_target
 
 #: Enough independent sums to hide the latency of two FMA units, and few enough for 16 registers.

@@ -4,10 +4,11 @@ import pytest
 
 
 def pytest_configure(config):
-    """Compiled code goes to a temporary folder, which parallel workers and child processes inherit."""
+    """The cache is a temporary folder, and the IR is verified after each pass. Workers and children inherit both."""
     if not hasattr(config, "workerinput"):
         folder, patch = tempfile.TemporaryDirectory(prefix="sardonyx-tests-"), pytest.MonkeyPatch()
         patch.setenv("SARDONYX_CACHE_DIR", folder.name)
+        patch.setenv("SARDONYX_VERIFY", "1")
         config.add_cleanup(folder.cleanup)
         config.add_cleanup(patch.undo)
 

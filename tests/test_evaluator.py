@@ -1,7 +1,6 @@
 """Looking inside a model, the forms that a model may take, and who owns which array."""
 
 import itertools
-import mmap
 
 import numpy as np
 import onnx
@@ -9,7 +8,6 @@ import pytest
 from onnx import helper, numpy_helper
 
 import sardonyx as sx
-from sardonyx.formats.load import load
 from sardonyx.ir.primitives import Map
 from tests.support.matching import assert_same
 from tests.support.models import parse
@@ -64,17 +62,6 @@ def test_a_sparse_initializer(indices, device):
     parts = numpy_helper.from_array(np.float32([7, 9]), "w"), numpy_helper.from_array(np.array(indices))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2, 3]))
     assert_same(sx.Evaluator(model, device).run(None, {"x": X}), [X + np.float32([[0, 7, 0], [0, 0, 9]])])
-
-
-def test_external_data_is_mapped(tmp_path, device):
-    model, path = parse(CHAIN), tmp_path / "model.onnx"
-    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(W, "w"))
-    onnx.save(model, path, save_as_external_data=True, size_threshold=0)
-    assert_same(sx.Evaluator(path, device).run(None, {"x": X}), [VALUES["y"]])
-    memory = load(path).graph.initializers["w"]
-    while isinstance(memory, np.ndarray):
-        memory = memory.base
-    assert isinstance(memory.obj, mmap.mmap)
 
 
 class Square(sx.Operator):

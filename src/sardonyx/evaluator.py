@@ -14,14 +14,16 @@ import onnx
 from sardonyx.backends import open_device
 from sardonyx.backends.protocol import Executable, StepReport
 from sardonyx.backends.tracing import Tracer
+from sardonyx.bounded import BoundedDict
+from sardonyx.compiler.options import Options
 from sardonyx.errors import InputError, ModelError, ShapeError
-from sardonyx.formats.feeds import conform
+from sardonyx.formats.feeds import conform, is_static, placeholder
 from sardonyx.formats.load import Source, check_attributes, check_names
 from sardonyx.ir.builder import as_attribute
+from sardonyx.ir.constants import Initializers
 from sardonyx.ir.graph import Graph
 from sardonyx.ir.rename import resolve_links
 from sardonyx.ir.types import UNKNOWN, OptionalType, SequenceType, TensorType, ValueType
-from sardonyx.ir.weights import Weights
 from sardonyx.limits import Limits, exhausted, time_limit
 from sardonyx.ops.operator import Operator
 from sardonyx.transforms.autodiff.loading import load_checked
@@ -44,6 +46,8 @@ class Evaluator:
         new_ops: subclasses of `Operator`. They take the place of built-ins of the same name.
         verbose: 1 runs the nodes one by one and prints each; 2 also prints their results.
         limits: bounds on memory, nesting and the expansion of functions, in place of the default `Limits()`.
+        fallback: whether "cpu" may run on NumPy what it cannot compile. If not, such a run raises an error.
+        options: for work on the compiler itself; see `sardonyx.compiler.options`.
     """
 
     def __init__(
@@ -57,16 +61,18 @@ class Evaluator:
         verbose: int = 0,
         *,
         limits: Limits | None = None,
+        fallback: bool = True,
+        options: Options | None = None,
     ) -> None:
         loaded, self._registry = load_checked(model, new_ops or (), limits, opsets, functions or ())
         self._graph, self._defaults = loaded.graph, loaded.defaults
         self._attribute_names = {*self._defaults, *(model.attribute if isinstance(model, onnx.FunctionProto) else ())}
-        self._graph.initializers = Weights(self._graph.initializers)
-        self._device = open_device(device, self._registry, threads)
+        self._graph.initializers = Initializers.of(self._graph.initializers)
+        self._device = open_device(device, self._registry, threads, fallback=fallback, options=options)
         if not isinstance(verbose, int):
             raise InputError(f"verbose must be 0, 1 or 2, not {verbose!r}")
         self._verbose = verbose
-        self._requests: dict[Any, _Request] = {}
+        self._requests: BoundedDict[Any, _Request] = BoundedDict(_MOST_REQUESTS)
 
     @property
     def input_names(self) -> list[str]:
@@ -102,10 +108,19 @@ class Evaluator:
             raise exhausted(error) from error
         return dict(zip(request.outputs, results, strict=True)) if intermediate else results
 
-    def explain(self, feeds: Mapping[str, Any]) -> str:
-        """The plan for these feeds: its steps, the nodes fused in each, where each runs, and the arena's size."""
-        request = self._request(None, feeds, None, False)
-        return request.executable.explain(request.inputs(feeds))
+    def explain(self, feeds: Mapping[str, Any] | None = None) -> str:
+        """`plan` as text: the steps, the nodes fused in each, where each runs, and the arena's size."""
+        request, inputs = self._placeholders(feeds or {})
+        return request.executable.explain(inputs)
+
+    def plan(self, feeds: Mapping[str, Any] | None = None) -> list[StepReport]:
+        """The steps that a run would take. Nothing is run.
+
+        Only shapes count, so an input may be given as a tuple of sizes or a `TensorType`, or left out if the model
+        declares all its sizes.
+        """
+        request, inputs = self._placeholders(feeds or {})
+        return request.executable.plan(inputs)
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> list[StepReport]:
         """The steps of the plan, each with its median time over `runs` runs after a first one."""
@@ -117,6 +132,13 @@ class Evaluator:
             replace(same[0], seconds=statistics.median(step.seconds for step in same))
             for same in zip(*timed, strict=False)
         ]
+
+    def _placeholders(self, feeds: Mapping[str, Any]) -> tuple[_Request, list[Any]]:
+        if isinstance(feeds, Mapping):
+            declared = {name: self._graph.types.get(name) for name in self.input_names if name not in feeds}
+            feeds = {**feeds, **{name: each for name, each in declared.items() if is_static(each)}}
+        request = self._request(None, feeds, None, False)
+        return request, [placeholder(name, feeds.get(name), each) for name, each in request.declared.items()]
 
     def _request(
         self,
@@ -141,8 +163,6 @@ class Evaluator:
                 f"not {output_names!r:.80} and {type(feeds).__name__}"
             ) from error
         if request is None:
-            if len(self._requests) >= _MOST_REQUESTS:
-                self._requests.clear()
             if attributes:
                 check_attributes(self._graph, self._attribute_names, attributes)
             given = {name: as_attribute(value) for name, value in (attributes or {}).items()}
@@ -189,7 +209,7 @@ class _Request:
     """The part of the model that one choice of fed and wanted names needs."""
 
     def __init__(self, executable: Executable, declared: Mapping[str, ValueType], outputs: Sequence[str]) -> None:
-        self.executable, self.outputs, self._declared = executable, outputs, declared
+        self.executable, self.outputs, self.declared = executable, outputs, declared
         #: The dtype and shape that each input last had. Another array like it needs no second look.
         self._accepted: dict[str, Any] = dict.fromkeys(declared)
 
@@ -198,7 +218,7 @@ class _Request:
         for name, accepted in self._accepted.items():
             value = feeds.get(name)
             if type(value) is not np.ndarray or (value.dtype, value.shape) != accepted or not value.flags.carray:
-                value = conform(name, value, self._declared[name])
+                value = conform(name, value, self.declared[name])
                 if isinstance(value, np.ndarray) and not value.dtype.hasobject:
                     self._accepted[name] = value.dtype, value.shape
             values.append(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 import os
 import sys
@@ -46,3 +47,15 @@ def _settings(cgroups: Path, name: str, *version1: str) -> Iterator[tuple[int, .
             continue
         if numbers:
             yield numbers
+
+
+@contextlib.contextmanager
+def collection_paused() -> Iterator[None]:
+    """For work that builds many objects and drops few. Python's cycle collector would take a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

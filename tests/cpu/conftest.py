@@ -1,23 +1,10 @@
+import logging
+
 import pytest
 
-from sardonyx.backends.cpu.execution import Fault
-from sardonyx.backends.cpu.plan.planner import Planner
-
 
 @pytest.fixture
-def plans(monkeypatch):
-    """Every plan that is made during the test."""
-    made, plan = [], Planner.plan
-
-    def recorded(planner):
-        made.append(plan(planner))
-        return made[-1]
-
-    monkeypatch.setattr(Planner, "plan", recorded)
-    return made
-
-
-@pytest.fixture
-def no_faults(monkeypatch):
-    """After a fault the reference gives the answer, which would hide a wrong kernel."""
-    monkeypatch.setattr(Fault, "__init__", lambda _: pytest.fail("the run faulted"))
+def specializations(caplog):
+    """Counts how often the test has compiled a graph, or loaded one from the cache."""
+    caplog.set_level(logging.DEBUG, "sardonyx")
+    return lambda: sum(record.msg.startswith(("compiling", "loaded")) for record in caplog.records)

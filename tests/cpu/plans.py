@@ -4,6 +4,11 @@ import numpy as np
 import onnx
 
 import sardonyx as sx
+from sardonyx.backends.cpu.device import CpuDevice
+from sardonyx.backends.cpu.options import CpuOptions
+from sardonyx.ir.dims import Example
+from sardonyx.runtime.guards import Signature, with_named_axes
+from sardonyx.transforms.autodiff.loading import load_checked
 from tests.support.matching import assert_same
 from tests.support.models import parse
 
@@ -18,14 +23,37 @@ def model_of(text, **weights):
     return model
 
 
-def steps(evaluator, feeds):
-    """The lines of `explain`, without the summary and the step's number. Packing is part of its product."""
-    lines = [" ".join(line.split()[1:]) for line in evaluator.explain(feeds).splitlines()[1:]]
-    return [line for line in lines if not line.startswith("cpu pack")]
+def compiled(model, threads=None, **options):
+    """An evaluator that raises rather than leave anything to NumPy, which would hide a wrong kernel."""
+    return sx.Evaluator(model, threads=threads, fallback=False, options=CpuOptions(**options))
+
+
+def steps(evaluator, *feeds):
+    """Packing counts as a part of its GEMM."""
+    return [step for step in evaluator.plan(*feeds) if step.kind != "pack"]
+
+
+def kinds(evaluator, feeds):
+    return [step.kind for step in steps(evaluator, feeds)]
+
+
+def op_types(step):
+    return [node.op_type for node in step.nodes]
 
 
 def fallbacks(evaluator, feeds):
-    return [step for step in steps(evaluator, feeds) if not step.startswith("cpu")]
+    return [step for step in evaluator.plan(feeds) if step.kind == "fallback"]
+
+
+def optimized_plan(model, **shapes):
+    """The loop IR of a model after all passes, for float inputs of these shapes."""
+    loaded, registry = load_checked(model)
+    compiler, graph = CpuDevice(registry).compiler, loaded.graph
+    types = with_named_axes(graph.inputs, [graph.types[name] for name in graph.inputs])
+    example = Example(Signature(types).sizes_for([np.empty(shapes[name], "f") for name in graph.inputs], {}))
+    plan = compiler.lower(compiler.rewrite(graph), types, {}, example, may_break=True)
+    compiler.optimize(plan, example)
+    return plan
 
 
 def assert_as_reference(evaluator, model, feeds, rtol=1e-4, atol=1e-5):

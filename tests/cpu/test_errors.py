@@ -43,9 +43,8 @@ def test_an_index_out_of_range(device, index):
     np.testing.assert_array_equal(y, -table[[0, 0, 4]])
 
 
-@pytest.mark.usefixtures("no_faults")
 def test_lanes_past_the_end_do_not_count_as_division_by_zero():
-    evaluator = sx.Evaluator(parse("(int32[n] x, int32[n] z) => (int32[n] y) { y = Div(x, z) }"))
+    evaluator = sx.Evaluator(parse("(int32[n] x, int32[n] z) => (int32[n] y) { y = Div(x, z) }"), fallback=False)
     for size in (1, 7, 19):
         x = np.arange(size, dtype=np.int32)
         np.testing.assert_array_equal(evaluator.run(None, {"x": x, "z": np.full_like(x, 2)})[0], x // 2)

@@ -3,12 +3,9 @@
 import numpy as np
 import pytest
 
-import sardonyx as sx
-from tests.cpu.plans import assert_as_reference, floats, steps
+from tests.cpu.plans import assert_as_reference, compiled, floats, kinds, steps
 from tests.operators.samples import optimizers
 from tests.support.models import parse
-
-pytestmark = pytest.mark.usefixtures("no_faults")
 
 ROWS = {"x": (3, 7, 37)}
 HEADS = {"q": (2, 3, 13, 10), "k": (2, 3, 19, 10), "v": (2, 3, 19, 12)}
@@ -25,12 +22,12 @@ FUSED = {
         normal = Div(centred, deviation)  y = Mul(normal, g)""",
     ),
     "bias, GELU and residual": (
-        "product",
+        "gemm",
         {**ROWS, "w": (37, 37), "b": (37,)},
         "product = MatMul(x, w)  biased = Add(product, b)  active = Gelu(biased)  y = Add(active, x)",
     ),
     "convolution and ReLU": (
-        "product",
+        "gemm",
         {"x": (2, 1, 9, 11), "w": (6, 1, 3, 3), "b": (6,)},
         "features = Conv(x, w, b)  y = Relu(features)",
     ),
@@ -44,22 +41,22 @@ FUSED = {
 }
 
 
-@pytest.mark.parametrize(("title", "shapes", "body"), FUSED.values(), ids=FUSED)
-def test_it_is_one_step(title, shapes, body):
+@pytest.mark.parametrize(("kind", "shapes", "body"), FUSED.values(), ids=FUSED)
+def test_it_is_one_step(kind, shapes, body):
     inputs = ", ".join(f"float{list(shape)} {name}" for name, shape in shapes.items())
     model = parse(f"({inputs}) => (float[] y) {{ {body} }}", 23)
     feeds = {name: floats(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
-    evaluator = sx.Evaluator(model)
-    assert [step.split()[:2] for step in steps(evaluator, feeds)] == [["cpu", title]]
+    evaluator = compiled(model)
+    assert kinds(evaluator, feeds) == [kind]
     assert_as_reference(evaluator, model, feeds)
 
 
 @pytest.mark.parametrize("sample", optimizers.SAMPLES, ids=lambda sample: sample.op_type)
 def test_an_optimizer_makes_one_pass_over_each_weight_and_its_state(sample):
-    plan = steps(sx.Evaluator(sample.model()), sample.feeds)
-    assert all(step.startswith("cpu loop") for step in plan)
+    plan = steps(compiled(sample.model()), sample.feeds)
+    assert all(step.kind == "loop" for step in plan)
     sizes = {result.shape for result in sample.expected if result.size > 1}
-    assert len([step for step in plan if step.split()[2][0].isdigit()]) == len(sizes), plan
+    assert len([step for step in plan if step.sizes]) == len(sizes), plan
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -70,7 +67,7 @@ def test_a_product_that_the_model_spells_out_is_rounded_before_its_sum(axis):
     }}""")
     x, z = floats(1, 40), floats(1, 40, seed=1)
     feeds = {"x": np.concatenate([x, x]), "z": np.concatenate([z, -z])}
-    (y,) = sx.Evaluator(model).run(None, {name: np.moveaxis(each, 0, axis) for name, each in feeds.items()})
+    (y,) = compiled(model).run(None, {name: np.moveaxis(each, 0, axis) for name, each in feeds.items()})
     assert not y.any()
 
 
@@ -79,5 +76,5 @@ def test_fused_arithmetic_is_neither_reordered_nor_contracted():
         product = Mul(a, b)  total = Add(product, c)  less = Sub(total, a)  y = Div(less, b)
     }""")
     a, b, c = (floats(1001, seed=seed) for seed in range(3))
-    (y,) = sx.Evaluator(model).run(None, {"a": a, "b": b, "c": c})
+    (y,) = compiled(model).run(None, {"a": a, "b": b, "c": c})
     np.testing.assert_array_equal(y, (a * b + c - a) / b)

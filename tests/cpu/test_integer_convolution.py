@@ -3,11 +3,8 @@
 import numpy as np
 import pytest
 
-import sardonyx as sx
-from tests.cpu.plans import model_of, steps
+from tests.cpu.plans import compiled, kinds, model_of
 from tests.support.oracle import onnxruntime_results
-
-pytestmark = pytest.mark.usefixtures("no_faults")
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
@@ -25,7 +22,7 @@ def test_padding_stands_for_the_zero_point(dtype, largest, attributes, channels,
     random, axes = np.random.default_rng(0), ", ".join("HW"[: len(kernel) - 2])
     w = random.choice([-largest, largest, 5], kernel).astype(np.int8)
     text = f"g ({{0}}[N, {channels}, {axes}] x, {{0}} zero) => (y) {{{{ y = ConvInteger<{attributes}>(x, w, zero) }}}}"
-    evaluator = sx.Evaluator(model_of(text.format(dtype), w=w))
+    evaluator = compiled(model_of(text.format(dtype), w=w))
     unsigned = model_of(
         text.format("uint8").replace("zero) }", "zero, middle) }"), w=w.view(np.uint8) ^ 128, middle=np.uint8(128)
     )
@@ -36,11 +33,11 @@ def test_padding_stands_for_the_zero_point(dtype, largest, attributes, channels,
         if dtype == "int8":
             feeds = {name: np.asarray(value ^ 128).view(np.int8) for name, value in feeds.items()}
         np.testing.assert_array_equal(evaluator.run(None, feeds)[0], expected)
-    assert any("integer product" in step for step in steps(evaluator, feeds))
+    assert "integer gemm" in kinds(evaluator, feeds)
 
 
 def test_channels_that_repeat_one():
     text = "g (uint8[1, 1, 5, 5] x) => (y) { many = Expand(x, shape)  y = ConvInteger(many, w) }"
     model = model_of(text, shape=np.array([1, 8, 5, 5]), w=np.arange(64, dtype=np.uint8).reshape(8, 8, 1, 1))
     feeds = {"x": np.arange(25, dtype=np.uint8).reshape(1, 1, 5, 5)}
-    np.testing.assert_equal(sx.Evaluator(model).run(None, feeds), onnxruntime_results(model, feeds))
+    np.testing.assert_equal(compiled(model).run(None, feeds), onnxruntime_results(model, feeds))

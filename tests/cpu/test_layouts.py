@@ -4,28 +4,24 @@ import numpy as np
 import pytest
 
 import sardonyx as sx
-from sardonyx.backends.cpu.schedule import scheduler
-from tests.cpu.plans import floats, model_of, steps
+from tests.cpu.plans import compiled, floats, model_of, optimized_plan, steps
 from tests.support.matching import assert_same
 from tests.support.models import parse
 from tests.support.oracle import onnxruntime_results
 
-pytestmark = pytest.mark.usefixtures("no_faults")
 
+def transposing(model, **shapes):
+    """The iteration spaces of the loops whose tensors are contiguous along different axes."""
 
-@pytest.fixture
-def transposing(monkeypatch):
-    """The sizes of the loops that gather or scatter, as they are scheduled."""
-    found, loop_call = [], scheduler.loop_call
+    def innermost(tensor):
+        moving = [axis for axis in tensor.memory_order() if tensor.strides[axis] != 0]
+        return moving[-1] if len(moving) > 1 and tensor.strides[moving[-1]] == 1 else None
 
-    def recorded(loop, machine):
-        call = loop_call(loop, machine)
-        if any(operand.step is None for operand in call.arguments.kernel.kernel.operands):
-            found.append(loop.space)
-        return call
+    def transposes(loop):
+        tensors = [*(store.tensor for store in loop.stores), *(tensor for _, tensor in loop.loads())]
+        return len(set(map(innermost, tensors)) - {None}) > 1
 
-    monkeypatch.setattr(scheduler, "loop_call", recorded)
-    return found
+    return [loop.space for loop in optimized_plan(model, **shapes).loop_nests() if transposes(loop)]
 
 
 def between_convolutions(body, sizes, channels, **constants):
@@ -39,51 +35,55 @@ def between_convolutions(body, sizes, channels, **constants):
 
 
 def assert_as_onnxruntime(model, feeds):
-    assert_same(sx.Evaluator(model).run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-4)
+    assert_same(compiled(model).run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-4)
 
 
 @pytest.mark.parametrize("sizes", ["37, 29", "H, W"])
 @pytest.mark.parametrize(("channels", "groups"), [(64, 16), (80, 8), (64, 1), (96, 2)])
-def test_group_normalization_as_pytorch_exports_it(sizes, channels, groups, transposing):
+def test_group_normalization_as_pytorch_exports_it(sizes, channels, groups):
     body = """grouped = Reshape(a, by_group)  normal = InstanceNormalization(grouped, scale, shift)
       shape = Shape(a)  back = Reshape(normal, shape)  b = Relu(back)"""
     constants = {"by_group": np.array([0, groups, -1]), "scale": floats(groups), "shift": floats(groups, seed=1)}
-    assert_as_onnxruntime(between_convolutions(body, sizes, channels, **constants), {"x": floats(2, 37, 29, 48)})
-    assert all(len(space) < 3 or 1 in space[2:] for space in transposing), "an image was transposed"
+    model = between_convolutions(body, sizes, channels, **constants)
+    assert_as_onnxruntime(model, {"x": floats(2, 37, 29, 48)})
+    spaces = transposing(model, x=(2, 37, 29, 48))
+    assert all(len(space) < 3 or 1 in space[2:] for space in spaces), "an image was transposed"
 
 
-def test_upsampling_keeps_the_channels_last(transposing):
+def test_upsampling_keeps_the_channels_last():
     model = between_convolutions(
         'b = Resize<mode = "nearest">(a, , scales)', "H, W", 32, scales=np.float32([1, 1, 2, 3])
     )
     assert_as_onnxruntime(model, {"x": floats(2, 7, 9, 48)})
-    assert not transposing
+    assert not transposing(model, x=(2, 7, 9, 48))
 
 
-def test_an_operand_that_many_read_transposed_is_transposed_once(transposing):
+def test_an_operand_that_many_read_transposed_is_transposed_once():
     model = parse("""(float[50, 60] a, float[50, 60] b, float[60, 50] shared) => (y, z) {
       t = Transpose(shared)  p = Add(a, t)  y = Softmax(p)  q = Mul(b, t)  z = Softmax<axis = 0>(q)
     }""")
     assert_as_onnxruntime(model, {"a": floats(50, 60), "b": floats(50, 60, seed=1), "shared": floats(60, 50)})
-    assert len(transposing) == 1
+    assert len(transposing(model, a=(50, 60), b=(50, 60), shared=(60, 50))) == 1
 
 
-def test_the_gradient_of_a_transposed_weight_is_not_transposed(transposing):
+def test_the_gradient_of_a_transposed_weight_is_not_transposed():
     model = model_of("(float[N, 40] x) => (float[N, 24] y) { y = Gemm<transB = 1>(x, w) }", w=floats(24, 40))
     assert_as_onnxruntime(sx.grad(model, "y", ["w"]), {"x": floats(9, 40)})
-    assert not transposing
-    assert "product 24x9x40" in sx.Evaluator(sx.grad(model, "y", ["w"])).explain({"x": floats(9, 40)})
+    assert not transposing(sx.grad(model, "y", ["w"]), x=(9, 40))
+    assert ("gemm", (24, 9, 40)) in [
+        (step.kind, step.sizes) for step in compiled(sx.grad(model, "y", ["w"])).plan({"x": (9, 40)})
+    ]
 
 
 def test_a_concatenation_is_built_in_the_array_that_returns_it():
     model = parse("""(float[2, n, 8] past, float[2, 1, 8] new) => (present, again, y) {
       present = Concat<axis = 1>(past, new)  again = Identity(present)  y = Softmax<axis = 1>(present)
     }""")
-    evaluator, feeds = sx.Evaluator(model), {"past": floats(2, 5, 8), "new": floats(2, 1, 8)}
+    evaluator, feeds = compiled(model), {"past": floats(2, 5, 8), "new": floats(2, 1, 8)}
     present, again, _ = results = evaluator.run(None, feeds)
     assert_same(results, onnxruntime_results(model, feeds), 1e-5, 1e-6)
     assert not np.shares_memory(present, again)
-    alone = sx.Evaluator(parse("(float[n] a, float[m] b) => (y) { y = Concat<axis = 0>(a, b) }"))
+    alone = compiled(parse("(float[n] a, float[m] b) => (y) { y = Concat<axis = 0>(a, b) }"))
     assert len(steps(alone, {"a": floats(5), "b": floats(3)})) == 2
 
 

@@ -7,12 +7,12 @@ import onnx
 import pytest
 
 import sardonyx as sx
-from tests.cpu.plans import fallbacks, floats
+from tests.cpu.plans import compiled, fallbacks, floats
 from tests.support import hub
 from tests.support.matching import relative_error
 from tests.support.oracle import onnxruntime_session
 
-pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("no_faults")]
+pytestmark = pytest.mark.hub
 
 
 def checked(path, device, runs):
@@ -28,13 +28,13 @@ def test_minilm_with_padded_masks(device):
     checked(hub.minilm(), device, [hub.minilm_feeds(*sizes) for sizes in ((3, 21), (1, 7), (2, 70))])
 
 
-def test_minilm_is_compiled_whole_and_once(plans):
-    evaluator = sx.Evaluator(hub.minilm())
+def test_minilm_is_compiled_whole_and_once(specializations):
+    evaluator = compiled(hub.minilm())
     assert not fallbacks(evaluator, hub.minilm_feeds(1, 1))
-    count = len(plans)
+    count = specializations()
     for sizes in ((1, 16), (5, 33)):
         assert not fallbacks(evaluator, hub.minilm_feeds(*sizes))
-    assert len(plans) == count
+    assert specializations() == count
 
 
 def test_quantized_minilm(device):

@@ -7,41 +7,11 @@ import numpy as np
 import pytest
 
 import sardonyx as sx
-from tests.cpu.plans import assert_as_reference, fallbacks, floats, model_of, steps
+from tests.cpu.plans import assert_as_reference, compiled, fallbacks, floats, kinds, model_of, optimized_plan
 from tests.support.matching import assert_same, relative_error
 from tests.support.oracle import onnxruntime_results
 
 
-@pytest.mark.usefixtures("no_faults")
-@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
-@pytest.mark.parametrize("is_trained", [False, True])
-@pytest.mark.parametrize(("shape", "points"), [((2, 72, 37, 31), 36), ((1, 200, 7, 9), 16)])
-def test_winograd(op_type, is_trained, shape, points):
-    channels = shape[1]
-    weights = {"w": floats(channels, channels, 3, 3), "b": floats(channels)}
-    inputs = f", float[{channels}, {channels}, 3, 3] w, float[{channels}] b" * is_trained
-    text = f"g (float[N, {channels}, H, W] x{inputs}) => (y) {{ y = {op_type}<pads = [1, 0, 2, 1]>(x, w, b) }}"
-    model = model_of(text, **({} if is_trained else weights))
-    evaluator = sx.Evaluator(model)
-    for size in (shape, (3, channels, 4, 5)):
-        feeds = {"x": floats(*size), **(weights if is_trained else {})}
-        assert relative_error(evaluator.run(None, feeds)[0], onnxruntime_results(model, feeds)[0]) < 5e-6
-    if points == 36 or not is_trained:
-        assert any(step.startswith(f"cpu product {points}x") for step in steps(evaluator, feeds))
-
-
-@pytest.mark.usefixtures("no_faults")
-@pytest.mark.parametrize("shape", [(1, 40, 150, 70), (7, 40, 50, 45)], ids=["by rows", "by images"])
-def test_winograd_takes_a_large_input_in_bands(shape):
-    model = model_of("g (float[N, 40, H, W] x) => (y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }", w=floats(72, 40, 3, 3))
-    evaluator = sx.Evaluator(model)
-    for size in (shape, (5, 40, 23, 9), (1, 40, 2, 3)):
-        feeds = {"x": floats(*size)}
-        assert relative_error(evaluator.run(None, feeds)[0], onnxruntime_results(model, feeds)[0]) < 5e-6
-    assert sum("product 36x" in step for step in steps(evaluator, {"x": floats(*shape)})) > 2
-
-
-@pytest.mark.usefixtures("no_faults")
 @pytest.mark.parametrize(
     ("node", "weights"),
     [
@@ -59,21 +29,11 @@ def test_a_convolution_with_few_outputs(node, weights):
     text = f"g (float[N, {inputs}, {axes}] x) => (y) {{ y = {node}(x, w, b) }}"
     model = model_of(text, w=floats(*weights), b=floats(outputs))
     feeds = {"x": floats(2, inputs, *(13, 17, 11)[: len(weights) - 2])}
-    evaluator = sx.Evaluator(model)
+    evaluator = compiled(model)
     assert relative_error(evaluator.run(None, feeds)[0], onnxruntime_results(model, feeds)[0]) < 2e-6
-    assert any("product" in step for step in steps(evaluator, feeds)) == ("[1, 2]" not in node)
+    assert ("gemm" in kinds(evaluator, feeds)) == ("[1, 2]" not in node)
 
 
-@pytest.mark.parametrize("value", [np.inf, np.nan])
-@pytest.mark.parametrize("place", [(0, 0), (10, 13), (27, 27)])
-def test_what_is_not_finite_stays_within_its_windows(value, place):
-    text = "g (float[1, 64, 28, 28] x) => (float[1, 64, 28, 28] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }"
-    model, x = model_of(text, w=floats(64, 64, 3, 3)), floats(1, 64, 28, 28)
-    x[(0, 5, *place)] = value
-    assert_same(sx.Evaluator(model).run(None, {"x": x}), onnxruntime_results(model, {"x": x}), 1e-3, 1e-3)
-
-
-@pytest.mark.usefixtures("no_faults")
 @pytest.mark.parametrize(("low", "high"), [(-64, 64), (-64, 65), (-128, 127)])
 @pytest.mark.parametrize("zero", [np.uint8(7), np.arange(13, dtype=np.uint8)], ids=["one zero", "a zero per row"])
 def test_byte_products_never_saturate(low, high, zero):
@@ -83,7 +43,7 @@ def test_byte_products_never_saturate(low, high, zero):
     model = model_of(
         "g (uint8[M, 71] x) => (int32[M, 19] y) { y = MatMulInteger(x, w, zero) }", w=w, zero=np.array(zero)
     )
-    assert_same(sx.Evaluator(model).run(None, {"x": x}), [(x.astype(np.int32) - zero.reshape(-1, 1)) @ w])
+    assert_same(compiled(model).run(None, {"x": x}), [(x.astype(np.int32) - zero.reshape(-1, 1)) @ w])
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -93,20 +53,20 @@ def test_normalizing_what_is_constant_gives_zero(axis):
       variance = ReduceMean(squares, axes)  safe = Add(variance, epsilon)  spread = Sqrt(safe)
       y = Div(centred, spread)
     }}"""
-    (y,) = sx.Evaluator(model_of(text)).run(None, {"x": np.full((64, 4096), 77.7, np.float32)})
+    (y,) = compiled(model_of(text)).run(None, {"x": np.full((64, 4096), 77.7, np.float32)})
     np.testing.assert_array_equal(y, 0)
 
 
-def test_an_activation_keeps_only_its_input_for_the_gradient(plans):
+def test_an_activation_keeps_only_its_input_for_the_gradient():
     text = """g (float[16, 40] x, float[40, 96] w, float[96, 40] v) => (float[16, 40] y)
         <float half = {0.5}, float one = {1}, float root = {1.4142135}> {
       h = MatMul(x, w)  u = Div(h, root)  e = Erf(u)  s = Add(e, one)  p = Mul(h, s)  a = Mul(p, half)
       y = MatMul(a, v)
     }"""
     model = sx.grad(model_of(text), "y", ["w", "v"])
-    assert_as_reference(sx.Evaluator(model), model, {"x": floats(16, 40), "w": floats(40, 96) / 6, "v": floats(96, 40)})
-    first_product = next(step for step in plans[0].steps if step.product)
-    assert len(first_product.stores) == 2
+    assert_as_reference(compiled(model), model, {"x": floats(16, 40), "w": floats(40, 96) / 6, "v": floats(96, 40)})
+    plan = optimized_plan(model, x=(16, 40), w=(40, 96), v=(96, 40))
+    assert len(next(loop for loop in plan.loop_nests() if loop.gemm).stores) == 2
 
 
 def test_a_quotient_that_can_be_seen_is_exact():
@@ -119,13 +79,12 @@ def test_a_quotient_that_can_be_seen_is_exact():
       z = Mul(a, b)
     }"""
     x = np.arange(1, 100, dtype=np.float32)
-    y, z = sx.Evaluator(model_of(text)).run(None, {"x": x})
+    y, z = compiled(model_of(text)).run(None, {"x": x})
     np.testing.assert_array_equal(y, x / 7)
     np.testing.assert_allclose(z, np.exp(x / 7) * np.tanh(x // 41), rtol=1e-5)
 
 
-@pytest.mark.usefixtures("no_faults")
-def test_a_scan_is_one_native_step(plans):
+def test_a_scan_is_one_native_step(specializations):
     """The states swap, one is also stacked, and the weights are an input."""
     text = """g (float[B, 9] a, float[B, 9] b, float[B, T, 9] xs, float[9, 9] w)
         => (float[B, 9] c, float[B, 9] d, float[B, 9, T] olds, float[T, B, 9] news) {
@@ -143,7 +102,7 @@ def test_a_scan_is_one_native_step(plans):
         }>
     }"""
     model = model_of(text)
-    evaluator = sx.Evaluator(model)
+    evaluator = compiled(model)
     for batch, length in ((1, 1), (3, 5), (8, 2)):
         feeds = {
             "a": floats(batch, 9),
@@ -153,10 +112,10 @@ def test_a_scan_is_one_native_step(plans):
         }
         assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-5)
     assert not fallbacks(evaluator, feeds)
-    assert len(plans) == 1
+    assert specializations() == 1
 
 
-def test_outer_weights_are_constants_of_a_branch(plans):
+def test_outer_weights_are_constants_of_a_branch():
     text = """g (bool go, float[3, 40] x) => (float[3, 40] y) {
       y = If(go) <then_branch = t () => (float[3, 40] a) { a = MatMul(x, w) },
                   else_branch = e () => (float[3, 40] b) { b = Identity(x) }>
@@ -165,8 +124,8 @@ def test_outer_weights_are_constants_of_a_branch(plans):
     evaluator = sx.Evaluator(model)
     for go in (True, False, True):
         assert_as_reference(evaluator, model, {"go": np.array(go), "x": floats(3, 40)})
-    _, then_branch, _ = plans
-    assert then_branch.steps[0].product.right.array is not None
+    (branch,) = fallbacks(evaluator, {"go": np.array(True), "x": floats(3, 40)})
+    assert "w" in branch.nodes[0].attributes["then_branch"].initializers
 
 
 @pytest.mark.parametrize(
@@ -180,7 +139,7 @@ def test_outer_weights_are_constants_of_a_branch(plans):
 def test_packed_weights_replace_the_originals(node, x, w):
     weights, feeds = floats(*w), {"x": floats(*x)}
     model = model_of(f"g (float{list(x)} x) => (y) {{ p = {node} y = Relu(p) }}", w=weights)
-    evaluator = sx.Evaluator(model)
+    evaluator = compiled(model)
     original = weakref.ref(evaluator._graph.initializers["w"])
     (y,) = evaluator.run(None, feeds)
     gc.collect()
@@ -196,8 +155,8 @@ def test_a_length_that_strides_have_divided_still_counts_as_long():
       scores = MatMul(q, k)  shares = Softmax(scores)  y = MatMul(shares, v)
     }"""
     model, feeds = model_of(text, w=floats(16, 1, 400) / 20), {"x": floats(1, 1, 9000)}
-    assert_as_reference(evaluator := sx.Evaluator(model), model, feeds)
-    assert steps(evaluator, feeds)[-1].startswith("cpu attention")
+    assert_as_reference(evaluator := compiled(model), model, feeds)
+    assert kinds(evaluator, feeds)[-1] == "attention"
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -212,14 +171,13 @@ def test_an_infinite_weight_reaches_only_its_own_outputs(stride, is_fed):
     assert_same(sx.Evaluator(model).run(None, feeds), onnxruntime_results(model, feeds), 1e-5, 1e-5)
 
 
-@pytest.mark.usefixtures("no_faults")
 @pytest.mark.parametrize(("channels", "kernel", "stride"), [(3, 3, 1), (12, 3, 2), (50, 5, 1), (64, 7, 2)])
 def test_a_depthwise_convolution_sums_several_pixels_at_once(channels, kernel, stride):
     text = f"""(float[N, {channels}, H, W] x) => (y) {{
       sums = Conv<group = {channels}, strides = [1, {stride}], pads = [1, 2, 1, 0]>(x, w, b)  y = Relu(sums)
     }}"""
     model = model_of(text, w=floats(channels, 1, kernel, kernel), b=floats(channels))
-    evaluator = sx.Evaluator(model)
+    evaluator = compiled(model)
     for width in (7, 16, 17, 18, 19, 91):
         feeds = {"x": floats(2, channels, 23, width)}
         assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-4)

@@ -7,15 +7,13 @@ import onnx
 import pytest
 
 import sardonyx as sx
-from sardonyx.backends.cpu import device as cpu
-from sardonyx.backends.cpu.codegen.runner import RunnerKernel, WorkerKernel
-from sardonyx.backends.cpu.runtime import jit
+from sardonyx.backends.cpu import jit
+from sardonyx.backends.cpu.codegen.binder import BinderKernel
+from sardonyx.backends.cpu.codegen.runner import ForLoopKernel, RunnerKernel, WorkerKernel
 from sardonyx.backends.cpu.target import AARCH64, Target, host_target
-from tests.cpu.plans import fallbacks, floats
+from tests.cpu.plans import compiled, floats
 from tests.support.matching import assert_same
 from tests.support.models import parse
-
-pytestmark = pytest.mark.usefixtures("no_faults")
 
 
 def integers(dtype, low, high, *shape):
@@ -72,16 +70,14 @@ FOREIGN = {"aarch64": AARCH64, "avx512": SAPPHIRE_RAPIDS}
 ELF_MACHINES = {AARCH64: 183, SAPPHIRE_RAPIDS: 62}
 
 
-def run_in_shape_of(target, body, feeds, monkeypatch):
+def run_in_shape_of(target, body, feeds):
     """LLVM splits vectors that are too wide and spills registers that are missing, so any shape runs here."""
     shaped = replace(host_target(), vector_bytes=target.vector_bytes, vector_registers=target.vector_registers)
-    monkeypatch.setattr(cpu, "chosen_target", lambda: shaped)
     model = parse(f"({', '.join(feeds)}) => (y) {{ {body} }}", 23)
     for declared, value in zip(model.graph.input, feeds.values(), strict=True):
         code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
         declared.type.CopyFrom(onnx.helper.make_tensor_type_proto(code, value.shape))
-    evaluator = sx.Evaluator(model)
-    assert not fallbacks(evaluator, feeds)
+    evaluator = compiled(model, target=shaped, cache=False)
     assert_same(evaluator.run(None, feeds), sx.Evaluator(model, "reference").run(None, feeds), 1e-4, 1e-4)
 
 
@@ -93,21 +89,23 @@ def assert_compiles(kernel, target):
 @each_work
 @pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
 def test_kernels_run_here_in_the_targets_shape_and_compile_for_it(target, body, feeds, monkeypatch):
-    kernels, address_of = set(), jit.address_of
-    monkeypatch.setattr(jit, "address_of", lambda kernel, *rest: kernels.add(kernel) or address_of(kernel, *rest))
-    run_in_shape_of(target, body, feeds, monkeypatch)
+    kernels, object_code = set(), jit.object_code
+    monkeypatch.setattr(jit, "object_code", lambda kernel, *rest: kernels.add(kernel) or object_code(kernel, *rest))
+    run_in_shape_of(target, body, feeds)
     assert kernels
     for kernel in kernels:
         assert_compiles(kernel, target)
 
 
-@pytest.mark.parametrize("kernel", [RunnerKernel(), WorkerKernel()], ids=["runner", "worker"])
+@pytest.mark.parametrize(
+    "kernel", [RunnerKernel(), WorkerKernel(), ForLoopKernel(), BinderKernel()], ids=lambda each: type(each).__name__
+)
 @pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
-def test_the_thread_pool_compiles(target, kernel):
+def test_the_runtime_compiles(target, kernel):
     assert_compiles(kernel, target)
 
 
 def test_an_unknown_target_is_refused(monkeypatch):
     monkeypatch.setenv("SARDONYX_CPU_TARGET", "sse9")
     with pytest.raises(sx.Error, match=r"host, avx2 or baseline.*sse9"):
-        sx.Evaluator(parse("(float x) => (float y) { y = Neg(x) }"))
+        compiled(parse("(float x) => (float y) { y = Neg(x) }"))

@@ -9,6 +9,7 @@ import pytest
 import sardonyx as sx
 from sardonyx import scalar
 from sardonyx.ir.primitives import Map
+from tests.cpu.plans import compiled
 from tests.support.models import parse
 
 TRUTH = {
@@ -28,7 +29,9 @@ def computed(name, x):
         def lower(self, x):
             return Map.of(getattr(scalar, name), x)
 
-    return sx.Evaluator(parse("(float[n] x) => (float[n] y) { y = Neg(x) }"), new_ops=[Neg]).run(None, {"x": x})[0]
+    return sx.Evaluator(parse("(float[n] x) => (float[n] y) { y = Neg(x) }"), new_ops=[Neg], fallback=False).run(
+        None, {"x": x}
+    )[0]
 
 
 def true(name, x):
@@ -56,13 +59,13 @@ def test_softmax_keeps_the_error_bound_down_to_subnormal_numbers():
     """Beside a 0, the exponential of anything below -20 is its own share."""
     x = np.stack([np.zeros(100_001), np.linspace(-110, -20, 100_001)], 1).astype(np.float32)
     x[0, 1] = -np.inf
-    (y,) = sx.Evaluator(onnx.helper.make_node("Softmax", ["x"], ["y"])).run(None, {"x": x})
+    (y,) = compiled(onnx.helper.make_node("Softmax", ["x"], ["y"])).run(None, {"x": x})
     np.testing.assert_allclose(y, true("exp", x), rtol=1e-6, atol=float(FLOAT32.smallest_subnormal))
 
 
 def test_sigmoid_keeps_the_error_bound_for_all_normal_results():
     x = np.append(np.linspace(-110, 110, 200_001), [np.nan, np.inf, -np.inf, 3e38, -3e38]).astype(np.float32)
-    (y,) = sx.Evaluator(onnx.helper.make_node("Sigmoid", ["x"], ["y"])).run(None, {"x": x})
+    (y,) = compiled(onnx.helper.make_node("Sigmoid", ["x"], ["y"])).run(None, {"x": x})
     np.testing.assert_allclose(y, 1 / (1 + true("exp", -x)), rtol=1e-6, atol=float(FLOAT32.smallest_normal))
     assert y[-4:].tolist() == [1, 0, 1, 0]
 
@@ -81,7 +84,7 @@ def test_special_values_are_exact(name):
 def test_one_is_reached_just_where_the_true_value_rounds_to_it(device, op_type, start):
     """A model that divides by Gelu's tail sees the difference between a tiny number and zero."""
     x = np.linspace(start, start + 1, 1001, dtype=np.float32)
-    (y,) = sx.Evaluator(onnx.helper.make_node(op_type, ["x"], ["y"]), device).run(None, {"x": -x})
+    (y,) = sx.Evaluator(onnx.helper.make_node(op_type, ["x"], ["y"]), device, fallback=False).run(None, {"x": -x})
     np.testing.assert_array_equal(
         y == -1, np.array([getattr(math, op_type.lower())(each) for each in x], np.float32) == 1
     )

@@ -1,16 +1,15 @@
 """Outputs that overwrite inputs. Every node must see the old elements."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
 import sardonyx as sx
 from sardonyx.backends import open_device
-from sardonyx.backends.cpu import execution
-from sardonyx.backends.cpu.compiled import CompiledGraph
-from sardonyx.backends.cpu.runtime.program import native_runner
-from sardonyx.backends.cpu.runtime.threads import WORKERS
-from sardonyx.formats.alignment import aligned
+from sardonyx.errors import TimeLimitError
 from sardonyx.formats.load import load
+from sardonyx.limits import time_limit
 from sardonyx.ops.registry import Registry
 from tests.cpu.plans import floats
 from tests.support.matching import assert_same
@@ -31,12 +30,13 @@ BODIES = {
 }
 
 
-def compiled(device, body, outputs="p, q, y"):
+def compiled(device, body, outputs="p, q, y", limits=None):
     graph = load(parse(f"(float[n, n] a, float[n, n] b) => ({outputs}) {{ {body} }}")).graph
-    return open_device(device, Registry(), None).compile(graph, {"p": "a", "q": "b"})
+    return open_device(device, Registry(limits=limits), fallback="Sequence" in body or "NonZero" in body).compile(
+        graph, {"p": "a", "q": "b"}
+    )
 
 
-@pytest.mark.usefixtures("no_faults")
 @pytest.mark.parametrize("body", BODIES.values(), ids=BODIES)
 def test_inputs_are_overwritten_with_the_results(body):
     executable = compiled("cpu", body)
@@ -48,10 +48,9 @@ def test_inputs_are_overwritten_with_the_results(body):
         assert_same(results, expected, 1e-4, 1e-3)
 
 
-def test_an_element_wise_update_needs_no_second_array(monkeypatch):
-    executable = compiled("cpu", "q = Mul(a, b)  p = Add(a, q)  y = Neg(p)")
-    monkeypatch.setattr(np, "copyto", lambda *_: pytest.fail("an update was copied"))
-    a, b = floats(2, 9, 9)
+def test_an_element_wise_update_needs_no_second_array():
+    executable = compiled("cpu", "q = Mul(a, b)  p = Add(a, q)", "p, q", limits=sx.Limits(memory=10_000))
+    a, b = floats(2, 99, 99)
     expected = a + a * b
     executable.run([a, b])
     np.testing.assert_array_equal(a, expected)
@@ -65,21 +64,17 @@ def test_a_run_that_fails_leaves_its_inputs_as_they_were(device):
     assert (a == 5).all() and (b == 5).all()
 
 
-def test_a_stop_never_leaves_an_update_half_done(monkeypatch):
-    """The run is asked to stop from the start. Steps before the update obey, and the update does not."""
-    native = native_runner()
-
-    def stopped(start, arrays):
-        with WORKERS.stopping(aligned(arrays[0]).ctypes.data):
-            return native(start, arrays)
-
-    monkeypatch.setattr(execution, "stoppable_runner", lambda work: stopped)
-    monkeypatch.setattr(CompiledGraph, "_on_reference", lambda *_: "stopped")
-    a, b = np.ones((2, 3, 3), np.float32)
-    assert compiled("cpu", "y = MatMul(a, b)  p = Neg(y)  q = Add(b, y)").run([a, b]) == "stopped"
-    assert (a == 1).all() and (b == 1).all()
-    compiled("cpu", "p = Neg(a)  q = Add(b, b)", "p, q").run([a, b])
-    assert (a == -1).all() and (b == 2).all()
+@pytest.mark.parametrize("seconds", [0.001, 0.02, 0.1])
+def test_a_stop_never_leaves_an_update_half_done(seconds):
+    """However the time limit falls, the update has happened as a whole or not at all."""
+    executable = compiled(
+        "cpu", "y = MatMul(a, b)  s = Cast<to = 11>(a)  t = Pow(s, s)  p = Cast<to = 1>(t)  q = Add(b, y)"
+    )
+    executable.run([*np.ones((2, 3, 3), np.float32)])
+    a, b = np.full((2, 1200, 1200), 2, np.float32)
+    with suppress(TimeLimitError), time_limit(seconds):
+        executable.run([a, b])
+    assert (np.unique(a).tolist(), np.unique(b).tolist()) in (([2], [2]), ([4], [4802]))
 
 
 def test_held_inputs_are_updated_for_given_ones_of_any_size(device):

@@ -8,6 +8,8 @@ import onnx
 import pytest
 
 import sardonyx as sx
+from sardonyx.compat.reference import ReferenceEvaluator
+from sardonyx.compat.shape_inference import infer_shapes_path
 from sardonyx.formats import external_data, wire
 from sardonyx.formats.load import load
 from tests.support.command import run_command
@@ -164,3 +166,10 @@ def test_a_model_in_one_file_that_changes_while_it_is_read_is_refused(tmp_path, 
     monkeypatch.setattr(wire, "aligned_bytes", meddle)
     with pytest.raises(sx.Error, match="changed while"):
         load(path)
+
+
+def test_the_drop_ins_find_linked_data(linked):
+    assert ReferenceEvaluator(str(linked)).run(None, FEEDS)[0][0, 0] == 2
+    before = (target := linked.resolve()).read_bytes()
+    infer_shapes_path(linked)
+    assert (gain_of(linked), target.read_bytes()) == (2, before)

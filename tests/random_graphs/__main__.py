@@ -3,10 +3,9 @@
 import argparse
 import faulthandler
 import sys
-from contextlib import nullcontext
 
 from tests.random_graphs.generator import check
-from tests.random_graphs.thresholds import low_thresholds
+from tests.random_graphs.thresholds import AS_LARGE
 
 parser = argparse.ArgumentParser("python -m tests.random_graphs", description=__doc__)
 parser.add_argument("start", type=int)
@@ -22,8 +21,7 @@ for seed in range(arguments.start, arguments.start + arguments.count):
     if arguments.verbose or seed % 500 == 0:
         print(f"at seed {seed}", file=sys.stderr, flush=True)
     try:
-        with low_thresholds() if arguments.as_large else nullcontext():
-            report = check(seed, arguments.engine)
+        report = check(seed, arguments.engine, **(AS_LARGE if arguments.as_large else {}))
     except Exception as error:  # One finding must not end a long run.
         report = f"seed {seed} cannot be run: {error!r}\n"
     if report:

@@ -1,8 +1,11 @@
 """A seed's graph, and the check of it."""
 
+from functools import partial
+
 import numpy as np
 
 import sardonyx as sx
+from sardonyx.backends.cpu.options import CpuOptions
 from sardonyx.comparison.case import Case
 from sardonyx.comparison.difference import Tolerance
 from sardonyx.comparison.engines import Engine, open_engine
@@ -27,10 +30,15 @@ def generate(seed):
     return draft.model(OPSET), draft.feeds()
 
 
-def check(seed, engine="cpu"):
+def cpu_engine(threads, **options):
+    options = CpuOptions(cache=False, cores=threads, **options)
+    return Engine("cpu", lambda model: partial(sx.Evaluator(model, options=options).run, None))
+
+
+def check(seed, engine="cpu", **options):
     """None if `engine` agrees with the reference on this seed's graph; otherwise a report with the reduced model."""
     model, runs = generate(seed)
-    tested = open_engine(engine, threads=1 + seed % 3)
+    tested = cpu_engine(1 + seed % 3, **options) if engine == "cpu" else open_engine(engine)
     loaded = tested.load(model)  # Once for all runs: what was planned for one size must be right for the next.
     judge = Judge((open_engine("reference"), Engine(tested.name, lambda _: loaded)), Tolerance(RTOL))
     for run, feeds in enumerate(runs):

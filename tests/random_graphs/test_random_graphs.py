@@ -4,7 +4,7 @@ import pytest
 import sardonyx as sx
 from sardonyx.comparison.engines import open_engine
 from tests.random_graphs.generator import check, generate
-from tests.random_graphs.thresholds import low_thresholds
+from tests.random_graphs.thresholds import AS_LARGE
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -15,8 +15,7 @@ def test_cpu_agrees_with_the_reference(seed):
 
 @pytest.mark.parametrize("seed", range(100, 160))
 def test_cpu_agrees_on_its_paths_for_large_tensors(seed):
-    with low_thresholds():
-        report = check(seed)
+    report = check(seed, **AS_LARGE)
     assert report is None, report
 
 

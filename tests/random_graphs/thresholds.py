@@ -1,38 +1,38 @@
-"""Random graphs are small. With these thresholds, they take the paths that the cpu device keeps for large tensors."""
+"""Random graphs are small. With these options, they take the paths that the cpu device keeps for large tensors."""
 
-from contextlib import ExitStack, contextmanager
-from unittest import mock
+from sardonyx.backends.cpu.options import ScheduleTuning
+from sardonyx.compiler.options import Tuning
 
-from sardonyx.backends.cpu.plan import convolutions, emitter, lookups, maps, pooling, reductions, traffic, winograd
-from sardonyx.backends.cpu.schedule import blocking, loops, product_blocks, products
-
-LOW = {
-    emitter: {"_DEEP_SUM": 8},
-    lookups: {"_LONG_ROW": 1, "_SPARSE": 0},
-    maps: {"_SMALL": 2},
-    reductions: {"_LARGE": 8, "_MOST_ROWS": 4, "_LONG_ROW": 2},
-    traffic: {"_LARGE": 2},
-    convolutions: {"_LEAST_DEPTH": 1},
-    pooling: {"_LONG_WINDOW": 1},
-    winograd: {"_TRANSFORM": 0, "_FETCH": 1, "_BAND_BYTES": 64, "_LEAST_TILES": 1, "_MOST_BANDS": 3},
-    blocking: {"_LEAST_TASK": 10},
-    loops: {"_FAR_ELEMENTS": 1, "_LONG_SWEEP": 2, "_ROWS_AT_ONCE": 2},
-    product_blocks: {"DEEPEST": 16, "_MANY_ROWS": 8, "_FEWEST_PANELS": 1, "_STRIP_DEPTH": 1},
-    products: {"_WORTH_PACKING": 2, "_WORTH_UNROLLING": 200},
+AS_LARGE = {
+    "tuning": Tuning(
+        small_operand_reuse=2,
+        large_reduction=8,
+        max_column_rows=4,
+        staged_row=2,
+        deep_sum=8,
+        min_tap_depth=1,
+        long_window=1,
+        weight_fetch_cost=1,
+        transform_cost=0,
+        band_bytes=64,
+        min_band_tiles=1,
+        max_bands=3,
+        sparse_row=1,
+        sparse_ratio=0,
+        large_tensor=2,
+    ),
+    "schedule_tuning": ScheduleTuning(
+        min_task_cycles=10,
+        max_task_cycles=2000,
+        max_uninterrupted_work=200,
+        prefetch_elements=1,
+        prefetch_rows=2,
+        rows_at_once=2,
+        max_k_block=16,
+        many_rows=8,
+        min_prefetch_panels=1,
+        m_block_work=1,
+        min_packed_a=2,
+        min_unrolled_rows=200,
+    ),
 }
-
-
-@contextmanager
-def low_thresholds():
-    with ExitStack() as stack:
-        stack.callback(_forget_blocks)
-        for module, values in LOW.items():
-            stack.enter_context(mock.patch.multiple(module, **values))
-        _forget_blocks()
-        yield
-
-
-def _forget_blocks():
-    for function in (*vars(blocking).values(), *vars(product_blocks).values()):
-        if hasattr(function, "cache_clear"):
-            function.cache_clear()

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -112,6 +113,36 @@ def test_timeout(long_run):
     evaluator, feeds = long_run
     with pytest.raises(TimeLimitError, match=r"time limit of 0\.2 s"):
         evaluator.run(None, feeds, timeout=0.2)
+
+
+SLOW = "c = Add(a, b)  d = Pow(c, b)  e = Sin(d)"
+#: Each would take minutes, though it touches little memory or has few operations.
+DECEPTIVE = {
+    "sums of rows": f"{SLOW}  k = Constant<value_ints = [1]>()  y = ReduceSum(e, k)",
+    "sums of columns": f"{SLOW}  k = Constant<value_ints = [0]>()  y = ReduceSum(e, k)",
+    "one sum": f"{SLOW}  y = ReduceSum(e)",
+    "a long scan": f"y = Scan<num_scan_inputs = 1, body = s (h, a) => (z) {{ {SLOW}  z = Add(h, e) }}>(b, a)",
+}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("body", DECEPTIVE.values(), ids=DECEPTIVE)
+def test_compiled_code_stops_whatever_the_work_is(body, threads):
+    evaluator = sx.Evaluator(
+        parse(f"g (double[N, 1] a, double[M] b) => (y) {{ {body} }}"), threads=threads, fallback=False
+    )
+    feeds = {"a": np.full((100_000, 1), 0.3), "b": np.full(100_000, 0.7)}
+    evaluator.plan(feeds)
+    with pytest.raises(TimeLimitError):
+        evaluator.run(None, feeds, timeout=0.05)
+    small = {"a": feeds["a"][:3], "b": feeds["b"][:3]}
+    assert np.isfinite(evaluator.run(None, small, timeout=600)[0]).all()
+
+
+def test_a_time_limit_holds_on_any_thread(long_run):
+    evaluator, feeds = long_run
+    with ThreadPoolExecutor(1) as pool, pytest.raises(TimeLimitError):
+        pool.submit(evaluator.run, None, feeds, timeout=0.2).result()
 
 
 def test_timeout_on_the_command_line(tmp_path, capsys):

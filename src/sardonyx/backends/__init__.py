@@ -5,16 +5,24 @@ from __future__ import annotations
 from numbers import Integral
 
 from sardonyx.backends.protocol import Device
+from sardonyx.compiler.options import Options
 from sardonyx.errors import InputError
 from sardonyx.ops.registry import Registry
 
 NAMES = ("reference", "cpu")
 
 
-def open_device(name: str, registry: Registry, threads: int | None = None) -> Device:
-    """A device is imported only when it is asked for: the reference works without loading LLVM."""
+def open_device(
+    name: str, registry: Registry, threads: int | None = None, *, fallback: bool = True, options: Options | None = None
+) -> Device:
+    """A device is imported only when it is asked for: the reference works without loading LLVM.
+
+    `fallback` and `options` concern a device that compiles.
+    """
     if threads is not None and (not isinstance(threads, int | Integral) or threads < 1):
         raise InputError(f"threads must be a positive integer or None, not {threads!r}")
+    if not isinstance(fallback, bool):
+        raise InputError(f"fallback must be True or False, not {fallback!r}")
     if name == "reference":
         from sardonyx.backends.reference.interpreter import ReferenceDevice
 
@@ -22,5 +30,5 @@ def open_device(name: str, registry: Registry, threads: int | None = None) -> De
     if name == "cpu":
         from sardonyx.backends.cpu.device import CpuDevice
 
-        return CpuDevice(registry, threads and int(threads))
+        return CpuDevice(registry, threads and int(threads), fallback=fallback, options=options)
     raise InputError(f"unknown device {name!r}; the devices are {' and '.join(map(repr, NAMES))}")

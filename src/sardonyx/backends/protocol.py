@@ -15,14 +15,24 @@ class StepReport:
     """One step of a run."""
 
     device: str
-    description: str
+    #: Such as "gemm", "loop" or "fallback", and the sizes that go with it.
+    kind: str
+    sizes: tuple[int, ...]
     nodes: Sequence[Node]
+    #: Why the nodes are not compiled, on a device that compiles others.
+    reason: str | None = None
     #: Arithmetic operations, or 0 if they are not counted.
-    operations: int
+    operations: int = 0
     #: The size of all that the step reads or writes.
-    bytes: int
-    arena_bytes: int
-    seconds: float
+    bytes: int = 0
+    arena_bytes: int = 0
+    seconds: float = 0.0
+
+    @property
+    def description(self) -> str:
+        if self.reason:
+            return f"{'falls back' if self.kind == 'fallback' else self.kind}: {self.reason}"
+        return f"{self.kind} {'x'.join(map(str, self.sizes))}".rstrip()
 
 
 class Executable(Protocol):
@@ -35,8 +45,11 @@ class Executable(Protocol):
         """`run`, with its last inputs fixed. They are C-contiguous, and may change only in their elements."""
         return lambda given: self.run([*given, *held])
 
+    def plan(self, inputs: Sequence[Any]) -> list[StepReport]:
+        """The steps that `run` would take. Only the inputs' types and shapes count, and nothing is run."""
+
     def explain(self, inputs: Sequence[Any]) -> str:
-        """How `run` would go about it."""
+        """`plan` as text."""
 
     def profile(self, inputs: Sequence[Any]) -> list[StepReport]:
         """Run once, step by step. Inputs that the graph updates are left as they are."""

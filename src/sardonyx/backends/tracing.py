@@ -31,6 +31,9 @@ class Tracer(Executable):
             values |= results
         return [copy.deepcopy(values[name] if name in values else graph.initializers[name]) for name in graph.outputs]
 
+    def plan(self, inputs: Sequence[Any]) -> list[StepReport]:
+        return self._whole.plan(inputs)
+
     def explain(self, inputs: Sequence[Any]) -> str:
         return self._whole.explain(inputs)
 

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from sardonyx import backends as devices
+from sardonyx import backends
 from sardonyx.errors import InputError, RunError, UnsupportedError
 from sardonyx.evaluator import Evaluator
 from sardonyx.formats.container import ModelContainer
@@ -75,7 +75,7 @@ def open_engine(engine: EngineLike, threads: int | None = None, new_ops: Iterabl
         return engine
     if not isinstance(engine, str):
         return _backend(engine, getattr(engine, "__name__", type(engine).__name__))
-    if engine in devices.NAMES:
+    if engine in backends.NAMES:
         return _ContainerEngine(engine, partial(_load_device, engine, threads, tuple(new_ops)))
     if engine == "onnx.reference":
         evaluator = importlib.import_module(engine).ReferenceEvaluator
@@ -88,7 +88,7 @@ def open_engine(engine: EngineLike, threads: int | None = None, new_ops: Iterabl
     try:
         backend = pkgutil.resolve_name(engine)
     except (ImportError, AttributeError, ValueError) as error:
-        known = ", ".join(map(repr, (*devices.NAMES, "onnxruntime", "onnx.reference")))
+        known = ", ".join(map(repr, (*backends.NAMES, "onnxruntime", "onnx.reference")))
         raise InputError(f"unknown engine {engine!r}: use {known} or a backend's import path ({error})") from error
     return _backend(backend, engine)
 

@@ -56,14 +56,14 @@ def resolved(path: Path) -> Path:
 
 
 class DataFiles:
-    """Reads a model's external data. `origin` is the model's file, or just its folder.
+    """Reads a model's external data. `origin` is the model's file.
 
     The data is copied and not mapped, because people overwrite a model that is in use.
     """
 
     def __init__(self, origin: Path) -> None:
         self._origin = origin
-        self.folder = origin if os.path.isdir(origin) else origin.parent
+        self.folder = origin.parent
         #: The files read so far, by their resolved paths.
         self.files: dict[Path, SourceFile] = {}
         self._paths: dict[str, Path] = {}
@@ -117,7 +117,7 @@ class DataFiles:
 
     def _is_linked_with_model(self, data: Path) -> bool:
         model = _link_chain(self._origin)
-        if self._origin != self.folder and data.is_relative_to(model[-1].parent):
+        if data.is_relative_to(model[-1].parent):
             return True
         # In Hugging Face's cache, a file in REPOSITORY/snapshots/ links to one in REPOSITORY/blobs/. That may link on
         # to CACHE/blobs/ab/abcdef, so a model and its data need not end in one folder.

@@ -11,7 +11,7 @@ import numpy as np
 from sardonyx.errors import InputError
 from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import FLOAT64, STRING, Array, DType
-from sardonyx.ir.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType
+from sardonyx.ir.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType, static
 
 
 def conform(name: str, value: Any, declared: ValueType) -> Any:
@@ -34,9 +34,43 @@ def conform(name: str, value: Any, declared: ValueType) -> Any:
     array = as_array(name, value)
     if declared.dtype is not None and array.dtype != declared.dtype:
         array = _convert(name, array, declared.dtype)
-    if declared.shape is not None and not _fits(array.shape, declared):
-        raise InputError(f"input {name!r} must be {declared}, but has shape {list(array.shape)}")
+    _check_shape(name, array.shape, declared)
     return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def placeholder(name: str, given: Any, declared: ValueType) -> Any:
+    """As `conform`, but `given` may also be a `TensorType` or a shape. The array for that takes no memory."""
+    if not isinstance(declared, TensorType):
+        return conform(name, given, declared)
+    if _is_shape(given, declared):
+        given = TensorType(declared.dtype, given)
+    elif isinstance(given, np.ndarray) and given.dtype is declared.dtype:
+        given = TensorType(given.dtype, given.shape)
+    if not isinstance(given, TensorType):
+        return conform(name, given, declared)
+    given = given if declared.dtype is None else given.with_dtype(declared.dtype)
+    if not is_static(given):
+        raise InputError(f"input {name!r} needs an element type and sizes, but is described as {given}")
+    _check_shape(name, shape := tuple(map(static, given.dims)), declared)
+    try:
+        return np.broadcast_to(np.empty((), given.dtype), shape)
+    except ValueError as error:
+        raise InputError(f"input {name!r} cannot have the shape {list(shape)}: {error}") from error
+
+
+def is_static(value_type: ValueType | None) -> bool:
+    """Whether it is a tensor whose element type and sizes are all known."""
+    if not isinstance(value_type, TensorType) or value_type.dtype is None or value_type.shape is None:
+        return False
+    return all(isinstance(size, int) for size in value_type.shape)
+
+
+def _is_shape(given: Any, declared: TensorType) -> bool:
+    """A tuple of integers is a shape, unless it fits only as the elements of a vector."""
+    if type(given) is not tuple or not all(type(each) is int for each in given):
+        return False
+    is_vector = declared.shape is not None and declared.rank == 1
+    return not is_vector or (len(given) == 1 and declared.shape != (1,))
 
 
 def _map_item(name: str, value: Any, declared: ValueType) -> Any:
@@ -51,9 +85,12 @@ def _is_container(value: Any) -> bool:
     return is_sequence or value is None or isinstance(value, dict)
 
 
-def _fits(shape: tuple[int, ...], declared: TensorType) -> bool:
-    pairs = zip(shape, declared.dims, strict=False)
-    return len(shape) == declared.rank and all(size == dim for size, dim in pairs if isinstance(dim, int))
+def _check_shape(name: str, shape: tuple[int, ...], declared: TensorType) -> None:
+    if declared.shape is None:
+        return
+    pairs = zip(shape, declared.shape, strict=False)
+    if len(shape) != declared.rank or any(size != dim for size, dim in pairs if isinstance(dim, int)):
+        raise InputError(f"input {name!r} must be {declared}, but has shape {list(shape)}")
 
 
 def as_array(name: str, value: Any) -> Array:

@@ -127,11 +127,6 @@ def path_of(source: Source) -> Path | None:
     return Path(source) if isinstance(source, str | os.PathLike) else None
 
 
-def folder_of(source: Source) -> Path | None:
-    """Where the external data of `source` lies."""
-    return Path(source).parent if isinstance(source, str | os.PathLike) else None
-
-
 def read_proto(source: ModelSource) -> onnx.ModelProto:
     """The proto in `source`, binary or ONNX text, without its external data. A proto is returned as it is."""
     if isinstance(source, onnx.ModelProto):

@@ -22,17 +22,14 @@ from sardonyx.ir.graph import SourceFile
 class TensorReader:
     """Reads the tensors of one model as read-only arrays.
 
-    External data is found from `origin`, which is the model's file or just its folder, or else among `arrays`, by
+    External data is found from `origin`, which is the model's file, or else among `arrays`, by
     its location.
     """
 
     def __init__(self, origin: Path | None = None, arrays: Mapping[str, Array] | None = None) -> None:
+        self.origin = origin
         self._data = None if origin is None else DataFiles(origin)
         self._arrays = arrays or {}
-
-    @property
-    def folder(self) -> Path | None:
-        return self._data.folder if self._data else None
 
     @property
     def files(self) -> tuple[SourceFile, ...]:

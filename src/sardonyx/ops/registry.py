@@ -55,7 +55,9 @@ class Registry:
         self.limits = limits or Limits()
         self.functions = {(each.domain, each.name, each.overload): each for each in functions}
         self._own = {key: define_function(function) for key, function in self.functions.items()}
+        self.has_custom_operators = False
         for definition in custom:
+            self.has_custom_operators = True
             if not (isinstance(definition, type) and issubclass(definition, Operator)):
                 raise InputError(f"new_ops takes subclasses of sardonyx.Operator, not {definition!r}")
             self._own[definition.domain, definition.op_type, ""] = definition

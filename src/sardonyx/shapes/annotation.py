@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from sardonyx.formats.load import ModelSource, check_closed, folder_of, read_proto
+from sardonyx.formats.load import ModelSource, check_closed, path_of, read_proto
 from sardonyx.formats.to_proto import write_type
 from sardonyx.ir import dims
 from sardonyx.ir.graph import Graph, Model
@@ -65,7 +65,7 @@ def analysis(source: ModelSource, input_shapes: InputShapes | None = None) -> It
     taken = size_names(each.type for each in declarations(proto.graph)) - earlier
     taken |= size_names(each.type for each in proto.graph.input)
     with dims.numbering(taken):
-        reader = OutlineReader.of(proto, folder_of(source))
+        reader = OutlineReader.of(proto, path_of(source))
         check_opsets(reader.opsets)
         model = reader.model(proto)
         graph = model.graph

@@ -54,8 +54,8 @@ class OutlineReader(ProtoReader):
         self.protos: dict[Graph, onnx.GraphProto] = {}
 
     @classmethod
-    def of(cls, proto: onnx.ModelProto, folder: Path | None) -> OutlineReader:
-        return cls(read_opsets(proto.opset_import), WeightlessReader(folder))
+    def of(cls, proto: onnx.ModelProto, origin: Path | None) -> OutlineReader:
+        return cls(read_opsets(proto.opset_import), WeightlessReader(origin))
 
     def model(self, proto: onnx.ModelProto) -> Model:
         return Model(self.graph(proto.graph), self.opsets, [self.function(each) for each in proto.functions])
@@ -67,7 +67,7 @@ class OutlineReader(ProtoReader):
 
     def node(self, proto: onnx.NodeProto) -> Node:
         if proto.domain == "ai.onnx.ml":  # The tensors of a tree ensemble are its structure, which gets checked.
-            return ProtoReader(self.opsets, TensorReader(self.tensors.folder)).node(proto)
+            return ProtoReader(self.opsets, TensorReader(self.tensors.origin)).node(proto)
         return super().node(proto)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from sardonyx import backends as devices
+from sardonyx import backends
 from sardonyx.comparison.difference import Tolerance, elements
 from sardonyx.comparison.engines import EngineLike
 from sardonyx.errors import InputError
@@ -53,7 +53,7 @@ class OpTest(unittest.TestCase):
     #: Custom operators, as for `Evaluator`.
     new_ops: Sequence[type[Operator]] = ()
     #: What the checks run on.
-    devices: Sequence[EngineLike] = devices.NAMES
+    devices: Sequence[EngineLike] = backends.NAMES
 
     def check_output(
         self,

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn
 
-from sardonyx.backends.protocol import Device
+from sardonyx.backends.protocol import Device, Executable, StepReport
 from sardonyx.errors import Error, InputError, RunError
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.types import TensorType
@@ -140,10 +140,18 @@ class Learner:
     def predict(self, feeds: Any) -> Any:
         return self._prediction().run(self.reader.inputs(feeds))[0]
 
+    def plan(self, batch: Batch) -> list[StepReport]:
+        executable, inputs = self._step_on(batch)
+        return executable.plan(inputs)
+
     def explain(self, batch: Batch) -> str:
+        executable, inputs = self._step_on(batch)
+        return executable.explain(inputs)
+
+    def _step_on(self, batch: Batch) -> tuple[Executable, list[Any]]:
         values, target_type = self.reader.read(*batch)
         program = self._training(target_type)
-        return program.executable.explain(values + program.bound)
+        return program.executable, values + program.bound
 
     def _set_scalars(self) -> None:
         programs, counters = self._programs, self.state.counters

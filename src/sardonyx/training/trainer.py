@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from sardonyx.backends import open_device
+from sardonyx.backends.protocol import StepReport
 from sardonyx.errors import InputError, ModelError
 from sardonyx.formats.atomic import check_writable
 from sardonyx.formats.load import ModelSource, check_names, path_of, read_proto
@@ -67,6 +68,7 @@ class Trainer:
         distributed: whether to train together with the other processes of an MPI job.
         new_ops: subclasses of `Operator` that the model uses, each with a gradient rule or a decomposition.
         limits: as for `Evaluator`.
+        fallback: as for `Evaluator`.
     """
 
     def __init__(
@@ -89,6 +91,7 @@ class Trainer:
         distributed: bool = False,
         new_ops: Iterable[type[Operator]] = (),
         limits: Limits | None = None,
+        fallback: bool = True,
     ) -> None:
         group = join(distributed)
         optimizer = AdamW() if optimizer is None else optimizer
@@ -132,7 +135,7 @@ class Trainer:
             Learner,
             loss=find_loss(loss, int(ignore_index), None if class_axis is None else int(class_axis)),
             optimizer=optimizer,
-            device=open_device(device, registry, group.threads() if threads is None else threads),
+            device=open_device(device, registry, group.threads() if threads is None else threads, fallback=fallback),
             group=group,
             clip_norm=clip_norm,
             accumulate=accumulate,
@@ -270,8 +273,12 @@ class Trainer:
         """The value of `output` with the present weights."""
         return self._learner.predict(feeds)
 
+    def plan(self, feeds: Any, target: Any = None) -> list[StepReport]:
+        """The steps that the device would take to train on this batch. Nothing is run."""
+        return self._learner.plan((feeds, target))
+
     def explain(self, feeds: Any, target: Any = None) -> str:
-        """The device's plan for a step on this batch."""
+        """`plan` as text."""
         return self._learner.explain((feeds, target))
 
     def save_checkpoint(self, path: PathLike) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from sardonyx.ir.constants import select
 from sardonyx.ir.graph import Graph
 from sardonyx.ir.order import needed_nodes
-from sardonyx.ir.weights import select
+from sardonyx.ops.registry import Registry
 
 
 def prune(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> Graph:
@@ -22,3 +23,7 @@ def prune(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> Graph:
     read = {*outputs, *(name for node in nodes for name in node.reads)} - given
     initializers = select(graph.initializers, (name for name in graph.initializers if name in read))
     return Graph(nodes, tuple(inputs), tuple(outputs), initializers, graph.types, graph.name)
+
+
+def remove_dead_nodes(graph: Graph, registry: Registry) -> Graph:
+    return prune(graph, graph.inputs, graph.outputs)

@@ -4,35 +4,62 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from sardonyx.backends.cpu.compiled import CompiledGraph
-from sardonyx.backends.cpu.runtime.threads import MOST_THREADS, WORKERS
-from sardonyx.backends.cpu.runtime.weights import PackedWeights
-from sardonyx.backends.cpu.schedule.scheduler import Scheduler
-from sardonyx.backends.cpu.target import chosen_target
+from sardonyx.backends.cpu.codegen.elements import STORED
+from sardonyx.backends.cpu.codegen.top_k import LONGEST_ROW
+from sardonyx.backends.cpu.executable import CpuExecutable
+from sardonyx.backends.cpu.options import CpuOptions
+from sardonyx.backends.cpu.schedule.blocking import Machine
+from sardonyx.backends.cpu.target import Target
+from sardonyx.backends.cpu.threads import MOST_THREADS, WORKERS
+from sardonyx.backends.cpu.weight_formats import FORMATS
 from sardonyx.backends.reference.interpreter import ReferenceDevice
 from sardonyx.backends.reference.nodes import NodeRunner
-from sardonyx.host import available_cores
-from sardonyx.ir.dtypes import Array
+from sardonyx.compiler.loop_ir.steps import BYTE_GEMM
+from sardonyx.compiler.options import Capabilities, Options
+from sardonyx.compiler.pipeline import Compiler
+from sardonyx.formats.alignment import Slabs
 from sardonyx.ir.graph import Graph
 from sardonyx.ops.registry import Registry
+from sardonyx.runtime.arena import ArenaPool
+from sardonyx.runtime.artifact_cache import ArtifactCache
+from sardonyx.runtime.cache import ARTIFACTS
+from sardonyx.runtime.weight_store import WeightStore
 
 
 class CpuDevice:
-    """What the graphs of one model share: the target, packed weights, and arenas that no run is using."""
+    """What the graphs of one model share: the compiler, packed weights, and arenas that no run is using."""
 
-    def __init__(self, registry: Registry, threads: int | None = None, *, check_types: bool = True) -> None:
-        self.target = chosen_target()
+    def __init__(
+        self, registry: Registry, threads: int | None = None, *, fallback: bool = True, options: Options | None = None
+    ) -> None:
+        self.registry, self.fallback = registry, fallback
+        self.options = options if isinstance(options, CpuOptions) else CpuOptions(**vars(options or Options()))
+        target = self.options.target
         # Threads beyond the cores would only take turns, and wait for each other.
-        self.threads = min(threads or MOST_THREADS, available_cores(), MOST_THREADS)
-        self.runner = NodeRunner(registry, self._compile_subgraph, check_types=check_types)
-        self.reference = ReferenceDevice(registry, check_types=check_types)
-        self.idle_arenas: list[Array] = []
-        self.weights = PackedWeights(self.target, self.threads)
-        self.scheduler = Scheduler(self.target, self.threads, WORKERS.address, self.weights.pack)
+        self.threads = min(threads or MOST_THREADS, self.options.cores, MOST_THREADS)
+        self.machine = Machine(self.threads, target.lanes, target.cache_bytes, self.options.schedule_tuning)
+        self.runner = NodeRunner(registry, self._compile_subgraph)
+        self.reference = ReferenceDevice(registry)
+        self.compiler = Compiler(self.runner, capabilities_of(target), self.options)
+        self.arenas, self.weights, self.slabs = ArenaPool(), WeightStore(), Slabs()
+        # A custom operator is Python code, which no key could cover. And a dump is of compiling, so that must happen.
+        is_cached = self.options.cache and not (registry.has_custom_operators or self.options.dump)
+        self.artifacts = ArtifactCache(ARTIFACTS, self.weights) if is_cached else None
         WORKERS.grow(self.threads)
 
-    def compile(self, graph: Graph, updates: Mapping[str, str] | None = None) -> CompiledGraph:
-        return CompiledGraph(self, graph, updates or {})
+    def compile(self, graph: Graph, updates: Mapping[str, str] | None = None) -> CpuExecutable:
+        return CpuExecutable(self, graph, updates or {})
 
-    def _compile_subgraph(self, graph: Graph) -> CompiledGraph:
-        return CompiledGraph(self, graph, {}, lends=True)
+    def _compile_subgraph(self, graph: Graph) -> CpuExecutable:
+        return CpuExecutable(self, graph, {}, borrowed_outputs=True)
+
+
+def capabilities_of(target: Target) -> Capabilities:
+    return Capabilities(
+        lanes=target.lanes,
+        element_types=frozenset(STORED),
+        converts_float16=target.converts_float16,
+        has_byte_gemm=FORMATS[BYTE_GEMM].microkernel(target) is not None,
+        byte_gemm_saturates=not target.has_vnni,
+        longest_top_k=LONGEST_ROW,
+    )

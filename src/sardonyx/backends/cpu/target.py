@@ -34,17 +34,17 @@ class Target:
         return self.triple.startswith("x86_64")
 
     @property
-    def has_integer_products(self) -> bool:
+    def has_integer_dot_products(self) -> bool:
         """Whether x86's instructions for sums of byte and int16 products come in this target's width."""
         return self.has({32: "avx2", 64: "avx512bw"}.get(self.vector_bytes, "none"))
 
     @property
     def has_vnni(self) -> bool:
         """Whether sums of byte products can be had that never saturate."""
-        return self.has_integer_products and (self.has("avx512vnni") or self.has("avxvnni"))
+        return self.has_integer_dot_products and (self.has("avx512vnni") or self.has("avxvnni"))
 
     @property
-    def converts_halves(self) -> bool:
+    def converts_float16(self) -> bool:
         """Whether instructions convert float16. Otherwise LLVM would call a library that need not be there."""
         return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import starmap
+from operator import setitem
 from typing import Any
 
 import numpy as np
 
 from sardonyx.backends.protocol import Executable, StepReport
 from sardonyx.backends.reference.nodes import NodeRunner
+from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
@@ -24,15 +28,15 @@ class ReferenceDevice:
 
     def _compile_subgraph(self, graph: Graph) -> Interpreter:
         # Its results stay inside the run. Copying them would copy a growing sequence in every iteration.
-        return Interpreter(self, graph, {}, lends=True)
+        return Interpreter(self, graph, {}, borrowed_outputs=True)
 
 
 class Interpreter(Executable):
     def __init__(
-        self, device: ReferenceDevice, graph: Graph, updates: Mapping[str, str], *, lends: bool = False
+        self, device: ReferenceDevice, graph: Graph, updates: Mapping[str, str], *, borrowed_outputs: bool = False
     ) -> None:
-        """One that `lends` may return read-only views of its inputs and weights."""
-        self._lends = lends
+        """With `borrowed_outputs`, a result may be a read-only view of an input or a weight."""
+        self._borrowed_outputs = borrowed_outputs
         self._device = device
         self._graph = graph
         self._updates = updates
@@ -56,12 +60,11 @@ class Interpreter(Executable):
             values.update(results)
             for name in expired:
                 del values[name]
-        if self._lends:
+        if self._borrowed_outputs:
             return [values[name] for name in graph.outputs]
         results = dict(zip(graph.outputs, owned([values[name] for name in graph.outputs]), strict=True))
-        for output, target in self._updates.items():
-            np.copyto(given[target], results[output])
-            results[output] = given[target]
+        copy_updates([(given[target], results[output]) for output, target in self._updates.items()])
+        results.update((output, given[target]) for output, target in self._updates.items())
         return [results[name] for name in graph.outputs]
 
     def profile(self, inputs: Sequence[Any]) -> list[StepReport]:
@@ -72,12 +75,20 @@ class Interpreter(Executable):
             values.update(self._device.runner.run(operator, values))
             seconds = time.perf_counter() - start
             touched = sum(getattr(values[name], "nbytes", 0) for name in (*node.reads, *node.outputs) if name)
-            reports.append(StepReport("reference", node.op_type, [node], 0, touched, 0, seconds))
+            reports.append(StepReport("reference", node.op_type, (), [node], bytes=touched, seconds=seconds))
         return reports
+
+    def plan(self, inputs: Sequence[Any]) -> list[StepReport]:
+        return [StepReport("reference", node.op_type, (), [node]) for node in self._graph.nodes]
 
     def explain(self, inputs: Sequence[Any]) -> str:
         steps = (f"{index:4}  reference  {node}" for index, node in enumerate(self._graph.nodes))
         return "\n".join((f"{len(self._operators)} steps on the reference device, no arena", *steps))
+
+
+def copy_updates(pairs: Sequence[tuple[Array, Array]]) -> None:
+    """Copies each second array over the first. No bytecode runs in between, so Ctrl-C finds all done or none."""
+    deque(starmap(setitem, [(old, ..., new) for old, new in pairs]), maxlen=0)
 
 
 def read_only(value: Any) -> Any:

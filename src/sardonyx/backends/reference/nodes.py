@@ -12,6 +12,7 @@ import numpy as np
 
 from sardonyx.backends.protocol import Executable
 from sardonyx.backends.reference.memory import check_memory
+from sardonyx.bounded import BoundedDict
 from sardonyx.errors import Error, LimitError, RunError, UnsupportedError
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.types import UNKNOWN, SequenceType, TensorType, ValueType, type_of
@@ -21,7 +22,6 @@ from sardonyx.ops.registry import Registry
 from sardonyx.ops.schema import Schema
 from sardonyx.transforms.inference import Inference, TypedBuilder
 
-_MOST_SUBGRAPHS = 1024
 _ARRAY_OVERHEAD = 128
 
 
@@ -34,7 +34,8 @@ class NodeRunner:
         self.inference = Inference(registry)
         self._compile = compile_graph
         self._check_types = check_types
-        self._subgraphs: dict[Graph, Executable] = {}
+        #: Decompositions make new subgraphs at every run.
+        self._subgraphs: BoundedDict[Graph, Executable] = BoundedDict(1024)
 
     def run(self, operator: Operator, values: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs of the operator's node, by name. Any failure names the node and its inputs."""
@@ -74,8 +75,6 @@ class NodeRunner:
 
     def executable(self, graph: Graph) -> Executable:
         if (executable := self._subgraphs.get(graph)) is None:
-            if len(self._subgraphs) >= _MOST_SUBGRAPHS:  # Decompositions make new subgraphs at every run.
-                self._subgraphs.clear()
             executable = self._subgraphs[graph] = self._compile(graph)
         return executable
 

@@ -12,7 +12,9 @@ from google.protobuf.message import DecodeError
 from sardonyx.compat.reference._errors import error, onnx_classes
 from sardonyx.compat.reference.op_run import OpRun
 from sardonyx.errors import ModelError
-from sardonyx.formats.load import folder_of, read_proto
+from sardonyx.formats.container import ModelContainer
+from sardonyx.formats.load import path_of, read_proto
+from sardonyx.formats.tensors import TensorReader
 from sardonyx.ir.opsets import NEWEST
 
 
@@ -26,12 +28,14 @@ def proto_of(source: Any) -> Any:
         raise error(
             type(cause.__cause__) if isinstance(cause.__cause__, OSError) else DecodeError, str(cause)
         ) from cause
-    if (folder := folder_of(source)) is not None:
-        try:
-            onnx.load_external_data_for_model(model, str(folder))
-        except (OSError, ValueError, onnx.checker.ValidationError) as cause:
-            raise error(type(cause), f"cannot read the external data of {source!r}: {cause}") from cause
-    return model
+    if (path := path_of(source)) is None:
+        return model
+    container = ModelContainer(model)
+    try:
+        container.gather(TensorReader(path))
+    except ModelError as cause:
+        raise error(onnx.checker.ValidationError, f"cannot read the external data of {source!r}: {cause}") from cause
+    return container.inline() if container.arrays else model
 
 
 def opsets_of(proto: Any, given: dict[str, int] | None) -> dict[str, int]:

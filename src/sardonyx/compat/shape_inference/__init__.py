@@ -15,9 +15,10 @@ from sardonyx.compat.shape_inference._errors import InferenceError, ValidationEr
 from sardonyx.compat.shape_inference._merging import bare_name, merge_into
 from sardonyx.compat.shape_inference._strictness import check_opset_versions
 from sardonyx.compat.shape_inference._walk import OnnxStyleInference
-from sardonyx.formats.atomic import replacing
+from sardonyx.formats.atomic import write_file
 from sardonyx.formats.from_proto import read_opsets, read_type
 from sardonyx.formats.load import read_proto
+from sardonyx.formats.model_files import rewrite_model
 from sardonyx.formats.to_proto import write_type
 from sardonyx.ir import dims
 from sardonyx.ir.graph import Graph
@@ -68,15 +69,21 @@ def infer_shapes_path(
     strict_mode: bool = False,
     data_prop: bool = False,
 ) -> None:
-    """`infer_shapes` from file to file; by default the same one. External data stays where it is."""
+    """`infer_shapes` from file to file; by default the same one.
+
+    External data stays where it is, but is copied for a new file beside links, which could not follow them.
+    """
     for path in (model_path, output_path):
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"infer_shapes_path only accepts a path as a string or PathLike, not {type(path).__name__}")
     with raising(ValidationError):
         proto = read_proto(model_path)
-    _annotate(proto, Path(model_path).parent, check_type, strict_mode, data_prop)
-    with replacing(Path(os.fspath(output_path) or model_path)) as temporary:
-        temporary.write_bytes(proto.SerializeToString())
+    source, output = Path(model_path), Path(os.fspath(output_path) or model_path)
+    _annotate(proto, source, check_type, strict_mode, data_prop)
+    if output.parent.resolve() == source.parent.resolve():
+        rewrite_model(output, proto, source)
+    else:
+        write_file(output, proto.SerializeToString())
 
 
 def infer_node_outputs(
@@ -131,11 +138,11 @@ def infer_function_output_types(
     return [write_type(found.get(name, UNKNOWN), bare_name) for name in body.outputs]
 
 
-def _annotate(proto: onnx.ModelProto, folder: Path | None, check_type: bool, strict: bool, data_prop: bool) -> None:
+def _annotate(proto: onnx.ModelProto, origin: Path | None, check_type: bool, strict: bool, data_prop: bool) -> None:
     taken = size_names(each.type for each in declarations(proto.graph))
     with dims.numbering(taken), raising(InferenceError):
         check_opset_versions([*proto.opset_import, *(each for own in proto.functions for each in own.opset_import)])
-        reader = OutlineReader.of(proto, folder)
+        reader = OutlineReader.of(proto, origin)
         model = reader.model(proto)
         for node in model.graph.nodes:
             if node.domain not in model.opsets:

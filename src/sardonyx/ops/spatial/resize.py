@@ -167,7 +167,8 @@ class Resize(Operator):
             stays = None if False in facts else b.Equal(scale, 1.0) & b.Equal(start, 0.0) & b.Equal(end, 1.0)
             if scale.constant is not None and not sizes_are_exact:
                 ratio = Fraction(float(scale.constant))
-                if shape[axis] == x.dims[axis] * ratio.numerator // ratio.denominator:
+                fits = max(ratio.numerator, ratio.denominator) < dims.UNREACHABLE
+                if fits and shape[axis] == x.dims[axis] * ratio.numerator // ratio.denominator:
                     count = size * ratio.numerator / ratio.denominator  # Inference can follow integers, but not floats.
             changes.append(ResizedAxis(axis, size, count, scale, start, end, stays))
         return changes

@@ -95,6 +95,8 @@ class Pad(Operator):
         if self.mode != "constant":
             return None
         margins = _margins(data.rank, pads.elements(), None if axes is None else axes.array())
+        if fill is not None and fill.size != 0 and fill.array().size > 1:
+            raise ShapeError(f"constant_value must be one element, but is {fill}")
         value = 0 if fill is None or fill.size == 0 else fill.array().item()
         return Padding(tuple(margin.before for margin in margins), value)
 

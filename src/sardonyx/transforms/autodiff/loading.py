@@ -9,11 +9,13 @@ import onnx
 
 from sardonyx.errors import InputError
 from sardonyx.formats.load import Source, check_assigned_once, check_closed, load
+from sardonyx.host import collection_paused
 from sardonyx.ir.graph import Model
 from sardonyx.limits import Limits, exhausted
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 from sardonyx.transforms.autodiff.gradient_nodes import expand_gradient_nodes
+from sardonyx.transforms.patterns.atan2 import define_atan2_at_origin
 
 
 def load_checked(
@@ -30,12 +32,16 @@ def load_checked(
         if not isinstance(given, Iterable):
             raise InputError(f"{name} must be a list, not {given!r:.80}")
     try:
-        model = load(source, opsets, functions)
+        with collection_paused():
+            model = load(source, opsets, functions)
         registry = Registry(model.functions, new_ops, limits)
         check_closed(model.graph)
         for graph in (model.graph, *(function.body for function in model.functions)):
             check_assigned_once(graph)
         registry.check(model.graph)
-        return replace(model, graph=expand_gradient_nodes(model.graph, registry)), registry
+        for function in model.functions:
+            function.body = define_atan2_at_origin(function.body, registry)
+        graph = define_atan2_at_origin(model.graph, registry)
+        return replace(model, graph=expand_gradient_nodes(graph, registry)), registry
     except (MemoryError, RecursionError) as error:
         raise exhausted(error) from error

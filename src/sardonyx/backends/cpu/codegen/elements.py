@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 
 import numpy as np
 
 from sardonyx.backends.cpu.codegen import transcendental
-from sardonyx.backends.cpu.codegen.ir import BIT, DOUBLE, FLOAT, HALF, I8, I16, I32, I64, Code, Type, Value
+from sardonyx.backends.cpu.codegen.builder import BIT, DOUBLE, FLOAT, HALF, I8, I16, I32, I64, Code, IRValue, Type
 from sardonyx.ir.dtypes import FLOAT16, FLOAT32, DType
 
 #: The element types that generated code handles, with their form in memory. float16 is only bits to it.
@@ -21,7 +20,7 @@ STORED: dict[DType, Type] = {
     **{np.dtype(f"{sign}int{bits}"): Type(f"i{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
 
-_DIRECT: dict[str, Callable[..., Value]] = {
+_DIRECT: dict[str, Callable[..., IRValue]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -30,7 +29,7 @@ _DIRECT: dict[str, Callable[..., Value]] = {
     "or": operator.or_,
     "xor": operator.xor,
     "not": operator.invert,
-    "equal": Value.equals,
+    "equal": IRValue.equals,
 }
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round_even": "nearbyint", "abs": "fabs"}
 _C_NAMES = {"power": "pow", "remainder": "fmod"}
@@ -41,29 +40,19 @@ def held(dtype: DType) -> Type:
     return BIT if dtype.kind == "b" else STORED[dtype]
 
 
-def constant(code: Code, number: float, dtype: DType) -> Value:
+def constant(code: Code, number: float, dtype: DType) -> IRValue:
     return code.constant(int(np.float16(number).view(np.int16)) if dtype == FLOAT16 else number, held(dtype))
 
 
-def from_memory(value: Value, dtype: DType) -> Value:
+def from_memory(value: IRValue, dtype: DType) -> IRValue:
     return value.differs(0) if dtype.kind == "b" else value
 
 
-def to_memory(value: Value) -> Value:
+def to_memory(value: IRValue) -> IRValue:
     return value.convert("zext", I8) if value.type.element == "i1" else value
 
 
-def identity(combine: str, dtype: DType) -> float:
-    """Where a reduction starts."""
-    if combine in ("add", "multiply"):
-        return int(combine == "multiply")
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max
-    lowest, highest = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
-    return lowest if combine == "maximum" else highest
-
-
-def apply(operation: str, dtype: DType, *operands: Value) -> Value:
+def apply(operation: str, dtype: DType, *operands: IRValue) -> IRValue:
     """`operation` on operands of type `dtype`. An integer divisor must not be zero."""
     code = operands[0].code
     if operation in _DIRECT:
@@ -75,7 +64,7 @@ def apply(operation: str, dtype: DType, *operands: Value) -> Value:
     return _on_integers(code, operation, dtype.kind == "i", *operands)
 
 
-def cast(value: Value, source: DType, to: DType) -> Value:
+def cast(value: IRValue, source: DType, to: DType) -> IRValue:
     if source == FLOAT16:
         value = value.convert("bitcast", HALF).convert("fpext", FLOAT)
         return value if to == FLOAT32 else cast(value, FLOAT32, to)
@@ -97,7 +86,7 @@ def cast(value: Value, source: DType, to: DType) -> Value:
     return value.convert("trunc" if result.bits < value.type.bits else "sext" if source.kind == "i" else "zext", result)
 
 
-def _on_floats(code: Code, operation: str, *operands: Value) -> Value:
+def _on_floats(code: Code, operation: str, *operands: IRValue) -> IRValue:
     left, right = operands[0], operands[-1]
     match operation:
         case "divide":
@@ -120,7 +109,7 @@ def _on_floats(code: Code, operation: str, *operands: Value) -> Value:
     return transcendental.from_library(name, *operands)
 
 
-def _on_integers(code: Code, operation: str, signed: bool, *operands: Value) -> Value:
+def _on_integers(code: Code, operation: str, signed: bool, *operands: IRValue) -> IRValue:
     left, right = operands[0], operands[-1]
     sign = "s" if signed else "u"
     match operation:

@@ -16,15 +16,23 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from sardonyx.backends.cpu.codegen import elements, transcendental
-from sardonyx.backends.cpu.codegen.ir import BIT, CACHE_LINE, I64, POINTER, Module, Type, Value, Variable
-from sardonyx.backends.cpu.codegen.records import Record, raise_fault
+from sardonyx.backends.cpu.codegen.arguments import WORD, ArgumentBuffer, Status, end_run, should_stop
+from sardonyx.backends.cpu.codegen.builder import BIT, CACHE_LINE, I64, POINTER, IRValue, Module, Type, Variable
 from sardonyx.backends.cpu.codegen.transposing import SIDE, load_rows, store_rows
+from sardonyx.compiler.loop_ir.steps import identity
 from sardonyx.ir.dtypes import DType
 
 #: Record, frame, first row, row after the last, the same for columns, tile read, tile written, tiles' row stride.
 BLOCK = (POINTER, POINTER, I64, I64, I64, I64, POINTER, POINTER, I64)
 
 _TURNS_AHEAD = 16
+_VECTORS_PER_POLL = 4096
+_TRAPS = {
+    "index": Status.INDEX_OUT_OF_RANGE,
+    "divide": Status.DIVISION_BY_ZERO,
+    "remainder": Status.DIVISION_BY_ZERO,
+    "finite": Status.WEIGHT_NOT_FINITE,
+}
 _COSTLY = frozenset(("exp", "expm1", "log", "log1p", "erf", "tanh", "sin", "cos", "power"))
 
 
@@ -33,6 +41,8 @@ class LoopArguments(NamedTuple):
     sizes: Sequence[Any]
     #: For each operand in memory: its address, then its strides in bytes, the inner one last.
     operands: Sequence[Any]
+    #: The bits of each parameter.
+    parameters: Sequence[int]
 
 
 class Operand(NamedTuple):
@@ -53,6 +63,7 @@ class Instruction(NamedTuple):
 
     - "load" from the operand and at the displacement in `detail`, plus an offset in bytes if it has an input;
     - "count", the value of such an operand;
+    - "parameter", a number that is no NaN, from the argument at the position in `detail`;
     - "index", which checks its first input against the length in its second, and wraps a negative one;
     - "finite", which passes its input on, and faults unless it is finite;
     - "reduce", with the combining operation in `detail`.
@@ -73,8 +84,9 @@ class Write(NamedTuple):
     value: int
     #: The instruction that gives an offset in bytes, for a scatter.
     offset: int | None = None
-    #: The operation with what is there, or "if changed".
+    #: As in `Store`.
     combine: str | None = None
+    if_changed: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +107,8 @@ class LoopKernel:
     #: If above 1, so many neighbouring rows go together: to share one sweep, as in a depthwise convolution, or to
     #: transpose operands in registers.
     rows_at_once: int = 1
+    #: Whether a task may be so long that it must look by itself if the run should stop.
+    polls: bool = False
 
     def write(self, module: Module, name: str) -> None:
         _Writer(self, module, name).write()
@@ -111,12 +125,12 @@ class _Facts(NamedTuple):
 class _Point:
     """A place in the loop nest: where the operands are, and what has been computed on the way in."""
 
-    places: Sequence[Value]
-    values: dict[int, Value] = field(default_factory=dict)
+    places: Sequence[IRValue]
+    values: dict[int, IRValue] = field(default_factory=dict)
     lanes: int = 1
-    mask: Value | None = None
+    mask: IRValue | None = None
 
-    def moved(self, strides: Sequence[Value | int], count: Value | int, **changes: Any) -> _Point:
+    def moved(self, strides: Sequence[IRValue | int], count: IRValue | int, **changes: Any) -> _Point:
         places = [place + stride * count for place, stride in zip(self.places, strides, strict=True)]
         return replace(self, places=places, values=dict(self.values), **changes)
 
@@ -126,15 +140,22 @@ class _Writer:
         self.kernel, self.instructions = kernel, kernel.instructions
         self.code, parameters = module.function(name, BLOCK)
         record, self.frame, self.first_row, self.end_row, self.first_column, self.end_column = parameters[:6]
-        self.faulted = self.code.variable(self.code.constant(0, BIT))
-        arguments = Record(record, self.frame, LoopArguments._fields)
+        traps = {_TRAPS[each.operation] for each in self.instructions if each.operation in _TRAPS}
+        self.trapped = {status: self.code.variable(self.code.constant(0, BIT)) for status in sorted(traps)}
+        self.countdown = self.code.variable(_VECTORS_PER_POLL)
+        arguments = ArgumentBuffer(record, self.frame, LoopArguments._fields)
         rank = kernel.outer_rank + len(kernel.middle)
         sizes, operands = arguments.nested("sizes"), arguments.nested("operands")
         self.sizes = [sizes[axis] for axis in range(rank)]
 
-        self.origins: list[Value] = []
+        self.parameters = {
+            index: self.code.load(arguments.nested("parameters").start + index * WORD, elements.held(dtype))
+            for operation, dtype, _, index in self.instructions
+            if operation == "parameter" and isinstance(index, int)
+        }
+        self.origins: list[IRValue] = []
         #: For each operand: its stride by row number (for tiles), along each axis, and by column.
-        strides: list[list[Value | int]] = []
+        strides: list[list[IRValue | int]] = []
         for index, operand in enumerate(kernel.operands):
             if operand.kind.startswith("tile"):
                 tile, row_stride = parameters[6 if operand.kind == "tile read" else 7], parameters[8]
@@ -144,7 +165,7 @@ class _Writer:
                 own = operands.nested(index)
                 self.origins.append(own[0] if operand.kind == "count" else own.address(0))
                 step = own[rank + 1] if operand.step is None else operand.step
-                along: list[Value | int] = [own[axis + 1] for axis in range(rank)]
+                along: list[IRValue | int] = [own[axis + 1] for axis in range(rank)]
                 if not operand.moves_by_row:
                     along[kernel.outer_rank - 1] = 0
                 strides.append([0, *along, step])
@@ -162,9 +183,19 @@ class _Writer:
                 uniform = (index for index, facts in enumerate(self.facts) if facts == (False, False, 0))
                 self.evaluate(uniform, point)
                 for columns in self.columns(point):
+                    self.poll()
                     self.finish(columns)
-        with self.code.when(self.faulted.value):
-            raise_fault(self.frame)
+        for status, has_happened in self.trapped.items():
+            with self.code.when(has_happened.value):
+                end_run(self.frame, status)
+
+    def poll(self) -> None:
+        if self.kernel.polls:
+            self.countdown.value -= 1
+            with self.code.when(self.countdown.value.equals(0)):
+                self.countdown.value = self.code.constant(_VECTORS_PER_POLL)
+                with self.code.when(should_stop(self.frame)):
+                    self.code.leave()
 
     # The loop nest
 
@@ -183,7 +214,7 @@ class _Writer:
                 start = start.moved(self.axis_strides[axis], index)
                 if axis == last:
                     count = code.minimum(count, self.sizes[axis] - index)
-            grouped: Value | int = 0
+            grouped: IRValue | int = 0
             if (together := self.kernel.rows_at_once) > 1:
                 grouped = count - count % together
                 for index in code.loop(0, grouped, together):
@@ -205,10 +236,12 @@ class _Writer:
 
     def sweep(self, point: _Point, depth: int = 0) -> Iterator[_Point]:
         if depth == len(self.kernel.middle):
-            yield from self.columns(point) if self.kernel.reduces_columns else [point]
+            for inner in self.columns(point) if self.kernel.reduces_columns else [point]:
+                self.poll()
+                yield inner
             return
         axis, unrolled = self.kernel.outer_rank + depth, self.kernel.middle[depth]
-        indices: Iterable[Value | int] = range(unrolled) if unrolled else self.code.loop(0, self.sizes[axis])
+        indices: Iterable[IRValue | int] = range(unrolled) if unrolled else self.code.loop(0, self.sizes[axis])
         for index in indices:
             yield from self.sweep(point.moved(self.axis_strides[axis], index), depth + 1)
 
@@ -291,13 +324,13 @@ class _Writer:
             value = value.splat(width).shuffle(kept, self.start_of(index, width))
         total.value = elements.apply(str(combine), dtype, total.value, value)
 
-    def start_of(self, reduction: int, lanes: int) -> Value:
+    def start_of(self, reduction: int, lanes: int) -> IRValue:
         _, dtype, _, combine = self.instructions[reduction]
-        return self.code.constant(elements.identity(str(combine), dtype), elements.held(dtype).times(lanes))
+        return self.code.constant(identity(str(combine), dtype), elements.held(dtype).times(lanes))
 
     # Values
 
-    def evaluate(self, roots: Iterable[int], point: _Point) -> list[Value]:
+    def evaluate(self, roots: Iterable[int], point: _Point) -> list[IRValue]:
         roots = list(roots)
         for index in self.needs(roots, point):
             point.values[index] = self.compute(self.instructions[index], point)
@@ -312,13 +345,19 @@ class _Writer:
                 stack += self.instructions[index].inputs
         return sorted(found)
 
-    def compute(self, instruction: Instruction, point: _Point) -> Value:
+    def compute(self, instruction: Instruction, point: _Point) -> IRValue:
         code, dtype = self.code, instruction.dtype
         detail: Any = instruction.detail
         inputs = [point.values[index] for index in instruction.inputs]
         match instruction.operation:
             case "constant":
                 return elements.constant(code, detail, dtype)
+            case "parameter":
+                return self.parameters[detail]
+            case "maximum" | "minimum" if (
+                dtype.kind == "f" and self.instructions[instruction.inputs[1]].operation == "parameter"
+            ):
+                return (code.maximum if instruction.operation == "maximum" else code.minimum)(*inputs)
             case "count":
                 return self.place(detail, point, contiguous=0)
             case "load":
@@ -328,22 +367,24 @@ class _Writer:
             case "index":
                 index, length = inputs
                 index = code.select(index < 0, index + length, index)
-                return code.select(self.fault_if(code.binary("icmp uge", index, length), point), 0, index)
+                return code.select(self.trap_if(instruction, code.binary("icmp uge", index, length), point), 0, index)
             case "finite":
-                self.fault_if((inputs[0] - inputs[0]).differs(0), point)
+                self.trap_if(instruction, (inputs[0] - inputs[0]).differs(0), point)
                 return inputs[0]
             case "exp" if detail:
                 return transcendental.EXPONENTIALS[detail](inputs[0])
             case "divide" | "remainder" if dtype.kind != "f":
-                inputs[1] = code.select(self.fault_if(inputs[1].equals(0), point), 1, inputs[1])
+                inputs[1] = code.select(self.trap_if(instruction, inputs[1].equals(0), point), 1, inputs[1])
         return elements.apply(instruction.operation, self.instructions[instruction.inputs[-1]].dtype, *inputs)
 
-    def fault_if(self, condition: Value, point: _Point) -> Value:
+    def trap_if(self, instruction: Instruction, condition: IRValue, point: _Point) -> IRValue:
         masked = condition & point.mask if point.mask and condition.type.lanes > 1 else condition
-        self.faulted.value |= self.code.any(masked)
+        self.trapped[_TRAPS[instruction.operation]].value |= self.code.any(masked)
         return condition
 
-    def place(self, where: tuple[int, int], point: _Point, offset: Value | None = None, *, contiguous: int) -> Value:
+    def place(
+        self, where: tuple[int, int], point: _Point, offset: IRValue | None = None, *, contiguous: int
+    ) -> IRValue:
         """One place if the lanes lie `contiguous` bytes apart or coincide; otherwise a place for each lane."""
         operand, displacement = where
         place, step = point.places[operand] + displacement, self.steps[operand]
@@ -353,7 +394,7 @@ class _Writer:
             offset = apart if offset is None else apart + offset
         return place if offset is None else place + offset
 
-    def strided_places(self, where: tuple[int, int], point: _Point, offset: Value | None) -> list[Value]:
+    def strided_places(self, where: tuple[int, int], point: _Point, offset: IRValue | None) -> list[IRValue]:
         """Each lane's place, if they lie evenly apart. Taken one by one, those are faster than a gather."""
         operand, displacement = where
         if self.kernel.operands[operand].step is not None or point.mask or (offset and offset.type.lanes > 1):
@@ -361,7 +402,7 @@ class _Writer:
         first = point.places[operand] + displacement + (offset or 0)
         return [first + self.steps[operand] * lane for lane in range(point.lanes)]
 
-    def load(self, where: tuple[int, int], dtype: DType, point: _Point, offset: Value | None = None) -> Value:
+    def load(self, where: tuple[int, int], dtype: DType, point: _Point, offset: IRValue | None = None) -> IRValue:
         stored = elements.STORED[dtype]
         if places := self.strided_places(where, point, offset):
             return elements.from_memory(self.code.vector([self.code.load(each, stored) for each in places]), dtype)
@@ -377,7 +418,7 @@ class _Writer:
         for write, value in zip(writes, values, strict=True):
             dtype = self.instructions[write.value].dtype
             offset = None if write.offset is None else self.evaluate([write.offset], point)[0]
-            if write.combine == "if changed":
+            if write.if_changed:
                 with self.code.when(self.changes(write, value, point)):
                     self.put(write, value, offset, point)
                 continue
@@ -385,13 +426,13 @@ class _Writer:
                 value = elements.apply(write.combine, dtype, self.load(write[:2], dtype, point, offset), value)
             self.put(write, value, offset, point)
 
-    def changes(self, write: Write, value: Value, point: _Point) -> Value:
+    def changes(self, write: Write, value: IRValue, point: _Point) -> IRValue:
         """Whether any bit would. A cache line that is only read need not be written back to memory."""
         old = self.load(write[:2], self.instructions[write.value].dtype, point)
         bits = Type(f"i{old.type.bits}")
         return self.code.any(old.convert("bitcast", bits).differs(value.convert("bitcast", bits)))
 
-    def put(self, write: Write, value: Value, offset: Value | None, point: _Point) -> None:
+    def put(self, write: Write, value: IRValue, offset: IRValue | None, point: _Point) -> None:
         value, size = elements.to_memory(value).splat(point.lanes), self.instructions[write.value].dtype.itemsize
         if places := self.strided_places(write[:2], point, offset):
             for lane, place in enumerate(places):
@@ -401,7 +442,7 @@ class _Writer:
         self.look_ahead(write.operand, place, point.lanes * size)
         self.code.store(place, value, point.mask)
 
-    def look_ahead(self, operand: int, place: Value, size: int) -> None:
+    def look_ahead(self, operand: int, place: IRValue, size: int) -> None:
         if self.kernel.looks_ahead and place.type.lanes == 1 and self.kernel.operands[operand].moves_in_middle:
             for line in range(0, size, CACHE_LINE):
                 self.code.prefetch(place + (self.axis_strides[-1][operand] * _TURNS_AHEAD + line), level=2)

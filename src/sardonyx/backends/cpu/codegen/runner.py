@@ -3,6 +3,9 @@
 The runner opens a step to the pool, takes tasks like any worker, closes the step, and waits only for workers
 that are inside it. A worker that is asleep or has lost its core therefore delays nobody. Each thread starts on
 its own range of tasks, so its data stays in its cache from step to step, and then takes what others have left.
+
+Python handles signals only between its own instructions. So before each task the runner reads a coarse clock, and
+now and then takes the GIL to call a Python function. If that raises, at Ctrl-C or a time limit, the rest is skipped.
 """
 
 from __future__ import annotations
@@ -13,9 +16,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sardonyx.backends.cpu.codegen.ir import I32, I64, POINTER, VOID, Code, Module, Value
-from sardonyx.backends.cpu.codegen.records import ABSOLUTE_SLOT, ARENA_SLOT, FAULT_SLOT, TASK, WORD, Record
-from sardonyx.formats.alignment import ALIGNMENT
+from sardonyx.backends.cpu.codegen.arguments import (
+    TASK,
+    WORD,
+    ArgumentBuffer,
+    Slot,
+    Status,
+    end_run,
+    should_stop,
+    slot,
+)
+from sardonyx.backends.cpu.codegen.builder import I32, I64, POINTER, VOID, Code, IRValue, Module, Type
 
 #: Words between fields that different threads write: two cache lines, since lines are fetched in pairs.
 SPACING = 16
@@ -23,6 +34,8 @@ SPACING = 16
 #: Pauses before an idle worker sleeps: several hundred microseconds, which bridges the gap between two runs.
 _SPINS = 20_000
 _SPINS_PER_YIELD = 1024
+#: Nanoseconds between two looks at the time limit, and between two chances for Ctrl-C.
+_TIME_LIMIT_INTERVAL, _SIGNAL_INTERVAL = 10**7, 10**8
 
 
 class Pool(IntEnum):
@@ -38,8 +51,17 @@ class Pool(IntEnum):
     ACQUIRE = 3 * SPACING
     RELEASE = ACQUIRE + 1
     YIELD = ACQUIRE + 2
-    #: The address of the arena of a run that is to stop, or 0.
-    STOP = ACQUIRE + 3
+    #: The C function that reads a clock, and which clock.
+    READ_CLOCK = ACQUIRE + 3
+    CLOCK = ACQUIRE + 4
+    #: From Python's C interface: PyEval_SaveThread, PyEval_RestoreThread, PyThread_get_thread_ident and
+    #: PyObject_CallNoArgs. Then the Python function to call now and then, and the thread that handles signals.
+    RELEASE_GIL = ACQUIRE + 5
+    ACQUIRE_GIL = ACQUIRE + 6
+    THIS_THREAD = ACQUIRE + 7
+    CALL = ACQUIRE + 8
+    CALLBACK = ACQUIRE + 9
+    MAIN_THREAD = ACQUIRE + 10
     SEATS = 4 * SPACING
 
 
@@ -53,67 +75,94 @@ class Seat(IntEnum):
     NUMBER = 4
 
 
-class StepRecord(NamedTuple):
+class Command(NamedTuple):
     function: Any
     tasks: Any
     arguments: Any
     may_stop: Any
 
 
-class StretchRecord(NamedTuple):
-    """Steps that run without a return to Python."""
+class CommandList(NamedTuple):
+    """Commands that run without a return to Python."""
+
+    threads: Any
+    commands: Any
+
+
+class TableHead(NamedTuple):
+    """The first words of a table."""
 
     pool: Any
-    threads: Any
-    count: Any
-    steps: Any
+    command_list: Any
 
 
 @dataclass(frozen=True)
 class RunnerKernel:
-    """`run(stretch, arrays)` gives 0, or 1 after a fault. `arrays` is a tuple: the arena, inputs and outputs."""
+    """`run(table, first, end, arrays, has_time_limit)` runs a range of commands, and gives a `Status`.
+
+    It is called with the GIL, and releases that meanwhile. `arrays` is a tuple: the arena, inputs and outputs.
+    """
 
     #: Reading the data pointers here saves a microsecond of Python for each array.
     tuple_items: int = tuple.__basicsize__
     array_data: int = object.__basicsize__
     tuple_length: int = object.__basicsize__
-    alignment: int = ALIGNMENT
 
     def write(self, module: Module, name: str) -> None:
-        work = _write_work(module, f"{name}.work")
-        code, (record, arrays) = module.function(name, (POINTER, POINTER), I64)
-        count = code.load(arrays + self.tuple_length)
-        frame = code.emit(POINTER, f"alloca i64, {count + ARENA_SLOT}")
-        for slot in (ABSOLUTE_SLOT, FAULT_SLOT):
-            code.store(frame + slot * WORD, code.constant(0))
-        for index in code.loop(0, count):
-            array = code.load(arrays + (index * WORD + self.tuple_items), POINTER)
-            code.store(frame + (index + ARENA_SLOT) * WORD, code.load(array + self.array_data))
-        arena = frame + ARENA_SLOT * WORD
-        code.store(arena, (code.load(arena) + (self.alignment - 1)) & -self.alignment)
+        work, poll = _write_work(module, f"{name}.work"), _write_poll(module, f"{name}.poll")
+        code, (table, first, end, arrays, has_time_limit) = module.function(
+            name, (POINTER, I64, I64, POINTER, I64), I64
+        )
 
-        _walk(code, Record(record, frame, StretchRecord._fields), work)
-        code.leave(code.constant(0))
+        def data_of(index: IRValue | int) -> IRValue:
+            return code.load(code.load(arrays + (index * WORD + self.tuple_items), POINTER) + self.array_data, POINTER)
+
+        # Not on the stack: at exit, Python ends a daemon thread that asks for the GIL, while workers use its frame.
+        frame = data_of(0)
+        for index in code.loop(0, code.load(arrays + self.tuple_length)):
+            code.store(slot(frame, Slot.ARENA) + index * WORD, data_of(index))
+        head = ArgumentBuffer(table, frame, TableHead._fields)
+        pool = head.function("pool")
+        caller = _call(pool, Pool.THIS_THREAD, I64)
+        interval = code.select(has_time_limit.differs(0), _TIME_LIMIT_INTERVAL, _SIGNAL_INTERVAL)
+        polls = has_time_limit.differs(0) | caller.equals(code.load(_at(pool, Pool.MAIN_THREAD)))
+        initial = {
+            Slot.ABSOLUTE: code.constant(0),
+            Slot.STATUS: code.constant(Status.DONE),
+            Slot.POOL: pool,
+            Slot.POLL: poll,
+            Slot.DUE: code.select(polls, _now(pool) + interval, 0),
+            Slot.INTERVAL: interval,
+            Slot.CALLER: caller,
+            Slot.THREAD_STATE: _call(pool, Pool.RELEASE_GIL, POINTER),
+        }
+        for which, value in initial.items():
+            code.store(slot(frame, which), value)
+        _walk(code, head.nested("command_list", CommandList._fields), first, end, work)
+        _call(pool, Pool.ACQUIRE_GIL, VOID, code.load(slot(frame, Slot.THREAD_STATE), POINTER))
+        code.leave(code.load(slot(frame, Slot.STATUS)))
 
 
-class RepeatArguments(NamedTuple):
-    turns: Any
+class ForLoopArguments(NamedTuple):
+    iterations: Any
     counter: Any
-    stretch: Any
+    body: Any
+    body_length: Any
 
 
 @dataclass(frozen=True)
-class RepeatKernel:
-    """Each task runs a stretch again and again. If the step has only one, the pool is free for that stretch."""
+class ForLoopKernel:
+    """Each task runs a command list again and again. If the step has only one task, the pool is free for that list."""
 
     def write(self, module: Module, name: str) -> None:
         work = _write_work(module, f"{name}.work")
-        code, (record, frame, task, *_) = module.function(name, TASK, I64)
-        arguments = Record(record, frame).nested(task, RepeatArguments._fields)
-        for turn in code.loop(0, arguments["turns"]):
-            code.store(arguments.address("counter"), turn)
-            _walk(code, arguments.nested("stretch", StretchRecord._fields), work)
-        code.leave(code.constant(0))
+        code, (own, frame, task, *_) = module.function(name, TASK)
+        arguments = ArgumentBuffer(own, frame).nested(task, ForLoopArguments._fields)
+        for iteration in code.loop(0, arguments["iterations"]):
+            code.store(arguments.address("counter"), iteration)
+            _walk(code, arguments.nested("body", CommandList._fields), code.constant(0), arguments["body_length"], work)
+            with code.when(_has_ended(frame)):
+                code.leave()
 
 
 @dataclass(frozen=True)
@@ -143,7 +192,7 @@ class WorkerKernel:
             with code.when(idle.value > _SPINS):
                 _publish(_at(seat, Seat.ASLEEP), 1)
                 lock = code.load(_at(seat, Seat.LOCK), POINTER)
-                code.call(code.load(_at(pool, Pool.ACQUIRE), POINTER), I32, lock, code.constant(1, I32))
+                _call(pool, Pool.ACQUIRE, I32, lock, code.constant(1, I32))
                 idle.value = code.constant(0)
 
 
@@ -153,13 +202,13 @@ def pool_words(seats: int) -> np.ndarray[Any, np.dtype[np.int64]]:
     return words[-words.ctypes.data // WORD % SPACING :]
 
 
-def _walk(code: Code, stretch: Record, work: Value) -> None:
-    """Runs the steps, and leaves the function with 1 after a fault."""
-    pool = stretch.function("pool")
-    steps = stretch.nested("steps")
-    for index in code.loop(0, stretch["count"]):
-        step = steps.nested(index, StepRecord._fields)
-        threads = code.minimum(stretch["threads"], step["tasks"])
+def _walk(code: Code, command_list: ArgumentBuffer, first: IRValue, end: IRValue, work: IRValue) -> None:
+    """Runs commands until the last, or until the run has ended."""
+    frame, commands, index = command_list.frame, command_list.nested("commands"), code.variable(first)
+    pool = code.load(slot(frame, Slot.POOL), POINTER)
+    with code.repeat_while(lambda: (index.value < end) & ~_has_ended(frame)):
+        step = commands.nested(index.value, Command._fields)
+        threads = code.minimum(command_list["threads"], step["tasks"])
         alone = code.variable(threads <= 1)
         with code.when(~alone.value):
             # If another run has the workers, this step goes without them.
@@ -169,12 +218,11 @@ def _walk(code: Code, stretch: Record, work: Value) -> None:
                 _publish(_at(pool, Pool.BUSY), 0)
         with code.when(alone.value):
             for task in code.loop(0, step["tasks"]):
-                _do_task(code, pool, step, task, 0, task - 1)
-        with code.when(code.load(stretch.frame + FAULT_SLOT * WORD).differs(0)):
-            code.leave(code.constant(1))
+                _do_task(code, step, task, 0, task - 1)
+        index.value += 1
 
 
-def _share(code: Code, pool: Value, step: Record, threads: Value, work: Value) -> None:
+def _share(code: Code, pool: IRValue, step: ArgumentBuffer, threads: IRValue, work: IRValue) -> None:
     for thread in code.loop(0, threads):
         seat = _seat(pool, thread)
         code.store(_at(seat, Seat.NEXT), step["tasks"] * thread // threads)
@@ -188,63 +236,102 @@ def _share(code: Code, pool: Value, step: Record, threads: Value, work: Value) -
         seat = _seat(pool, thread)
         with code.when(_observe(_at(seat, Seat.ASLEEP)).differs(0)):
             _publish(_at(seat, Seat.ASLEEP), 0)
-            code.call(code.load(_at(pool, Pool.RELEASE), POINTER), VOID, code.load(_at(seat, Seat.LOCK), POINTER))
+            _call(pool, Pool.RELEASE, VOID, code.load(_at(seat, Seat.LOCK), POINTER))
     code.call(work, VOID, pool, 0)
     _publish(_at(pool, Pool.OPEN), 0)
     waited = code.variable(0)
     with code.repeat_while(lambda: _observe(_at(pool, Pool.INSIDE)).differs(0)):
         waited.value += 1
         _pause(code, pool, waited.value)
+        with code.when((waited.value % _SPINS_PER_YIELD).equals(0) & step["may_stop"].differs(0)):
+            should_stop(step.frame)  # Only this thread can find out, and a worker may be in a long task.
 
 
-def _write_work(module: Module, name: str) -> Value:
+def _write_work(module: Module, name: str) -> IRValue:
     code, (pool, thread) = module.function(name, (POINTER, I64), internal=True)
     frame, threads = code.load(_at(pool, Pool.FRAME), POINTER), code.load(_at(pool, Pool.THREADS))
-    step = Record(code.load(_at(pool, Pool.STEP), POINTER), frame, StepRecord._fields)
+    step = ArgumentBuffer(code.load(_at(pool, Pool.STEP), POINTER), frame, Command._fields)
     previous = code.variable(-1)
     for turn in code.loop(0, threads):
         seat = _seat(pool, (thread + turn) % threads)
         task, end = code.variable(_atomic("add", _at(seat, Seat.NEXT), 1)), code.load(_at(seat, Seat.END))
         with code.repeat_while(lambda: task.value < end):  # noqa: B023
-            _do_task(code, pool, step, task.value, thread, previous.value)
+            _do_task(code, step, task.value, thread, previous.value)
             previous.value = task.value
             task.value = _atomic("add", _at(seat, Seat.NEXT), 1)
     return code.address
 
 
-def _do_task(code: Code, pool: Value, step: Record, task: Value, thread: Value | int, previous: Value) -> None:
-    is_stopped = _observe(_at(pool, Pool.STOP)).equals(code.load(step.frame + ARENA_SLOT * WORD))
-    is_stopped &= step["may_stop"].differs(0)
-    with code.when(is_stopped):
-        code.store(step.frame + FAULT_SLOT * WORD, code.constant(1))
-    with code.when(~is_stopped):
+def _do_task(code: Code, step: ArgumentBuffer, task: IRValue, thread: IRValue | int, previous: IRValue) -> None:
+    skips = code.variable(step["may_stop"].differs(0))
+    with code.when(skips.value):
+        skips.value = should_stop(step.frame)
+    with code.when(~skips.value):
         code.call(step.function("function"), VOID, step.nested("arguments").start, step.frame, task, thread, previous)
 
 
-def _pause(code: Code, pool: Value, spins: Value) -> None:
+def _write_poll(module: Module, name: str) -> IRValue:
+    """`poll(frame)` gives the run's status. On the caller's thread, and when it is due, it first lets Python run."""
+    code, (frame,) = module.function(name, (POINTER,), I64, internal=True)
+    pool, due = code.load(slot(frame, Slot.POOL), POINTER), _observe(slot(frame, Slot.DUE))
+    with (
+        code.when(due.differs(0) & ~_has_ended(frame)),
+        code.when(_now(pool) >= due),
+        code.when(_call(pool, Pool.THIS_THREAD, I64).equals(code.load(slot(frame, Slot.CALLER)))),
+    ):
+        _call(pool, Pool.ACQUIRE_GIL, VOID, code.load(slot(frame, Slot.THREAD_STATE), POINTER))
+        # The callback returns None, or null with an exception, which then waits until the runner returns.
+        result = _call(pool, Pool.CALL, I64, code.load(_at(pool, Pool.CALLBACK), POINTER))
+        code.store(slot(frame, Slot.THREAD_STATE), _call(pool, Pool.RELEASE_GIL, POINTER))
+        _publish(slot(frame, Slot.DUE), _now(pool) + code.load(slot(frame, Slot.INTERVAL)))
+        with code.when(result.equals(0)):
+            end_run(frame, Status.STOPPED)
+    code.leave(_observe(slot(frame, Slot.STATUS)))
+    return code.address
+
+
+def _has_ended(frame: IRValue) -> IRValue:
+    return _observe(slot(frame, Slot.STATUS)).differs(int(Status.DONE))
+
+
+def _now(pool: IRValue) -> IRValue:
+    """In nanoseconds."""
+    code = pool.code
+    if "windows" in code.target.triple:
+        return _call(pool, Pool.READ_CLOCK, I64) * 10**6
+    timespec = code.allocate(I64.times(2))
+    _call(pool, Pool.READ_CLOCK, I32, code.load(_at(pool, Pool.CLOCK), I32), timespec)
+    return code.load(timespec) * 10**9 + code.load(timespec + WORD)
+
+
+def _call(pool: IRValue, function: Pool, result: Type, *arguments: IRValue) -> IRValue:
+    return pool.code.call(pool.code.load(_at(pool, function), POINTER), result, *arguments)
+
+
+def _pause(code: Code, pool: IRValue, spins: IRValue) -> None:
     if code.target.is_x86:
         code.call("llvm.x86.sse2.pause", VOID)
     elif code.target.triple.startswith(("aarch64", "arm64")):
         code.call("llvm.aarch64.isb", VOID, code.constant(15, I32))
     with code.when((spins % _SPINS_PER_YIELD).equals(0)):
-        code.call(code.load(_at(pool, Pool.YIELD), POINTER), I32)
+        _call(pool, Pool.YIELD, I32)
 
 
-def _at(start: Value, position: int) -> Value:
+def _at(start: IRValue, position: int) -> IRValue:
     return start + int(position) * WORD
 
 
-def _seat(pool: Value, thread: Value) -> Value:
+def _seat(pool: IRValue, thread: IRValue) -> IRValue:
     return pool + (thread * SPACING + Pool.SEATS) * WORD
 
 
-def _atomic(operation: str, place: Value, operand: int) -> Value:
+def _atomic(operation: str, place: IRValue, operand: int) -> IRValue:
     return place.code.emit(I64, f"atomicrmw {operation} {place}, i64 {operand} seq_cst")
 
 
-def _observe(place: Value) -> Value:
+def _observe(place: IRValue) -> IRValue:
     return place.code.emit(I64, f"load atomic i64, {place} seq_cst, align 8")
 
 
-def _publish(place: Value, value: Value | int) -> None:
+def _publish(place: IRValue, value: IRValue | int) -> None:
     place.code.emit(VOID, f"store atomic {place.code.typed(value, I64)}, {place} seq_cst, align 8")

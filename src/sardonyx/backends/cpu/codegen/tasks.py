@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sardonyx.backends.cpu.codegen.ir import POINTER, VOID, Module, Value
-from sardonyx.backends.cpu.codegen.records import TASK, Record
+from sardonyx.backends.cpu.codegen.arguments import TASK, ArgumentBuffer
+from sardonyx.backends.cpu.codegen.builder import POINTER, VOID, IRValue, Module
 
 
 class LoopTaskArguments(NamedTuple):
@@ -22,10 +22,10 @@ class LoopTaskArguments(NamedTuple):
 class LoopTask:
     def write(self, module: Module, name: str) -> None:
         code, (record, frame, task, *_) = module.function(name, TASK)
-        arguments = Record(record, frame, LoopTaskArguments._fields)
+        arguments = ArgumentBuffer(record, frame, LoopTaskArguments._fields)
         rest, *columns = split_block(task, arguments["columns"], arguments["column_block"])
         _, *rows = split_block(rest, arguments["rows"], arguments["row_block"])
-        no_tile = Value(code, POINTER, "null")
+        no_tile = IRValue(code, POINTER, "null")
         own = arguments.nested("arguments").start
         code.call(arguments.function("kernel"), VOID, own, frame, *rows, *columns, no_tile, no_tile, 0)
 
@@ -47,7 +47,7 @@ class PackTask:
 
     def write(self, module: Module, name: str) -> None:
         code, (record, frame, task, *_) = module.function(name, TASK)
-        arguments = Record(record, frame, PackTaskArguments._fields)
+        arguments = ArgumentBuffer(record, frame, PackTaskArguments._fields)
         panels, depth, row_bytes = arguments["panels"], arguments["depth"], arguments["row_bytes"]
         rest, first_panel, end_panel = split_block(task, panels, arguments["panel_block"])
         batch, first, end = split_block(rest, depth, arguments["depth_block"])
@@ -56,7 +56,7 @@ class PackTask:
         code.call(arguments.function("kernel"), VOID, own, frame, *block, packed, depth * row_bytes)
 
 
-def split_block(number: Value, size: Value, block: Value) -> tuple[Value, Value, Value]:
+def split_block(number: IRValue, size: IRValue, block: IRValue) -> tuple[IRValue, IRValue, IRValue]:
     """Splits off the lowest digit of `number`, in the base of the block count: the rest, and that block's range."""
     blocks = (size - 1) // block + 1
     start = number % blocks * block

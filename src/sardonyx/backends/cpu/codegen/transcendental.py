@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from sardonyx.backends.cpu.codegen.ir import DOUBLE, FLOAT, I32, I64, Value
+from sardonyx.backends.cpu.codegen.builder import DOUBLE, FLOAT, I32, I64, IRValue
 
 #: exp(r) for |r| <= ln(2) / 2, lowest power first.
 _EXP = (1, 1, 0.50000001, 0.166665189, 0.0416662058, 0.00836888791, 0.00139504884)
@@ -37,7 +37,7 @@ _BIAS, _VANISHES = 127, -103.98
 _BELOW_ONE = 1 - 2**-24
 
 
-def exp(x: Value) -> Value:
+def exp(x: IRValue) -> IRValue:
     # Masked attention scores are mostly here, and computing their underflow is slow on many processors.
     vanishes = x < _VANISHES
     exponent, rest = _reduced(x.code.minimum(x.code.select(vanishes, 0, x), 89), 2 * _BIAS)
@@ -47,7 +47,7 @@ def exp(x: Value) -> Value:
     return x.code.select(vanishes, 0, _polynomial(rest, _EXP) * first * second)
 
 
-def exp_of_negative(x: Value) -> Value:
+def exp_of_negative(x: IRValue) -> IRValue:
     """For x at most 0, as in softmax. Nothing overflows, so one power of two will do, a fixed step too large."""
     vanishes, step = x < _VANISHES, 32
     exponent, rest = _reduced(x.code.select(vanishes, 0, x), _BIAS + step)
@@ -55,13 +55,13 @@ def exp_of_negative(x: Value) -> Value:
     return x.code.select(vanishes, 0, _polynomial(rest, [each / 2**step for each in _EXP]) * power)
 
 
-def exp_beside_one(x: Value) -> Value:
+def exp_beside_one(x: IRValue) -> IRValue:
     """For 1 / (1 + exp(x)), where underflow does not matter, nor that it overflows from 88.4 and not from 88.7."""
     exponent, rest = _reduced(x.code.minimum(x.code.maximum(x, -80), 89), _BIAS)
     return _polynomial(rest, _EXP) * (exponent << 23).convert("bitcast", FLOAT)
 
 
-def _reduced(x: Value, bias: int) -> tuple[Value, Value]:
+def _reduced(x: IRValue, bias: int) -> tuple[IRValue, IRValue]:
     """x as n ln(2) + r: an integer whose lowest bits are n + bias, and r."""
     code = x.code
     shifted = code.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER + bias)
@@ -70,12 +70,12 @@ def _reduced(x: Value, bias: int) -> tuple[Value, Value]:
     return shifted.convert("bitcast", I32), rest
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: IRValue) -> IRValue:
     series = x * _polynomial(x, [1 / math.factorial(power) for power in range(1, 9)])
     return x.code.select(x.code.intrinsic("fabs", x) < 0.5, series, exp(x) - 1)
 
 
-def log(x: Value) -> Value:
+def log(x: IRValue) -> IRValue:
     code = x.code
     is_subnormal = x < 2.0**-126
     # x = 2^exponent * mantissa, with the mantissa between sqrt(1/2) and sqrt(2).
@@ -91,36 +91,36 @@ def log(x: Value) -> Value:
     return code.select(x < math.inf, result, x)
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: IRValue) -> IRValue:
     total = x + 1
     lost = (x - (total - 1)) / total
     return x.code.intrinsic("copysign", log(total) + x.code.select(lost.equals(lost), lost, 0), x)
 
 
-def erf(x: Value) -> Value:
+def erf(x: IRValue) -> IRValue:
     return _saturating_odd(x, *_ERF)
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: IRValue) -> IRValue:
     return _saturating_odd(x, *_TANH)
 
 
-def sin(x: Value) -> Value:
+def sin(x: IRValue) -> IRValue:
     return _circular(x, 0, "sinf")
 
 
-def cos(x: Value) -> Value:
+def cos(x: IRValue) -> IRValue:
     return _circular(x, 1, "cosf")
 
 
-INLINE: dict[str, Callable[[Value], Value]] = {
+INLINE: dict[str, Callable[[IRValue], IRValue]] = {
     function.__name__: function for function in (exp, expm1, log, log1p, erf, tanh, sin, cos)
 }
 #: Shorter ways, by the `detail` that says where they apply.
 EXPONENTIALS = {"not positive": exp_of_negative, "in a sigmoid": exp_beside_one}
 
 
-def _circular(x: Value, quarters: int, library: str) -> Value:
+def _circular(x: IRValue, quarters: int, library: str) -> IRValue:
     """The sine, so many quarter turns further on. Whole quarters are taken out in float64."""
     code, wide = x.code, x.convert("fpext", DOUBLE)
     shifted = code.intrinsic("fmuladd", wide, 2 / math.pi, _WIDE_ROUNDER)
@@ -138,14 +138,14 @@ def _circular(x: Value, quarters: int, library: str) -> Value:
     return result.value
 
 
-def from_library(name: str, *operands: Value) -> Value:
+def from_library(name: str, *operands: IRValue) -> IRValue:
     """A function of the C library, lane by lane."""
     code, vector = operands[0].code, operands[0].type
     lanes = ([operand.lane(lane) for operand in operands] for lane in range(vector.lanes))
     return code.vector([code.call(name, vector.times(1), *lane) for lane in lanes])
 
 
-def _saturating_odd(x: Value, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Value:
+def _saturating_odd(x: IRValue, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> IRValue:
     """Exactly 1 beyond `limit` and nowhere before it, so that GELU's `1 + erf(x)` is zero just where it should be."""
     code = x.code
     square = x * x
@@ -154,7 +154,7 @@ def _saturating_odd(x: Value, numerator: Sequence[float], denominator: Sequence[
     return code.select(square > limit * limit, code.intrinsic("copysign", 1, x), inside)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: IRValue, coefficients: Sequence[float]) -> IRValue:
     """Horner's rule on pairs of terms, which halves the chain of dependent instructions."""
     code, square = x.code, x * x
     *lower, total = (

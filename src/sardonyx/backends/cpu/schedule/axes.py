@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sardonyx.backends.cpu.codegen.transposing import SIDE
-from sardonyx.backends.cpu.plan.steps import Loop
-from sardonyx.backends.cpu.plan.tensors import COUNTING, Tensor, nominal
+from sardonyx.compiler.loop_ir.steps import LoopNest
+from sardonyx.compiler.loop_ir.tensors import COUNTING, Tensor, nominal
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.scalar import ordered
@@ -25,7 +25,7 @@ class Axis(NamedTuple):
     is_reduced: bool = False
 
 
-def arrange(loop: Loop, tensors: Counter[Tensor], lanes: int, cost: int) -> tuple[list[Axis], list[Axis], Axis]:
+def arrange(loop: LoopNest, tensors: Counter[Tensor], lanes: int, cost: int) -> tuple[list[Axis], list[Axis], Axis]:
     """The outer axes, of which there is at least one, the middle axes, and the inner axis.
 
     `tensors` are the operands, each with the number of places that the loop touches in it.
@@ -35,7 +35,7 @@ def arrange(loop: Loop, tensors: Counter[Tensor], lanes: int, cost: int) -> tupl
         for axis, size in enumerate(loop.space)
     ]
     single = Axis(1, (0,) * len(tensors))
-    if loop.product:
+    if loop.gemm:
         return _merged(axes[:-1]) or [single], [], axes[-1]
     if not loop.scatters:  # There, the order decides which of several writes to one place is the last.
         guide = min(tensors, key=lambda tensor: tensor.strides.count(0))

@@ -8,32 +8,31 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from sardonyx.backends.cpu.codegen import transcendental
+from sardonyx.backends.cpu.codegen.arguments import WORD
 from sardonyx.backends.cpu.codegen.loops import Instruction, LoopArguments, LoopKernel, Operand, Write
 from sardonyx.backends.cpu.codegen.tasks import LoopTask, LoopTaskArguments
 from sardonyx.backends.cpu.codegen.transposing import SIDE
-from sardonyx.backends.cpu.plan.steps import Loop
-from sardonyx.backends.cpu.plan.tensors import COUNTING, Tensor, nominal
+from sardonyx.backends.cpu.options import ScheduleTuning
 from sardonyx.backends.cpu.schedule.axes import Axis, across, arrange
-from sardonyx.backends.cpu.schedule.blocking import Machine, loop_blocks
-from sardonyx.backends.cpu.schedule.calls import Call, Entry, address, choose
+from sardonyx.backends.cpu.schedule.blocking import LoopBlocks, loop_blocks
+from sardonyx.backends.cpu.schedule.calls import Entry, KernelCall, address
+from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.compiler.loop_ir.steps import LoopNest
+from sardonyx.compiler.loop_ir.tensors import COUNTING, Tensor, nominal
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import DType
 from sardonyx.ir.scalar import Scalar, ordered
+from sardonyx.runtime.sizes import minimum
 
 #: Rough costs, in vector operations.
 _COSTS = {"constant": 0, "divide": 4, "sqrt": 6, **dict.fromkeys(transcendental.INLINE, 20)}
 _LIBRARY_CALL = 100
-#: Columns of a task in which some operand is transposed, so that its lines are still cached for the next row.
-_TRANSPOSING_COLUMNS = 128
-#: A loop over this many elements does not find them in a core's own caches.
-_FAR_ELEMENTS = 1 << 17
-_LONG_SWEEP = 40
-#: In a shorter row the tail is much of the work, so it gets a vector of its very length, and no slow mask.
-_SHORT_ROW = 48
-_ROWS_AT_ONCE = 4
-#: A loop that costs more gains little by transposing in registers, for which its code is repeated.
-_MOST_TRANSPOSING = 48
+#: Numbers that are compiled into a kernel. Others are its arguments, so that one kernel serves for all.
+_LITERALS = frozenset((1, -1, 2, -2, 0.5, math.inf, -math.inf))
 
 
 @dataclass(frozen=True)
@@ -46,41 +45,46 @@ class FittedLoop:
     cost: Dim
 
 
-def loop_call(loop: Loop, machine: Machine) -> Call:
-    granule = 4 * machine.lanes
-    fitted = fit(loop, machine.lanes, granule)
-    transposes = any(operand.step is None for operand in fitted.kernel.operands)
-    blocks = choose(
-        loop_blocks,
-        machine._replace(threads=1) if loop.scatters else machine,
-        fitted.rows,
-        fitted.columns,
-        fitted.cost,
-        0 if fitted.kernel.reduces_columns or loop.scatters else granule,
-        _TRANSPOSING_COLUMNS if transposes else 0,
-        fitted.kernel.rows_at_once,
-    )
+def loop_call(loop: LoopNest, context: Context) -> KernelCall:
+    granule = 4 * context.machine.lanes
+    fitted = fit(loop, context, granule)
+    if loop.scatters:  # The order of the writes decides which is the last.
+        rows, columns = map(context.sizes.of, (fitted.rows, fitted.columns))
+        blocks = LoopBlocks(minimum(rows, columns) > 0, rows, columns)
+    else:
+        transposes = any(operand.step is None for operand in fitted.kernel.operands)
+        blocks = context.blocks(
+            loop_blocks,
+            fitted.rows,
+            fitted.columns,
+            fitted.cost,
+            0 if fitted.kernel.reduces_columns else granule,
+            context.tuning.transposing_columns if transposes else 0,
+            fitted.kernel.rows_at_once,
+        )
     arguments = LoopTaskArguments(Entry(fitted.kernel), fitted.arguments, fitted.rows, fitted.columns, *blocks[1:])
     title = "scatter" if loop.scatters else "reduction" if loop.reduced else "loop"
     arithmetic = sum(1 for each in fitted.kernel.instructions if each.inputs)
     operations = dims.product(loop.space) * arithmetic
-    return Call(
+    return KernelCall(
         LoopTask(), blocks.tasks, arguments, loop.reads(), loop.writes(), title, loop.space, loop.nodes, operations
     )
 
 
-def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> FittedLoop:
+def fit(loop: LoopNest, context: Context, granule: int, *, writes_tile: bool = False) -> FittedLoop:
     """`granule` divides each block of columns but the last. With `writes_tile`, the one store goes to a tile."""
-    expressions = loop.expressions()
+    expressions, lanes, tuning = loop.expressions(), context.machine.lanes, context.tuning
     stored = [] if writes_tile else [store.tensor for store in loop.stores]
     places = _shared_places([*stored, *(each.detail for each in expressions if isinstance(each.detail, Tensor))])
     tensors = list(dict.fromkeys(tensor for tensor, _ in places.values()))
     cost = sum(map(_cost, expressions)) + len(loop.stores)
     outer, middle, inner = arrange(loop, Counter(base for base, _ in places.values()), lanes, cost)
 
-    transposed = _transposed_operands(loop, tensors, outer, inner) if cost <= _MOST_TRANSPOSING else set()
+    transposed = _transposed_operands(loop, tensors, outer, inner) if cost <= tuning.max_transposing_cost else set()
     rows_at_once = (
-        _transposing_rows(loop, outer[-1], cost) if transposed else _rows_at_once(loop, outer, middle, inner, lanes)
+        _transposing_rows(loop, outer[-1], cost, tuning)
+        if transposed
+        else _rows_at_once(loop, outer, middle, inner, context)
     )
 
     operands, records = [], []
@@ -94,23 +98,28 @@ def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> F
         strides = (axis.strides[index] * unit for axis in (*outer, *middle, inner))
         records.append((tensor.offset if is_count else address(tensor), *strides))
     tile_read, tile_written = len(operands), len(operands) + 1
-    operands += [Operand("tile read", 4), Operand("tile written", 4)][: 2 if writes_tile else int(bool(loop.product))]
+    operands += [Operand("tile read", 4), Operand("tile written", 4)][: 2 if writes_tile else int(bool(loop.gemm))]
     where = {tensor: (tensors.index(base), displacement) for tensor, (base, displacement) in places.items()}
 
     # Equal expressions get one number, so that work which two fused nodes share is done once.
     numbers: dict[Scalar, int] = {}
-    instructions: dict[tuple[Instruction, str], int] = {}
+    instructions: dict[Instruction, int] = {}
+    parameters: dict[tuple[DType, int], int] = {}
+    divisors = {each.operands[1] for each in expressions if each.operation in ("divide", "remainder")}
     for each in expressions:
-        operation, detail = ("load", (tile_read, 0)) if each.operation == "tile" else (each.operation, each.detail)
+        operation, detail = ("load", (tile_read, 0)) if each.operation == "gemm" else (each.operation, each.detail)
+        if operation == "constant" and not _is_literal(each, each in divisors):
+            operation, detail = "parameter", parameters.setdefault(_bits(each), len(parameters))
         detail = where[detail] if isinstance(detail, Tensor) else detail
         instruction = Instruction(operation, each.dtype, tuple(numbers[operand] for operand in each.operands), detail)
-        numbers[each] = instructions.setdefault((instruction, repr(detail)), len(instructions))
+        numbers[each] = instructions.setdefault(instruction, len(instructions))
     writes = tuple(
         Write(
             *((tile_written, 0) if writes_tile else where[store.tensor]),
             numbers[store.value],
             None if store.offset is None else numbers[store.offset],
             store.combine,
+            store.if_changed,
         )
         for store in loop.stores
     )
@@ -125,21 +134,43 @@ def fit(loop: Loop, lanes: int, granule: int, *, writes_tile: bool = False) -> F
             granule,
             1 if not is_plain else 4 if cost < 16 and rows_at_once == 1 else 2,
             inner.is_reduced,
+            tuning,
         )
+    indivisible = loop.space if loop.scatters else [loop.space[axis] for axis in loop.reduced]
     kernel = LoopKernel(
         tuple(operands),
-        tuple(instruction for instruction, _ in instructions),
+        tuple(instructions),
         writes,
         len(outer),
         _unrolled([axis.size for axis in middle], cost, inner.is_reduced),
         inner.is_reduced,
         *widths,
-        _sweeps_far(loop, middle, inner),
+        _sweeps_far(loop, middle, inner, tuning),
         rows_at_once,
+        not loop.gemm and context.exceeds(dims.product(indivisible), tuning.max_uninterrupted_work // cost),
     )
-    arguments = LoopArguments(tuple(axis.size for axis in (*outer, *middle)), tuple(records))
+    arguments = LoopArguments(
+        tuple(axis.size for axis in (*outer, *middle)), tuple(records), tuple(bits for _, bits in parameters)
+    )
     rows, sweep = (dims.product(axis.size for axis in axes) for axes in (outer, middle))
     return FittedLoop(kernel, arguments, rows, inner.size, sweep * cost)
+
+
+def _is_literal(constant: Scalar, is_divisor: bool) -> bool:
+    """Whether code that knows the number is much faster, or the number so common that kernels will repeat anyway."""
+    value = constant.detail
+    assert isinstance(value, int | float)
+    if value == 0 or value != value:
+        return value != 0 or math.copysign(1, value) > 0
+    is_power_of_two = math.frexp(value)[0] == 0.5
+    if constant.dtype.kind == "f":
+        return value in _LITERALS or (is_divisor and is_power_of_two)
+    return value in _LITERALS or is_divisor or is_power_of_two
+
+
+def _bits(constant: Scalar) -> tuple[DType, int]:
+    data = np.array(constant.detail, constant.dtype).tobytes()
+    return constant.dtype, int.from_bytes(data.ljust(WORD, b"\0"), "little", signed=True)
 
 
 def _shared_places(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Tensor, int]]:
@@ -161,7 +192,7 @@ def _shared_places(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Tensor, int]
     return places
 
 
-def _transposed_operands(loop: Loop, tensors: Sequence[Tensor], outer: Sequence[Axis], inner: Axis) -> set[int]:
+def _transposed_operands(loop: LoopNest, tensors: Sequence[Tensor], outer: Sequence[Axis], inner: Axis) -> set[int]:
     if loop.reduced or loop.scatters or min(nominal(outer[-1].size), nominal(inner.size)) < SIDE:
         return set()
     unfit = {COUNTING, *(tensor.buffer for expression, tensor in loop.loads() if expression.operands)}
@@ -169,22 +200,26 @@ def _transposed_operands(loop: Loop, tensors: Sequence[Tensor], outer: Sequence[
     return {index for index in found if tensors[index].dtype.itemsize == 4 and tensors[index].buffer not in unfit}
 
 
-def _transposing_rows(loop: Loop, rows: Axis, cost: int) -> int:
+def _transposing_rows(loop: LoopNest, rows: Axis, cost: int, tuning: ScheduleTuning) -> int:
     """Enough for whole cache lines, if that leaves few rows over and the code short. A product's strips are low."""
     size = nominal(rows.size)
     fitting = (
-        each for each in (4 * SIDE, 2 * SIDE) if size % each <= size // 8 and each * cost <= 2 * _MOST_TRANSPOSING
+        each
+        for each in (4 * SIDE, 2 * SIDE)
+        if size % each <= size // 8 and each * cost <= 2 * tuning.max_transposing_cost
     )
-    return SIDE if loop.product else next(fitting, SIDE)
+    return SIDE if loop.gemm else next(fitting, SIDE)
 
 
-def _widths(columns: Dim, lanes: int, granule: int, most_vectors: int, is_reduced: bool) -> tuple[int, int, bool]:
+def _widths(
+    columns: Dim, lanes: int, granule: int, most_vectors: int, is_reduced: bool, tuning: ScheduleTuning
+) -> tuple[int, int, bool]:
     """The lanes of the main loop and of the tail, and whether the tail needs a mask."""
     if not isinstance(columns, int):
         return lanes * min(most_vectors, 2), lanes, True
     if columns < lanes:  # A sum across lanes halves its vector again and again.
         return (0, lanes, True) if is_reduced and columns.bit_count() > 1 else (columns, 0, False)
-    if columns < _SHORT_ROW and columns % lanes:
+    if columns < tuning.short_row and columns % lanes:
         return lanes, columns % lanes, False
     whole = math.gcd(columns, granule)
     main = next(
@@ -209,22 +244,23 @@ def _unrolled(sizes: Sequence[Dim], cost: int, reduces_columns: bool) -> tuple[i
     return tuple(reversed(result))
 
 
-def _rows_at_once(loop: Loop, outer: Sequence[Axis], middle: Sequence[Axis], inner: Axis, lanes: int) -> int:
+def _rows_at_once(loop: LoopNest, outer: Sequence[Axis], middle: Sequence[Axis], inner: Axis, context: Context) -> int:
     """A sum of products loads two vectors for each step, and in a short row it also waits for the step before."""
     sums = [each for each in loop.expressions() if each.operation == "reduce"]
     is_one_sum = len(sums) == 1 and sums[0].operands[0].detail == "unrounded" and not inner.is_reduced
     if not is_one_sum or any(store.tensor.strides[axis] != 0 for store in loop.stores for axis in loop.reduced):
         return 1
-    gains = nominal(dims.product(axis.size for axis in middle)) > 9 or nominal(inner.size) < 4 * lanes
-    return _ROWS_AT_ONCE if gains and nominal(outer[-1].size) >= 2 * _ROWS_AT_ONCE else 1
+    gains = nominal(dims.product(axis.size for axis in middle)) > 9 or nominal(inner.size) < 4 * context.machine.lanes
+    together = context.tuning.rows_at_once
+    return together if gains and nominal(outer[-1].size) >= 2 * together else 1
 
 
-def _sweeps_far(loop: Loop, middle: Sequence[Axis], inner: Axis) -> bool:
-    is_long = bool(middle) and not inner.is_reduced and nominal(middle[-1].size) >= _LONG_SWEEP
-    return is_long and nominal(dims.product(loop.space)) >= _FAR_ELEMENTS
+def _sweeps_far(loop: LoopNest, middle: Sequence[Axis], inner: Axis, tuning: ScheduleTuning) -> bool:
+    is_long = bool(middle) and not inner.is_reduced and nominal(middle[-1].size) >= tuning.prefetch_rows
+    return is_long and nominal(dims.product(loop.space)) >= tuning.prefetch_elements
 
 
-def _scatters_whole_rows(loop: Loop, where: dict[Tensor, tuple[int, int]], inner: Axis) -> bool:
+def _scatters_whole_rows(loop: LoopNest, where: dict[Tensor, tuple[int, int]], inner: Axis) -> bool:
     """Whether the lanes of a vector are sure to go to different places."""
     offsets = ordered(store.offset for store in loop.stores if store.offset is not None)
     indices = (each.detail for each in offsets if isinstance(each.detail, Tensor))

@@ -4,49 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from sardonyx.backends.cpu.plan.steps import Fallback, Loop, Repeat, Selection, Step
-from sardonyx.backends.cpu.schedule.blocking import Machine
-from sardonyx.backends.cpu.schedule.calls import Call
+from sardonyx.backends.cpu.schedule.calls import KernelCall
+from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.backends.cpu.schedule.gemm import GemmScheduler
 from sardonyx.backends.cpu.schedule.loops import loop_call
-from sardonyx.backends.cpu.schedule.products import PackNow, ProductScheduler, Setting
-from sardonyx.backends.cpu.schedule.recurrences import RecurrenceScheduler
-from sardonyx.backends.cpu.schedule.selection import selection_call
-from sardonyx.backends.cpu.target import Target
+from sardonyx.backends.cpu.schedule.scans import ScanScheduler
+from sardonyx.backends.cpu.schedule.top_k import top_k_call
+from sardonyx.backends.cpu.schedule.winograd_repair import repair_call
+from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, LoopNest, Step, TopKStep, WinogradRepair
+from sardonyx.limits import check_time
 
 
-class Scheduler:
-    def __init__(self, target: Target, threads: int, pool: int, pack_now: PackNow) -> None:
-        """`pool` is the address of the thread pool."""
-        self._machine, self._pool = Machine(threads, target.lanes, target.cache_bytes), pool
-        self._target, self._pack_now = target, pack_now
-
-    def schedule(self, steps: Sequence[Step], setting: Setting | None = None) -> list[Call | Fallback]:
-        setting = setting or Setting(self._machine, {})
-        scheduled: list[Call | Fallback] = []
-        for step in _with_recurrences_grouped(steps):
-            if isinstance(step, list):
-                scheduled += RecurrenceScheduler(self.schedule, self._pool, setting).calls(step)
-            elif isinstance(step, Fallback):
+def schedule(steps: Sequence[Step], context: Context) -> list[KernelCall | Fallback]:
+    scheduled: list[KernelCall | Fallback] = []
+    for step in _with_scans_grouped(steps):
+        check_time()
+        match step:
+            case list():
+                scheduled += ScanScheduler(schedule, context).calls(step)
+            case Fallback():
                 scheduled.append(step)
-            elif isinstance(step, Selection):
-                scheduled.append(selection_call(step, setting.machine))
-            elif step.product:
-                scheduled += ProductScheduler(self._target, self._pack_now, setting).calls(step)
-            else:
-                scheduled.append(loop_call(step, setting.machine))
-        return scheduled
+            case TopKStep():
+                scheduled.append(top_k_call(step, context))
+            case WinogradRepair():
+                scheduled.append(repair_call(step, context))
+            case LoopNest():
+                scheduled += GemmScheduler(context).calls(step) if step.gemm else [loop_call(step, context)]
+    return scheduled
 
 
-def _with_recurrences_grouped(steps: Sequence[Step]) -> Iterator[Loop | Selection | Fallback | list[Repeat]]:
-    """Those in a group are independent."""
-    group: list[Repeat] = []
+def _with_scans_grouped(
+    steps: Sequence[Step],
+) -> Iterator[LoopNest | TopKStep | WinogradRepair | Fallback | list[ForLoop]]:
+    """Neighbouring for loops that do not depend on each other form a group."""
+    group: list[ForLoop] = []
     for step in steps:
         if group and not (
-            isinstance(step, Repeat) and all(set(each.writes()).isdisjoint(step.reads()) for each in group)
+            isinstance(step, ForLoop) and all(set(each.writes()).isdisjoint(step.reads()) for each in group)
         ):
             yield group
             group = []
-        if isinstance(step, Repeat):
+        if isinstance(step, ForLoop):
             group.append(step)
         else:
             yield step

@@ -1,0 +1,119 @@
+"""Getting the artifact for some inputs: from the cache, or through the compiler."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from sardonyx.backends.cpu.jit import TOOLCHAIN, NotCompilable
+from sardonyx.backends.cpu.linking import execute, link
+from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.backends.cpu.specialization import Uncompiled
+from sardonyx.compiler.loop_ir.plan import Plan
+from sardonyx.formats.alignment import LARGE_BYTES
+from sardonyx.ir.constants import Constant, Initializers, digest
+from sardonyx.ir.dims import Example
+from sardonyx.ir.fingerprint import attributes_text, graph_digest
+from sardonyx.ir.graph import Graph
+from sardonyx.ir.types import TensorType, ValueType
+from sardonyx.runtime.artifact import Artifact
+from sardonyx.runtime.guards import Signature, with_equalities
+from sardonyx.runtime.sizes import SizeBuilder
+from sardonyx.runtime.weight_store import drop_unpacked
+
+if TYPE_CHECKING:
+    from sardonyx.backends.cpu.device import CpuDevice
+
+_log = logging.getLogger("sardonyx")
+
+#: Weights of fewer bytes in all are hashed faster than threads start.
+_WORTH_THREADS = 1 << 22
+
+
+class ArtifactBuilder:
+    """For one graph. The rewrites run once, and only if the cache misses."""
+
+    def __init__(self, device: CpuDevice, graph: Graph, updates: Mapping[str, str], *, may_break: bool) -> None:
+        self._device, self._updates, self._may_break = device, updates, may_break
+        # Captures are inputs like any other here.
+        self._graph = replace(
+            graph, inputs=(*graph.inputs, *graph.captures), initializers=Initializers.of(graph.initializers)
+        )
+
+    def artifact_for(
+        self, types: Sequence[ValueType], inputs: Sequence[Any], inherited: Mapping[str, int]
+    ) -> Artifact | Uncompiled:
+        """`types` describe `inputs`, with symbols for the sizes that are expected to change."""
+        cache = self._device.artifacts
+        if cache is None:
+            artifact = self._compile(types, inputs, inherited)
+        else:
+            # With the same types, any artifact whose guards hold is the one that compiling would give.
+            values = [each.elements() if isinstance(each, TensorType) and each.is_symbolic else None for each in types]
+            key = digest(self._digest, [*map(str, types)], values, sorted(inherited))
+            found = cache.find(key, lambda signature: signature.sizes_for(inputs, inherited) is not None, self._weights)
+            if found:
+                _log.debug("loaded from the cache for %s", ", ".join(map(str, types)))
+            artifact = found or self._compile(types, inputs, inherited)
+            if not found and isinstance(artifact, Artifact):
+                cache.save(key, artifact, self._weights)
+        if isinstance(artifact, Artifact):
+            drop_unpacked(artifact, self._constants)
+        return artifact
+
+    @cached_property
+    def _constants(self) -> list[Constant]:
+        return list(Initializers.of(self._graph.initializers).constants.values())
+
+    @cached_property
+    def _weights(self) -> dict[str, Constant]:
+        """The graph's constants by their keys. Hashing releases the GIL."""
+        large = [each for each in self._constants if each.size * each.dtype.itemsize >= LARGE_BYTES]
+        if self._device.threads > 1 and sum(each.size * each.dtype.itemsize for each in large) >= _WORTH_THREADS:
+            with ThreadPoolExecutor(self._device.threads) as pool:
+                list(pool.map(lambda constant: constant.key, sorted(large, key=lambda each: -each.size)))
+        return {constant.key: constant for constant in self._constants}
+
+    @cached_property
+    def _digest(self) -> str:
+        """Of all that an artifact depends on, besides the inputs."""
+        device, registry = self._device, self._device.registry
+        functions = [
+            (name, graph_digest(function.body), attributes_text(function.defaults))
+            for name, function in registry.functions.items()
+        ]
+        settings = device.options.target, device.machine, device.options.tuning, registry.limits
+        return digest(
+            TOOLCHAIN, settings, [*self._weights], graph_digest(self._graph), functions, self._updates, self._may_break
+        )
+
+    @cached_property
+    def _rewritten(self) -> Graph:
+        return self._device.compiler.rewrite(self._graph)
+
+    def _compile(
+        self, types: Sequence[ValueType], inputs: Sequence[Any], inherited: Mapping[str, int]
+    ) -> Artifact | Uncompiled:
+        _log.debug("compiling for %s", ", ".join(map(str, types)))
+        device = self._device
+        plan, example = self._lower(types, inputs, inherited)
+        if (simpler := with_equalities(types, example.guards)) != types:
+            plan, example = self._lower(types := simpler, inputs, inherited)
+        device.compiler.optimize(plan, example)
+        context = Context(device.options.target, device.machine, SizeBuilder(), example, execute, device.slabs)
+        try:
+            return link(plan, self._graph.inputs, types, context, device.weights)
+        except NotCompilable as reason:
+            return Uncompiled(Signature(types, list(example.guards)), str(reason))
+
+    def _lower(
+        self, types: Sequence[ValueType], inputs: Sequence[Any], inherited: Mapping[str, int]
+    ) -> tuple[Plan, Example]:
+        sizes = Signature(types).sizes_for(inputs, inherited)
+        assert sizes is not None
+        example = Example(sizes)
+        return self._device.compiler.lower(self._rewritten, types, self._updates, example, self._may_break), example

@@ -1,0 +1,140 @@
+"""The kernel for `WinogradRepair`: it looks at each tile's energies, and convolves the few suspect tiles directly."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+from sardonyx.backends.cpu.codegen.arguments import TASK, ArgumentBuffer
+from sardonyx.backends.cpu.codegen.builder import BIT, FLOAT, I32, I64, POINTER, VOID, IRValue, Module
+from sardonyx.backends.cpu.codegen.tasks import split_block
+from sardonyx.compiler.loop_ir.steps import WinogradRepair
+
+#: Output channels that are computed together.
+_CHANNELS = 4
+
+
+class RepairArguments(NamedTuple):
+    #: Each tensor is an address, followed by its strides in bytes.
+    image: Any
+    energy: Any
+    weights: Any
+    bias: Any
+    result: Any
+    inputs: Any
+    outputs: Any
+    #: The rows and columns of the result that are used.
+    height: Any
+    width: Any
+    #: A *line* is a row of tiles, in one phase of one image. Each task takes some.
+    lines_per_image: Any
+    lines: Any
+    line_block: Any
+    scratch: Any
+    scratch_bytes: Any
+
+
+class _Strided:
+    def __init__(self, arguments: ArgumentBuffer, field: str, rank: int) -> None:
+        own = arguments.nested(field)
+        self._start, self.strides = own.address(0), [own[1 + axis] for axis in range(rank)]
+
+    def at(self, *indices: IRValue | int) -> IRValue:
+        return sum((stride * index for stride, index in zip(self.strides, indices, strict=False)), start=self._start)
+
+
+@dataclass(frozen=True)
+class RepairTask:
+    tile: int
+    dilations: tuple[int, ...]
+
+    def write(self, module: Module, name: str) -> None:
+        convolve = self._write_convolution(module, f"{name}.convolve")
+        code, (own, frame, task, thread, _) = module.function(name, TASK)
+        arguments = ArgumentBuffer(own, frame, RepairArguments._fields)
+        energy, (tall, wide) = _Strided(arguments, "energy", 2), self.dilations
+        height, width, lines_per_image = arguments["height"], arguments["width"], arguments["lines_per_image"]
+        for line in code.loop(*split_block(task, arguments["lines"], arguments["line_block"])[1:]):
+            image, within = line // lines_per_image, line % lines_per_image
+            top = within // tall * (self.tile * tall) + within % tall
+            for start in code.loop(0, width, self.tile * wide):
+                for left in code.loop(start, start + wide):
+                    corner, row_stride = energy.at(image, top) + left * 4, energy.strides[1] * tall
+                    rows, columns = (height - top + (tall - 1)) / tall, (width - left + (wide - 1)) / wide
+                    with code.when(self._is_suspect(corner, row_stride, rows, columns)):
+                        code.call(convolve, VOID, own, frame, thread, image, top, left)
+
+    def _is_suspect(self, corner: IRValue, row_stride: IRValue, rows: IRValue, columns: IRValue) -> IRValue:
+        """Of the tile's outputs, only so many `rows` and `columns` are used."""
+        code, tile, wide = corner.code, self.tile, self.dilations[1]
+
+        def energies(row: IRValue | int, first: int) -> IRValue:
+            start = corner + (row_stride * row + first * wide * 4)
+            if wide == 1:
+                return code.load(start, FLOAT.times(tile))
+            return code.vector([code.load(start + column * wide * 4, FLOAT) for column in range(tile)])
+
+        def extreme(which: str, vectors: Iterable[IRValue]) -> IRValue:
+            """Energies are not negative, so their bits order them, with NaN above infinity."""
+            bits = reduce(partial(code.intrinsic, which), (each.convert("bitcast", I32) for each in vectors))
+            return code.call(f"llvm.vector.reduce.{which}.{bits.type.suffix}", I32, bits).convert("bitcast", FLOAT)
+
+        peak = extreme("umax", (energies(row, first) for row in range(tile + 2) for first in (0, 2)))
+        # A window's energy is at least that of its centre, which clears nearly all tiles.
+        least_centre = extreme("umin", (energies(row + 1, 1) for row in range(tile)))
+        suspect = code.variable(code.constant(0, BIT))
+        with code.when(~(peak < least_centre * WinogradRepair.OUTLIER)):
+            for row in code.loop(0, code.minimum(rows, tile)):
+                windows = reduce(
+                    operator.add, (energies(row + down, across) for down in range(3) for across in range(3))
+                )
+                is_trusted = (peak <= windows * WinogradRepair.OUTLIER) & (peak < math.inf)
+                suspect.value |= code.any(windows.equals(windows) & ~is_trusted & code.first_lanes(columns, tile))
+        return suspect.value
+
+    def _write_convolution(self, module: Module, name: str) -> IRValue:
+        """Vectors run across the tile's pixels, so the weights may lie in any layout."""
+        code, (own, frame, thread, batch, top, left) = module.function(
+            name, (POINTER, POINTER, *[I64] * 4), internal=True
+        )
+        arguments, (tall, wide) = ArgumentBuffer(own, frame, RepairArguments._fields), self.dilations
+        image, weights, result = (_Strided(arguments, field, 4) for field in ("image", "weights", "result"))
+        pixels = FLOAT.times(self.tile**2)
+        patches = arguments.address("scratch") + thread * arguments["scratch_bytes"]
+
+        def taps() -> Iterator[tuple[IRValue, IRValue, IRValue, IRValue]]:
+            """Each input channel, row and column of the kernel, and where its pixels lie in `patches`."""
+            for channel in code.loop(0, arguments["inputs"]):
+                for row in code.loop(0, 3):
+                    for column in code.loop(0, 3):
+                        yield channel, row, column, patches + ((channel * 3 + row) * 3 + column) * (4 * pixels.lanes)
+
+        def positions() -> Iterator[tuple[IRValue, IRValue, IRValue]]:
+            """Each output's row and column, and the bytes to its lane."""
+            for row in code.loop(0, self.tile):
+                for column in code.loop(0, self.tile):
+                    yield top + row * tall, left + column * wide, (row * self.tile + column) * 4
+
+        for channel, row, column, patch in taps():
+            for y, x, lane in positions():
+                code.store(patch + lane, code.load(image.at(batch, channel, y + row * tall, x + column * wide), FLOAT))
+        finished = code.allocate(pixels)
+        for first in code.loop(0, arguments["outputs"], _CHANNELS):
+            outputs = [code.minimum(first + each, arguments["outputs"] - 1) for each in range(_CHANNELS)]
+            sums = [
+                code.variable(code.load(_Strided(arguments, "bias", 1).at(each), FLOAT).splat(pixels.lanes))
+                for each in outputs
+            ]
+            for channel, row, column, patch in taps():
+                for output, total in zip(outputs, sums, strict=True):
+                    weight = code.load(weights.at(output, channel, row, column), FLOAT)
+                    total.value = code.intrinsic("fmuladd", code.load(patch, pixels), weight, total.value)
+            for output, total in zip(outputs, sums, strict=True):
+                code.store(finished, total.value)
+                for y, x, lane in positions():
+                    code.store(result.at(batch, output, y, x), code.load(finished + lane, FLOAT))
+        return code.address

@@ -1,0 +1,98 @@
+"""From an optimized plan to an artifact: scheduling, laying out the table, compiling kernels and packing weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from sardonyx.backends.cpu.codegen.runner import Command, CommandList, TableHead
+from sardonyx.backends.cpu.loading import LoadedImage, native_runner
+from sardonyx.backends.cpu.schedule.calls import KernelCall
+from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.backends.cpu.schedule.scheduler import schedule
+from sardonyx.backends.cpu.table import TableBuilder
+from sardonyx.compiler.loop_ir.plan import Plan
+from sardonyx.compiler.loop_ir.steps import Fallback
+from sardonyx.ir.dtypes import Array
+from sardonyx.ir.types import ValueType
+from sardonyx.limits import has_time_limit
+from sardonyx.runtime.arena import allocate
+from sardonyx.runtime.artifact import Artifact, HostStep, StepDescription
+from sardonyx.runtime.guards import Signature
+from sardonyx.runtime.sizes import SizeBuilder
+from sardonyx.runtime.weight_store import WeightStore
+
+
+def link(
+    plan: Plan, names: Sequence[str], types: Sequence[ValueType], context: Context, store: WeightStore
+) -> Artifact:
+    """`names` and `types` are those of all inputs, also of those that no kernel reads."""
+    steps = schedule([*plan.steps, *plan.update_steps], context)
+    arrays = {plan.inputs[name].buffer: position for position, name in enumerate(names) if name in plan.inputs}
+    readable = list(arrays.values())
+    overwritten = plan.output_buffers & arrays.keys()
+    fresh = [tensor for tensor in plan.outputs.values() if tensor.buffer not in overwritten]
+    arrays.update((tensor.buffer, position) for position, tensor in enumerate(fresh, len(names)))
+
+    table = TableBuilder(context.sizes, arrays)
+    commands, may_stop = [], True
+    for index, step in enumerate(steps):
+        table.reserve(index, (*step.reads(), *step.writes()), step.scratch if isinstance(step, KernelCall) else {})
+        if isinstance(step, KernelCall):
+            may_stop &= overwritten.isdisjoint(step.outputs)  # Ctrl-C must not leave only some weights updated.
+            commands.append(step.command(may_stop=may_stop))
+    task_counts = iter(_add_commands(table, commands, context))
+    sequence = list(_sequence(steps, table))
+    allocations = [table.place(tensor) for tensor in fresh]
+    return Artifact(
+        signature=Signature(types, list(context.example.guards)),
+        image=table.finish(context.target, store.keep, len(names) + len(fresh)),
+        sequence=sequence,
+        readable=readable,
+        allocations=allocations,
+        delivered={name: 1 + arrays[tensor.buffer] for name, tensor in plan.outputs.items()},
+        constants=plan.constants,
+        rest=plan.rest,
+        unpackings=context.unpackings,
+        steps=[_description(step, task_counts) for step in steps],
+    )
+
+
+def execute(context: Context, call: KernelCall, arrays: Sequence[Array]) -> None:
+    """Runs one call of static sizes by itself. `arrays` are its inputs and then its outputs."""
+    table = TableBuilder(SizeBuilder(), {buffer: index for index, buffer in enumerate((*call.inputs, *call.outputs))})
+    _add_commands(table, [call.command()], context)
+    bound = LoadedImage(table.finish(context.target, WeightStore().keep, len(arrays))).bind({})
+    assert bound is not None
+    native_runner()(bound.address, 0, 1, (allocate(bound.arena_bytes), *arrays), has_time_limit())
+
+
+def _add_commands(table: TableBuilder, commands: Sequence[Command], context: Context) -> list[int]:
+    """Starts the table, and gives the position of each command's number of tasks."""
+    head = table.add(TableHead(0, CommandList(context.machine.threads, tuple(commands))))
+    command_list = table.follow(head, TableHead._fields.index("command_list"))
+    first = table.follow(command_list, CommandList._fields.index("commands"))
+    return [table.follow(first, index) + Command._fields.index("tasks") for index in range(len(commands))]
+
+
+def _sequence(steps: Sequence[KernelCall | Fallback], table: TableBuilder) -> Iterator[range | HostStep]:
+    first = end = 0
+    for step in steps:
+        if isinstance(step, KernelCall):
+            end += 1
+            continue
+        if first < end:
+            yield range(first, first := end)
+        inputs, outputs = (
+            {name: table.place(each) for name, each in side.items()} for side in (step.inputs, step.outputs)
+        )
+        yield HostStep(step.operator.node, inputs, outputs, step.may_keep_inputs)
+    if first < end:
+        yield range(first, end)
+
+
+def _description(step: KernelCall | Fallback, task_counts: Iterator[int]) -> StepDescription:
+    touched = sum(buffer.size * buffer.dtype.itemsize for buffer in {*step.reads(), *step.writes()})
+    if isinstance(step, Fallback):
+        return StepDescription("fallback", (), step.nodes, 0, touched, None, step.reason)
+    nodes = list(dict.fromkeys(step.nodes))
+    return StepDescription(step.kind, step.sizes, nodes, step.operations, touched, next(task_counts))

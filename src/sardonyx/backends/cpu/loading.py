@@ -1,0 +1,66 @@
+"""Loading an image into this process, and binding it to the sizes of some inputs."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from sardonyx.backends.cpu import jit
+from sardonyx.backends.cpu.codegen.arguments import WORD, Slot
+from sardonyx.backends.cpu.codegen.binder import SCRATCH_WORDS, BinderKernel
+from sardonyx.backends.cpu.codegen.builder import CACHE_LINE
+from sardonyx.backends.cpu.codegen.runner import RunnerKernel, TableHead
+from sardonyx.backends.cpu.target import host_target
+from sardonyx.backends.cpu.threads import WORKERS
+from sardonyx.ir.dtypes import Array
+from sardonyx.runtime.artifact import Image
+from sardonyx.runtime.sizes import round_up
+
+
+@cache
+def native_runner() -> Callable[[int, int, int, tuple[Array, ...], bool], int]:
+    """See `RunnerKernel`."""
+    word = ctypes.c_int64
+    signature = ctypes.PYFUNCTYPE(word, ctypes.c_void_p, word, word, ctypes.py_object, word)
+    return signature(jit.address_of(RunnerKernel(), host_target()))
+
+
+@cache
+def _native_binder() -> Callable[[int, int, int, int], int]:
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)
+    return signature(jit.address_of(BinderKernel(), host_target()))
+
+
+class BoundTable(NamedTuple):
+    words: Array
+    address: int
+    arena_bytes: int
+
+
+class LoadedImage:
+    def __init__(self, image: Image) -> None:
+        self._image = image
+        #: The table holds their addresses, so they must live as long as it does.
+        self._constants = [np.asarray(constant.evaluate(), order="C") for constant in image.constants]
+        addresses = [*(jit.load(*kernel) for kernel in image.kernels), *(each.ctypes.data for each in self._constants)]
+        self._table = image.table.copy()
+        self._table[TableHead._fields.index("pool")] = WORKERS.address
+        positions, symbols = image.relocations.T
+        self._table[positions] += np.array(addresses, np.int64)[symbols]
+        frame_bytes = round_up((Slot.ARENA + 1 + image.array_count) * WORD, 2 * CACHE_LINE)
+        tables = image.sizes.instructions, image.buffers, image.patches
+        self._arguments = np.array([*(word for each in tables for word in (each.ctypes.data, len(each))), frame_bytes])
+
+    def bind(self, sizes: Mapping[str, int]) -> BoundTable | None:
+        """None if a size does not fit in 64 bits, or a buffer in any machine."""
+        image, words = self._image, self._table.copy()
+        registers, scratch = image.sizes.registers.copy(), np.zeros(SCRATCH_WORDS * (len(image.buffers) + 1), np.int64)
+        registers[image.table_register] = address = words.ctypes.data
+        for symbol, register in image.sizes.symbols.items():
+            registers[register] = sizes[symbol]
+        arena_bytes = _native_binder()(self._arguments.ctypes.data, registers.ctypes.data, address, scratch.ctypes.data)
+        return BoundTable(words, address, arena_bytes) if arena_bytes >= 0 else None

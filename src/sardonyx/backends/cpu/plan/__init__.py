@@ -1,1 +1,0 @@
-"""From a graph to a list of loops: lowering and fusion, both on symbolic sizes."""

@@ -1,1 +1,0 @@
-"""Running a plan: machine code and its cache, threads, and memory."""

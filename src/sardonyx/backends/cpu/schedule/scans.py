@@ -1,0 +1,115 @@
+"""Calls for a group of independent for loops. Threads either share every step, or each run a part by themselves.
+
+An iteration is often over in microseconds, so threads that share each of its steps spend much of that time waiting for
+each other. They do better apart: on the two directions of a layer, or on different rows of a batch. Which is faster
+depends on the batch. If only the run can tell that, both ways get calls, and one gets no tasks.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from sardonyx.backends.cpu.codegen.runner import CommandList, ForLoopArguments, ForLoopKernel
+from sardonyx.backends.cpu.codegen.tasks import PackTask
+from sardonyx.backends.cpu.schedule.blocking import Machine, task_count
+from sardonyx.backends.cpu.schedule.calls import KernelCall, address
+from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.backends.cpu.schedule.scan_rows import independent_rows, some_rows
+from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, LoopNest, Step
+from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim
+from sardonyx.runtime.sizes import Integer, maximum, minimum
+
+
+class _Tasks(NamedTuple):
+    """Of each call whose steps are shared, and of the one call whose parts run apart."""
+
+    shared: Integer
+    apart: Integer
+
+
+class ScanScheduler:
+    def __init__(
+        self, schedule: Callable[[Sequence[Step], Context], Sequence[KernelCall | Fallback]], context: Context
+    ) -> None:
+        self._schedule, self._context = schedule, context
+        #: Weights that are trained are no constants, but they still need packing only once for all iterations.
+        self._packing: list[KernelCall] = []
+
+    def calls(self, group: Sequence[ForLoop]) -> list[KernelCall]:
+        context, all_rows = self._context, set(map(independent_rows, group))
+        threads, rows = context.machine.threads, all_rows.pop() if len(all_rows) == 1 else 1
+        splits = min(
+            -(-threads // len(group)), context.tuning.max_scan_parts, rows if isinstance(rows, int) else threads
+        )
+        weights = sum(step.gemm.b.size for step in group[0].body if isinstance(step, LoopNest) and step.gemm)
+        work = sum(map(_work, group[0].body))
+        tasks = context.blocks(_tasks, len(group), splits, rows, weights, work, group[0].iterations)
+        calls = [self._call([each], tasks.shared, context) for each in group] if tasks.shared != 0 else []
+        if tasks.apart != 0 and len(group) * splits > 1 and threads > 1:
+            bounds = list(itertools.pairwise(rows * part // splits for part in range(splits + 1)))
+            parts = [some_rows(each, start, end - start) for each in group for start, end in bounds if splits > 1]
+            calls.append(self._call(parts or group, tasks.apart, context.on_one_thread()))
+        return [*self._packing, *calls]
+
+    def _call(self, parts: Sequence[ForLoop], tasks: Integer, context: Context) -> KernelCall:
+        bodies = [self._body(part, context) for part in parts]
+        pairs, calls = list(zip(parts, bodies, strict=True)), [call for body in bodies for call in body]
+        arguments = tuple(
+            ForLoopArguments(
+                part.iterations,
+                address(part.counter),
+                CommandList(context.machine.threads, tuple(call.command() for call in body)),
+                len(body),
+            )
+            for part, body in pairs
+        )
+        return KernelCall(
+            ForLoopKernel(),
+            tasks,
+            arguments,
+            [buffer for call in calls for buffer in call.inputs],
+            [*(part.counter.buffer for part in parts), *(buffer for call in calls for buffer in call.outputs)],
+            kind="scan",
+            sizes=(len(parts), parts[0].iterations, len(bodies[0])),
+            nodes=[node for part in parts for node in part.nodes],
+            operations=sum(part.iterations * call.operations for part, body in pairs for call in body),
+            scratch={buffer: size for call in calls for buffer, size in call.scratch.items()},
+        )
+
+    def _body(self, loop: ForLoop, context: Context) -> list[KernelCall]:
+        changing = frozenset(loop.writes())
+        inner = replace(context, counter=loop.counter, changing=changing | context.changing)
+        body: list[KernelCall] = []
+        for call in self._schedule([*loop.body, *loop.ending], inner):
+            assert isinstance(call, KernelCall)
+            is_invariant = isinstance(call.kernel, PackTask) and changing.isdisjoint(call.inputs)
+            (self._packing if is_invariant else body).append(call)
+        return body
+
+
+def _work(step: Step) -> Dim:
+    """In operations on single elements."""
+    if not isinstance(step, LoopNest):
+        return 0
+    depth = dims.product(step.gemm.b.shape[step.gemm.batch_rank : -1]) if step.gemm else 0
+    return dims.product(step.space) * (depth + len(step.expressions()))
+
+
+def _tasks(
+    machine: Machine, count: int, splits: int, rows: Integer, weights: Integer, work: Integer, iterations: Integer
+) -> _Tasks:
+    """For `count` loops that may each be split into `splits` parts. `weights` and `work` are those of an iteration."""
+    cycles = maximum(work, 3 * weights) // (2 * machine.lanes)
+    parts = minimum(splits, rows)
+    reads_too_much = (
+        (parts > 1) * (weights * 4 > machine.cache_bytes) * (rows < machine.tuning.enough_scan_rows * splits)
+    )
+    is_worth_it = (count * parts > 1) * (task_count(machine, count * iterations * cycles) > 1)
+    apart = (
+        is_worth_it * (1 - reads_too_much) * (count * parts >= minimum(task_count(machine, cycles), machine.threads))
+    )
+    return _Tasks(1 - apart, apart * (count * splits))

@@ -1,0 +1,60 @@
+"""A whole graph in the loop IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from sardonyx.compiler.loop_ir.steps import ForLoop, LoopNest, Step
+from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor
+from sardonyx.ir.graph import Graph
+
+
+@dataclass
+class Plan:
+    steps: list[Step]
+    #: The inputs and captures that kernels can read, by name.
+    inputs: dict[str, Tensor]
+    #: The values that leave in arrays of their own: for the caller, or for `rest`.
+    outputs: dict[str, Tensor]
+    #: The constants that Python needs: for a fallback, for `rest`, or because they are outputs.
+    constants: dict[str, Any]
+    #: After a graph break, the nodes that wait for a shape which depends on data.
+    rest: Graph | None
+    #: For each output that is to overwrite an input, as an optimizer's new weights are, that input.
+    updates: dict[Buffer, Buffer] = field(default_factory=dict)
+    #: Steps that run after `steps` and compute those outputs. They are fused among themselves.
+    update_steps: list[Step] = field(default_factory=list)
+
+    @property
+    def output_buffers(self) -> set[Buffer]:
+        return {tensor.buffer for tensor in self.outputs.values()}
+
+    def rewrite_blocks(self, rewrite: Callable[[list[Step], Collection[Buffer]], list[Step]]) -> None:
+        """Replaces each list of steps by `rewrite(steps, live_out)`. `live_out` are the buffers read after them."""
+        self.rewrite_loop_bodies(rewrite)
+        outputs = self.output_buffers
+        self.update_steps = rewrite(self.update_steps, outputs)
+        self.steps = rewrite(self.steps, outputs.union(*(step.reads() for step in self.update_steps)))
+
+    def rewrite_loop_bodies(self, rewrite: Callable[[list[Step], Collection[Buffer]], list[Step]]) -> None:
+        for loop in self.for_loops():
+            loop.body = rewrite(loop.body, {buffer for step in loop.ending for buffer in step.reads()})
+
+    def for_loops(self) -> list[ForLoop]:
+        """Inner ones come before those that hold them."""
+        return [step for step in walk(self.steps) if isinstance(step, ForLoop)][::-1]
+
+    def loop_nests(self) -> list[LoopNest]:
+        return [step for step in walk([*self.steps, *self.update_steps]) if isinstance(step, LoopNest)]
+
+
+def walk(steps: Iterable[Step]) -> Iterator[Step]:
+    """The steps, and all that are nested in them."""
+    for step in steps:
+        yield step
+        if isinstance(step, ForLoop):
+            yield from walk([*step.body, *step.ending])
+        elif isinstance(step, LoopNest) and step.a_producer:
+            yield step.a_producer

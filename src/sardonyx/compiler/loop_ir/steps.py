@@ -1,0 +1,273 @@
+"""The steps of the loop IR. Nearly all are loop nests, some of which are the epilogue of a GEMM.
+
+A loop nest has an iteration space, and stores. The values that it stores are typed scalar expressions (`ir.scalar`),
+with these further operations:
+
+    load       an element of the tensor in `detail`, or with an operand, the element that many bytes further
+    count      the value of a view of `COUNTING`: a linear function of the loop's indices
+    reduce     its operand, combined over the loop's reduced axes by the operation in `detail`
+    gemm       an element of the product that the loop is the epilogue of
+    index      its first operand as an index into an axis as long as the second; it traps if that is out of range
+    finite     its operand; it traps unless that is finite
+
+Every tensor in a loop has the shape of the iteration space, so moving a loop to another space only changes strides.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from sardonyx import scalar
+from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor, count_of
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import FLOAT32, INT32, INT64, DType
+from sardonyx.ir.graph import Node
+from sardonyx.ir.scalar import Scalar, ordered, substitute
+from sardonyx.ops.operator import Operator
+
+
+def load(tensor: Tensor, offset: Scalar | None = None) -> Scalar:
+    """An element of `tensor`, or the one `offset` bytes further."""
+    if tensor.buffer is COUNTING:
+        return Scalar("count", INT64, detail=tensor)
+    if offset is None and tensor.buffer.constant is not None and tensor.buffer.size == 1:
+        return scalar.constant(tensor.buffer.elements.item(), tensor.dtype)
+    return Scalar("load", tensor.dtype, () if offset is None else (offset,), tensor)
+
+
+def size(dim: Dim, space: Shape) -> Scalar:
+    return scalar.constant(dim, INT64) if isinstance(dim, int) else load(count_of(space, dim))
+
+
+def term(a: Scalar, b: Scalar) -> Scalar:
+    """A product within a contraction. Unlike one that a model spells out, it may be fused with the sum over it."""
+    return Scalar("multiply", a.dtype, (a, b), "unrounded")
+
+
+def reduce(combine: str, value: Scalar) -> Scalar:
+    return Scalar("reduce", value.dtype, (value,), combine)
+
+
+def identity(combine: str, dtype: DType) -> float:
+    """The value that a reduction starts from."""
+    if combine in ("add", "multiply"):
+        return int(combine == "multiply")
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if combine == "maximum" else np.iinfo(dtype).max
+    lowest, highest = (0, 1) if dtype.kind == "b" else (-math.inf, math.inf)
+    return lowest if combine == "maximum" else highest
+
+
+class Store(NamedTuple):
+    tensor: Tensor
+    value: Scalar
+    #: For a scatter: bytes to add to each address, and the operation, if any, that combines with the old element.
+    offset: Scalar | None = None
+    combine: str | None = None
+    #: Whether to skip writing a vector that memory holds already, so that its cache line stays clean.
+    if_changed: bool = False
+
+
+class GemmTypes(NamedTuple):
+    """The element types of C = A @ B. A back end has one weight format for each."""
+
+    a: DType
+    b: DType
+    c: DType
+    #: How many neighbouring elements along K are multiplied at once. A tensor's element is the first of its group.
+    group: int = 1
+
+
+FLOAT32_GEMM = GemmTypes(FLOAT32, FLOAT32, FLOAT32)
+INT16_GEMM = GemmTypes(np.dtype(np.int16), np.dtype(np.int16), INT32, 2)
+BYTE_GEMM = GemmTypes(np.dtype(np.uint8), np.dtype(np.int8), INT32, 4)
+
+
+@dataclass(frozen=True)
+class GemmOp:
+    """A batched matrix product. Each of batch, M and K may be several axes.
+
+    `a` has the axes batch, M and K. `b` has batch, K and N, and its epilogue has batch, M and N.
+    """
+
+    a: Tensor
+    b: Tensor
+    batch_rank: int
+    row_rank: int
+    types: GemmTypes = FLOAT32_GEMM
+
+    def result(self) -> Scalar:
+        return Scalar("gemm", self.types.c)
+
+
+@dataclass(eq=False)
+class LoopNest:
+    space: Shape
+    stores: list[Store]
+    #: The axes that "reduce" runs over. A store of a reduced value has stride 0 along them.
+    reduced: frozenset[int] = frozenset()
+    gemm: GemmOp | None = None
+    #: In a back-to-back GEMM, the first one. Its result is `gemm.a`, which exists only a few rows at a time.
+    a_producer: LoopNest | None = None
+    nodes: list[Node] = field(default_factory=list)
+    _ordered: tuple[list[Scalar], list[Scalar]] = field(default=([], []), init=False, repr=False)
+
+    @property
+    def is_map(self) -> bool:
+        return not self.reduced and self.gemm is None and not self.scatters
+
+    @property
+    def scatters(self) -> bool:
+        return any(store.offset is not None for store in self.stores)
+
+    def expressions(self) -> list[Scalar]:
+        """Each after its operands. The list is cached until the stores change."""
+        roots = [root for store in self.stores for root in (store.value, store.offset) if root is not None]
+        if roots != self._ordered[0]:
+            self._ordered = roots, ordered(roots)
+        return self._ordered[1]
+
+    def can_trap(self) -> bool:
+        return any(
+            each.operation in ("index", "finite")
+            or (each.operation in ("divide", "remainder") and each.dtype.kind != "f")
+            for each in self.expressions()
+        )
+
+    def loads(self) -> Iterator[tuple[Scalar, Tensor]]:
+        for expression in self.expressions():
+            if expression.operation == "load":
+                assert isinstance(expression.detail, Tensor)
+                yield expression, expression.detail
+
+    def reads(self) -> list[Buffer]:
+        buffers = [tensor.buffer for _, tensor in self.loads()]
+        if self.gemm:
+            buffers += [
+                self.gemm.b.buffer,
+                *(self.a_producer.reads() if self.a_producer else [self.gemm.a.buffer]),
+            ]
+        return buffers + self.writes() if self.scatters else buffers
+
+    def writes(self) -> list[Buffer]:
+        return [store.tensor.buffer for store in self.stores]
+
+    def rewritten(self, view: Callable[[Tensor], Tensor], known: Mapping[Tensor, Scalar]) -> list[Store]:
+        """The stores with `view` applied to every tensor, and with `known` values in place of loads."""
+
+        def replacement(old: Scalar) -> Scalar:
+            if not isinstance(old.detail, Tensor):
+                return old
+            tensor = view(old.detail)
+            return known[tensor] if tensor in known else Scalar(old.operation, old.dtype, old.operands, tensor)
+
+        roots = [root for store in self.stores for root in (store.value, store.offset) if root is not None]
+        new = dict(zip(roots, substitute(roots, replacement), strict=True))
+        return [
+            Store(view(tensor), new[value], None if offset is None else new[offset], combine, if_changed)
+            for tensor, value, offset, combine, if_changed in self.stores
+        ]
+
+    def viewed(self, view: Callable[[Tensor], Tensor]) -> LoopNest:
+        """A loop like this one, with `view` applied to every tensor but B."""
+        assert self.a_producer is None
+        stores = self.rewritten(view, {})
+        gemm = self.gemm and replace(self.gemm, a=view(self.gemm.a))
+        return LoopNest(stores[0].tensor.shape, stores, self.reduced, gemm, nodes=self.nodes)
+
+
+@dataclass(eq=False)
+class TopKStep:
+    """For each row of `source`, which is contiguous, the indices of its top elements in order."""
+
+    source: Tensor
+    places: Tensor
+    largest: bool
+    nodes: list[Node] = field(default_factory=list)
+
+    def reads(self) -> list[Buffer]:
+        return [self.source.buffer]
+
+    def writes(self) -> list[Buffer]:
+        return [self.places.buffer]
+
+
+@dataclass(eq=False)
+class WinogradRepair:
+    """Computes those tiles of a 3x3 convolution again, directly, whose Winograd result cannot be trusted.
+
+    The transforms mix all pixels of a tile. So the rounding error of one very large pixel, and any infinity or NaN,
+    reaches outputs whose own window does not hold it. A tile is repaired if, for any of its outputs, the largest
+    `energy` in the tile is not finite or exceeds `OUTLIER` times that of the output's window. An output whose window
+    holds a NaN is NaN either way, and does not count.
+    """
+
+    #: At this ratio the error is about 5e-5 of a typical output.
+    OUTLIER: ClassVar[int] = 512
+
+    #: The padded input. It and `result` have the axes batch, channel, row and column, and cover whole tiles.
+    image: Tensor
+    #: For each pixel of `image`, the sum of the squares of its channels. It is in C order.
+    energy: Tensor
+    weights: Tensor
+    bias: Tensor | None
+    result: Tensor
+    #: The rows and columns of `result` that are used.
+    extent: Shape
+    tile: int
+    dilations: tuple[int, ...]
+    nodes: list[Node] = field(default_factory=list)
+
+    def reads(self) -> list[Buffer]:
+        return [each.buffer for each in (self.image, self.energy, self.weights, self.bias, self.result) if each]
+
+    def writes(self) -> list[Buffer]:
+        return [self.result.buffer]
+
+
+@dataclass(eq=False)
+class Fallback:
+    """A node that runs on the reference. Values that are not in `inputs` or `outputs` live as Python objects."""
+
+    operator: Operator
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    reason: str
+    #: Whether an output may be a container, which would hold on to the inputs after their memory is reused.
+    may_keep_inputs: bool
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return [self.operator.node]
+
+    def reads(self) -> list[Buffer]:
+        return [tensor.buffer for tensor in self.inputs.values()]
+
+    def writes(self) -> list[Buffer]:
+        return [tensor.buffer for tensor in self.outputs.values()]
+
+
+@dataclass(eq=False)
+class ForLoop:
+    """Steps that run `iterations` times, with the number of the iteration in `counter`."""
+
+    iterations: Dim
+    counter: Tensor
+    body: list[Step]
+    #: Copies at the end of each iteration, to the stacked results and to the state. Nothing may fuse with them.
+    ending: list[Step]
+    nodes: list[Node] = field(default_factory=list)
+
+    def reads(self) -> list[Buffer]:
+        return [buffer for step in (*self.body, *self.ending) for buffer in step.reads()]
+
+    def writes(self) -> list[Buffer]:
+        return [self.counter.buffer, *(buffer for step in (*self.body, *self.ending) for buffer in step.writes())]
+
+
+Step: TypeAlias = LoopNest | TopKStep | WinogradRepair | ForLoop | Fallback

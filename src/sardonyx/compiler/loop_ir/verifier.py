@@ -1,0 +1,151 @@
+"""Checks that a plan is well formed. Kernels trust it blindly, so a pass that breaks a rule must fail here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from sardonyx.compiler.loop_ir.plan import Plan
+from sardonyx.compiler.loop_ir.printer import format_step
+from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, LoopNest, Step
+from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor
+from sardonyx.ir import algebra
+from sardonyx.ir.dtypes import BOOL, INT64
+from sardonyx.ir.scalar import Scalar
+
+_COMPARISONS = frozenset(("less", "at_most", "equal"))
+
+
+class VerificationError(AssertionError):
+    """A bug in the compiler. It is no `sardonyx.Error`, so nothing takes it for a fault of the model."""
+
+
+def verify(plan: Plan, sizes: Mapping[str, int], after: str) -> None:
+    """`sizes` give the symbols values, for which every access must stay within its buffer."""
+    defined = {COUNTING, *(tensor.buffer for tensor in plan.inputs.values())}
+    for step in _in_order([*plan.steps, *plan.update_steps], defined):
+        for problem in _problems(step, defined, sizes):
+            raise VerificationError(f"after {after}, {problem}:\n{format_step(plan, step)}")
+        defined.update(step.writes())
+    for name, tensor in plan.outputs.items():
+        if tensor.buffer not in defined and tensor.size != 0:
+            raise VerificationError(f"after {after}, no step writes the output {name!r}")
+
+
+def _in_order(steps: Iterable[Step], defined: set[Buffer]) -> Iterator[Step]:
+    """The steps as they first run, with for loops and back-to-back GEMMs taken apart."""
+    for step in steps:
+        if isinstance(step, ForLoop):
+            defined.add(step.counter.buffer)
+            yield from _in_order([*step.body, *step.ending], defined)
+        else:
+            yield from [step.a_producer, step] if isinstance(step, LoopNest) and step.a_producer else [step]
+
+
+def _problems(step: Step, defined: Collection[Buffer], sizes: Mapping[str, int]) -> Iterator[str]:
+    scattered = step.writes() if isinstance(step, LoopNest) and step.scatters else ()
+    for buffer in step.reads():
+        is_given = buffer.constant is not None or buffer.symbolic is not None or buffer.size == 0
+        if not (is_given or buffer in defined or buffer in scattered):
+            yield "a step reads a buffer that no earlier step writes"
+    if any(buffer.constant or buffer.symbolic for buffer in step.writes()):
+        yield "a step writes a constant"
+    if isinstance(step, LoopNest):
+        yield from _shape_problems(step, sizes)
+        yield from _type_problems(step)
+        yield from _dependence_problems(step)
+    if not all(_is_within_buffer(tensor, sizes) for tensor in _accesses(step)):
+        yield f"an access lies outside its buffer for the sizes {dict(sizes)}"
+
+
+def _shape_problems(loop: LoopNest, sizes: Mapping[str, int]) -> Iterator[str]:
+    tensors = [each.detail for each in loop.expressions() if isinstance(each.detail, Tensor)]
+    shapes = {loop.space, *(each.shape for each in tensors), *(store.tensor.shape for store in loop.stores)}
+    if len({tuple(algebra.evaluate(size, sizes) for size in shape) for shape in shapes}) > 1:
+        yield "a tensor does not have the shape of the iteration space"
+    if not loop.reduced <= set(range(len(loop.space))):
+        yield "a reduced axis is not in the iteration space"
+    if gemm := loop.gemm:
+        outer = gemm.batch_rank + gemm.row_rank
+        if outer != len(loop.space) - 1 or len(gemm.a.shape) < outer or len(gemm.b.shape) <= gemm.batch_rank:
+            yield "the ranks of a GEMM do not fit its epilogue"
+        if (gemm.a.dtype, gemm.b.dtype) != (gemm.types.a, gemm.types.b):
+            yield "A or B does not have the GEMM's type"
+
+
+def _type_problems(loop: LoopNest) -> Iterator[str]:
+    for each in loop.expressions():
+        if not _is_well_typed(each, loop):
+            yield f"the types of {each.operation!r} do not fit"
+    for store in loop.stores:
+        if store.value.dtype != store.tensor.dtype or (store.offset is not None and store.offset.dtype != INT64):
+            yield "the types of a store do not fit"
+
+
+def _is_well_typed(expression: Scalar, loop: LoopNest) -> bool:
+    dtype, operands = expression.dtype, [operand.dtype for operand in expression.operands]
+    match expression.operation:
+        case "constant":
+            return not operands
+        case "load" | "count":
+            return (
+                isinstance(expression.detail, Tensor) and expression.detail.dtype == dtype and operands in ([], [INT64])
+            )
+        case "gemm":
+            return loop.gemm is not None and loop.gemm.types.c == dtype
+        case "cast":
+            return len(operands) == 1
+        case "where":
+            return operands == [BOOL, dtype, dtype]
+        case operation if operation in _COMPARISONS:
+            return dtype == BOOL and len(operands) == 2 and operands[0] == operands[1]
+    return bool(operands) and all(operand == dtype for operand in operands)
+
+
+def _dependence_problems(loop: LoopNest) -> Iterator[str]:
+    """Finds reductions that have lost their axes, and iterations that depend on each other."""
+    varies: dict[Scalar, frozenset[int]] = {}
+    for each in loop.expressions():
+        axes = frozenset().union(*(varies[operand] for operand in each.operands))
+        if isinstance(each.detail, Tensor):
+            axes |= _moving_axes(each.detail)
+        elif each.operation == "gemm":
+            axes = frozenset(axis for axis, size in enumerate(loop.space) if size != 1)
+        elif each.operation == "reduce":
+            if not loop.reduced:
+                yield "a loop reduces over no axis"
+            axes -= loop.reduced
+        varies[each] = axes
+    for store in loop.stores:
+        if store.offset is not None:
+            continue
+        if not varies[store.value] <= _moving_axes(store.tensor):
+            yield "a store writes different values to one element"
+        if any(
+            tensor.buffer is store.tensor.buffer and (tensor != store.tensor or load.operands)
+            for load, tensor in loop.loads()
+        ):
+            yield "a loop reads elements that its other iterations write"
+
+
+def _moving_axes(tensor: Tensor) -> frozenset[int]:
+    return frozenset(axis for axis, stride in enumerate(tensor.strides) if stride != 0)
+
+
+def _accesses(step: Step) -> list[Tensor]:
+    """An access with an offset is judged at offset 0. The offset itself is checked at run time."""
+    if isinstance(step, LoopNest):
+        factors = (step.gemm.a, step.gemm.b) if step.gemm else ()
+        return [*factors, *(tensor for _, tensor in step.loads()), *(store.tensor for store in step.stores)]
+    if isinstance(step, Fallback):
+        return [*step.inputs.values(), *step.outputs.values()]
+    return [each for each in vars(step).values() if isinstance(each, Tensor)]
+
+
+def _is_within_buffer(tensor: Tensor, sizes: Mapping[str, int]) -> bool:
+    low = high = algebra.evaluate(tensor.offset, sizes)
+    for size, stride in tensor.axes:
+        if (length := algebra.evaluate(size, sizes)) <= 0:
+            return True
+        span = (length - 1) * algebra.evaluate(stride, sizes)
+        low, high = low + min(span, 0), high + max(span, 0)
+    return low >= 0 and high < algebra.evaluate(tensor.buffer.size, sizes)

@@ -1,0 +1,1 @@
+"""From the nodes of a graph to the steps of the loop IR."""

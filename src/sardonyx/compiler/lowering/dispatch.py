@@ -1,0 +1,172 @@
+"""From each kind of operator to views and loops. `Unknown` from here sends a node to its next best way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import singledispatch
+
+from sardonyx.compiler.loop_ir.steps import TopKStep, load
+from sardonyx.compiler.loop_ir.tensors import Tensor
+from sardonyx.compiler.lowering import contractions, convolutions, integers, lookups, maps, pooling, transposed
+from sardonyx.compiler.lowering.emitter import Emitter, broadcast, layout_like, require
+from sardonyx.compiler.lowering.reductions import reduce_axes
+from sardonyx.ir import dims, primitives
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.dtypes import INT64
+from sardonyx.ir.types import TensorType
+
+#: The tensor for an input of the node, or None if it is absent. Inputs that are never asked for may be of any type.
+Inputs = Callable[[int], Tensor | None]
+
+
+class Operands:
+    """A node's inputs as tensors, and the types that its outputs must have."""
+
+    def __init__(self, fetch: Inputs, count: int, outputs: Sequence[TensorType | None]) -> None:
+        self.optional, self.count, self.outputs = fetch, count, outputs
+
+    def __getitem__(self, index: int) -> Tensor:
+        tensor = self.optional(index)
+        assert tensor is not None
+        require(0 not in tensor.shape, "an empty input")
+        return tensor
+
+    @property
+    def output(self) -> TensorType:
+        return next(filter(None, self.outputs))
+
+
+@singledispatch
+def lower(primitive: primitives.Primitive, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    """The tensors of the node's outputs."""
+    raise NotImplementedError(primitive)
+
+
+@lower.register
+def _map(primitive: primitives.Map, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    space = operands.output.dims
+    used = [(result, output) for result, output in zip(primitive.results, operands.outputs, strict=False) if output]
+    require(all(output.shape == space and output.dtype == result.dtype for result, output in used), "mixed outputs")
+    tensors = iter(maps.compute(emitter, [result for result, _ in used], operands.__getitem__, space))
+    return [next(tensors) if output else None for output in operands.outputs]
+
+
+@lower.register
+def _reshaping(primitive: primitives.Reshaping, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    return [emitter.reshaped(operands[0], operands.output.dims)]
+
+
+@lower.register
+def _view(primitive: primitives.View, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    pairs = zip(primitive.outputs, operands.outputs, strict=False)
+    return [_walked(operands[0], walks, output.dims) if output else None for walks, output in pairs]
+
+
+def _walked(source: Tensor, walks: Sequence[primitives.AxisSlice | None], shape: Shape) -> Tensor:
+    axes: list[tuple[Dim, Dim]] = []
+    shift: Dim = 0
+    for walk, length in zip(walks, shape, strict=True):
+        if walk is None or source.shape[walk.axis] == 1:
+            axes.append((length, 0))
+            continue
+        whole, stride = source.axes[walk.axis]
+        first, last = walk.start, walk.start + (length - 1) * walk.step
+        low, high = (first, last) if walk.step > 0 else (last, first)
+        if (length, walk.start, walk.step) != (whole, 0, 1) and not (
+            dims.at_most(0, low) and dims.at_most(high + 1, whole)
+        ):
+            require(dims.equal(whole, 1), "the bounds of a view")
+            stride = 0
+        axes.append((length, stride * walk.step))
+        shift += first * stride
+    return source.with_axes(axes, shift)
+
+
+@lower.register
+def _reduction(primitive: primitives.Reduction, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    source = operands[0]
+    require(source.dtype == operands.output.dtype, "a reduction that changes type")
+    axes = primitive.axes
+    if finer := emitter.finer.get(source):
+        source, axes = finer.view, tuple(axis for axis, owner in enumerate(finer.owners) if owner in axes)
+    return [emitter.reshaped(reduce_axes(emitter, source, axes, primitive.combine), operands.output.dims)]
+
+
+@lower.register
+def _lookup(primitive: primitives.Lookup, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    return [lookups.gather(emitter, primitive, operands[0], operands[1], operands.output.dims)]
+
+
+@lower.register
+def _scatter(primitive: primitives.Scatter, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    return [lookups.scatter(emitter, primitive, operands[0], operands[1], operands[2])]
+
+
+@lower.register
+def _ranking(primitive: primitives.TopKSelect, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    source, shape = operands[0], operands.output.dims
+    length, axes = source.shape[primitive.axis], range(len(shape))
+    require(
+        dims.at_most(shape[primitive.axis], length) and dims.at_most(length, emitter.capabilities.longest_top_k),
+        "the length of its axis",
+    )
+    order = sorted(axes, key=lambda axis: axis == primitive.axis)
+    if source.strides[primitive.axis] != 1:
+        source = emitter.arranged(source, order)
+    places = Tensor.fresh(INT64, shape, order)
+    emitter.steps.append(TopKStep(source.permuted(order), places.permuted(order), primitive.largest))
+    lookup = primitives.Lookup(
+        tuple(primitives.Indexed() if axis == primitive.axis else axis for axis in axes), tuple(axes)
+    )
+    return [lookups.gather(emitter, lookup, source, places, shape), places]
+
+
+@lower.register
+def _concatenation(
+    primitive: primitives.Concatenation, emitter: Emitter, operands: Operands
+) -> Sequence[Tensor | None]:
+    shape = operands.output.dims
+    parts = [part for part in map(operands.optional, range(operands.count)) if part and 0 not in part.shape]
+    if len(parts) == 1:
+        return [broadcast(parts[0], shape)]
+    result = Tensor.fresh(operands.output.element, shape, layout_like(parts, len(shape)))
+    start: Dim = 0
+    for part in parts:
+        into = result.sliced(primitive.axis, start, part.shape[primitive.axis])
+        emitter.write(into, load(broadcast(part, into.shape)))
+        start += part.shape[primitive.axis]
+    require(dims.equal(start, shape[primitive.axis]), "the length of a concatenation")
+    return [result]
+
+
+@lower.register
+def _padding(primitive: primitives.Padding, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    source = operands[0]
+    return [emitter.padded(source, primitive.before, operands.output.dims, primitive.fill, source.memory_order())]
+
+
+@lower.register
+def _contraction(primitive: primitives.Contraction, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    zero_points = [None if index is None else operands.optional(index) for index in primitive.zero_points]
+    return [contractions.contract(emitter, primitive, (operands[0], operands[1]), zero_points, operands.output)]
+
+
+@lower.register
+def _convolution(primitive: primitives.Convolution, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    require(operands[0].dtype == operands.output.dtype, "a convolution that changes type")
+    convolve = transposed.convolve_transposed if primitive.transposed else convolutions.convolve
+    return [convolve(emitter, primitive, operands[0], operands[1], operands.optional(2), operands.output.dims)]
+
+
+@lower.register
+def _integer_convolution(
+    primitive: primitives.IntegerConvolution, emitter: Emitter, operands: Operands
+) -> Sequence[Tensor | None]:
+    zero_points = operands.optional(2), operands.optional(3)
+    return [integers.convolve(emitter, primitive, operands[0], operands[1], zero_points, operands.output.dims)]
+
+
+@lower.register
+def _pooling(primitive: primitives.Pooling, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    require(not any(operands.outputs[1:]), "the indices of a pooling")
+    return [pooling.pool(emitter, primitive, operands[0], operands.output.dims)]

@@ -1,0 +1,246 @@
+"""The walk over a graph that lowers each node to steps of the loop IR.
+
+In order of preference, a node is a constant, is known from shapes alone, lowers to a primitive, expands into other
+nodes, or falls back to the reference. Nodes that wait for a shape which depends on data go after a graph break.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from sardonyx.compiler.loop_ir.plan import Plan
+from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, Step, TopKStep, load
+from sardonyx.compiler.loop_ir.tensors import Tensor
+from sardonyx.compiler.loop_ir.uses import Uses
+from sardonyx.compiler.lowering.constant_nodes import Host, defer, fold
+from sardonyx.compiler.lowering.dispatch import Operands, lower
+from sardonyx.compiler.lowering.emitter import Emitter
+from sardonyx.compiler.lowering.float16 import is_float16, lower_float16, widened
+from sardonyx.compiler.lowering.graph_break import GraphBreak
+from sardonyx.compiler.lowering.scans import lower_scan
+from sardonyx.compiler.lowering.values import Values
+from sardonyx.errors import ModelError, ShapeError, UnsupportedError
+from sardonyx.ir.builder import Value
+from sardonyx.ir.constants import Initializers
+from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.opsets import NEWEST
+from sardonyx.ir.primitives import Recurrence, Reshaping, View
+from sardonyx.ir.types import UNKNOWN, TensorType, Unknown, ValueType
+from sardonyx.limits import check_time
+from sardonyx.ops.operator import Operator
+from sardonyx.transforms.enclosing import enclose
+from sardonyx.transforms.inference import TypedBuilder
+
+#: How a rule says that it cannot be applied: it lacks a fact, or the node is invalid, which the reference will explain.
+#: Any other exception is a bug, and is not caught.
+_REFUSALS = (Unknown, ModelError, ShapeError, UnsupportedError)
+
+
+class Planner:
+    def __init__(
+        self,
+        graph: Graph,
+        types: Sequence[ValueType],
+        host: Host,
+        emitter: Emitter,
+        sizes: Mapping[str, int],
+        may_break: bool,
+    ) -> None:
+        """`types` are those of the inputs and captures, and `sizes` give all their symbols a value."""
+        self._graph, self._host, self._emitter, self._may_break = graph, host, emitter, may_break
+        self._builder = TypedBuilder(host.inference, taken=(*graph.defined, *graph.captures))
+        self._values, self._break = Values(self._builder, emitter.capabilities.element_types, sizes), GraphBreak()
+        self._steps: list[Step] = []
+
+        self._given = dict(zip(graph.inputs, types, strict=True))
+        for name, constant in Initializers.of(graph.initializers).constants.items():
+            if name not in self._given:
+                self._values.define(name, constant)
+        self._values.types.update(self._given)
+        self._inputs = {name: tensor for name in self._given if (tensor := self._values.allocate(name))}
+
+    def plan(self, updates: Mapping[str, str]) -> Plan:
+        """`updates` maps outputs to the inputs that they are to overwrite."""
+        wanted = set(self._graph.outputs)
+        for node in self._graph.nodes:
+            self._emitter.is_delivering = not wanted.isdisjoint(node.outputs)
+            self._visit(node, is_typed=False)
+        rest = self._break.graph(self._graph.outputs, self._values)
+        leaving = [name for name in self._graph.outputs if name not in self._break.outputs]
+        leaving += [name for name in (rest.inputs if rest else ()) if name not in self._given]
+        # An update that only Python can copy must not be parted from the others, so then Python copies them all.
+        updates = {} if rest or not all(map(self._fits_over, updates, updates.values())) else updates
+        outputs = self._deliver(
+            [name for name in dict.fromkeys(leaving) if name in updates or self._values.is_computed(name)]
+        )
+        read = (name for step in self._steps if isinstance(step, Fallback) for name in step.operator.node.reads)
+        constants = {name: self._values.constant(name) for name in (*leaving, *read) if self._values.is_constant(name)}
+        overwrites = {outputs[output].buffer: self._inputs[name].buffer for output, name in updates.items()}
+        return Plan(self._steps, self._inputs, outputs, constants, rest, overwrites)
+
+    def _fits_over(self, output: str, name: str) -> bool:
+        new, old = self._values.settle(output), self._inputs.get(name)
+        is_at_hand = self._values.is_computed(output) or self._values.is_constant(output)
+        return bool(is_at_hand and new and old and (new.dtype, new.shape) == (old.dtype, old.shape))
+
+    def _deliver(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """Copies each value to an array of its own. Fusion then has the producer write it there directly.
+
+        Fusion cannot do that for a value that several steps fill, such as a concatenation, or that no loop nest
+        makes. The buffer of such a value becomes the array itself.
+        """
+        writers = Uses(self._steps).writers
+        outputs = {}
+        for name in names:
+            source = self._values.tensor(name)
+            outputs[name] = into = Tensor.fresh(source.dtype, source.shape)
+            own = writers.pop(source.buffer, []) if source.covers_buffer() and source.strides == into.strides else []
+            if len(own) > 1 or any(isinstance(step, ForLoop | TopKStep) for step in own):
+                outputs[name] = source
+            elif 0 not in source.shape:
+                self._emitter.write(into, load(source))
+        self._commit(None)
+        return outputs
+
+    def _visit(self, node: Node, *, is_typed: bool) -> None:
+        check_time()
+        reads = node.reads
+        if not self._break.outputs.isdisjoint(reads):
+            return self._break.add(node)
+        operator = self._host.registry.bind(node)
+        is_constant = all(map(self._values.is_constant, reads)) and not self._host.registry.is_random(node)
+        reads_weights = is_constant and any(map(self._values.is_weight, reads))
+        if is_constant and not reads_weights and fold(operator, self._values, self._host):
+            return None
+        names = [name for name in node.outputs if name]
+        try:
+            if not is_typed:
+                self._values.types.update(self._host.inference.operator(operator, self._values.types))
+        except _REFUSALS as refusal:
+            self._values.types.update(dict.fromkeys(names, UNKNOWN))
+            return self._fall_back(operator, str(refusal))
+        outputs = {name: self._values.settle(name) for name in names}
+        if self._values.take_from_types(outputs, self._emitter):
+            return self._commit(node)
+        if reads_weights and self._fold_weights(operator, outputs):
+            return None
+        waits = self._may_break and not self._break.unshaped.isdisjoint(reads)
+        if waits and (operator.has("lower") or operator.can_expand):
+            return self._break.add(node)
+        if (reason := self._compile(operator, outputs)) is not None:
+            self._fall_back(operator, reason)
+        return None
+
+    def _fold_weights(self, operator: Operator, outputs: Mapping[str, TensorType | None]) -> bool:
+        if not defer(operator, outputs, self._values, self._host):
+            return fold(operator, self._values, self._host)
+        if operator.moves and operator.has("lower"):  # Kernels read a transposed or sliced weight through a view.
+            self._lower(operator, outputs, only_views=True)
+        return True
+
+    def _compile(self, operator: Operator, outputs: Mapping[str, TensorType | None]) -> str | None:
+        """Lowers or expands the node. The result is None, or the reason why neither can be done."""
+        obstacle = next(filter(None, map(self._obstacle, outputs.values())), None)
+        reason = obstacle or (self._lower(operator, outputs) if operator.has("lower") else "it has no lowering")
+        if reason is None or not operator.can_expand or (obstacle and operator.has("reference")):
+            return reason
+        try:
+            self._expand(operator)
+        except _REFUSALS as refusal:
+            return reason if operator.has("lower") else f"no decomposition, because of {refusal}"
+        return None
+
+    def _obstacle(self, output: TensorType | None) -> str | None:
+        """Why no kernel can write such an output, if none can."""
+        if output is None:
+            return "the shape of its output depends on data, or it is no tensor"
+        if output.dtype not in self._emitter.capabilities.element_types:
+            return f"there are no kernels for {output.dtype}"
+        return "its output is empty" if 0 in output.dims else None
+
+    def _lower(
+        self, operator: Operator, outputs: Mapping[str, TensorType | None], *, only_views: bool = False
+    ) -> str | None:
+        """Emits the node's steps. The result is None, or the reason why there are none."""
+        node = operator.node
+        types = [self._values.types[name] if name else None for name in node.inputs]
+        has_float16 = any(map(is_float16, (*types, *outputs.values())))
+
+        def fetch(index: int) -> Tensor | None:
+            return self._values.tensor(node.inputs[index]) if index < len(node.inputs) and node.inputs[index] else None
+
+        operands = Operands(fetch, len(node.inputs), [outputs.get(name) for name in node.outputs])
+        try:
+            primitive = operator.lower(*(map(widened, types) if has_float16 else types))
+            if primitive is None or (only_views and not isinstance(primitive, View | Reshaping)):
+                return "it has no lowering"
+            if isinstance(primitive, Recurrence):
+                results: Sequence[Tensor | None] = lower_scan(self._emitter, primitive, operands, self._plan_body)
+            else:
+                results = (lower_float16 if has_float16 else lower)(primitive, self._emitter, operands)
+        except _REFUSALS as refusal:
+            self._emitter.discard()
+            return f"no kernel, because of {refusal}"
+        self._values.tensors.update((name, each) for name, each in zip(node.outputs, results, strict=False) if each)
+        self._commit(node)
+        return None
+
+    def _plan_body(self, body: Graph, inputs: Sequence[Tensor]) -> tuple[list[Step], list[Tensor]]:
+        b, outer = self._builder, (self._steps, self._emitter, self._may_break)
+        given = [b.declare(TensorType(tensor.dtype, tensor.shape)) for tensor in inputs]
+        self._values.tensors.update(zip((value.name for value in given), inputs, strict=True))
+        self._steps, self._emitter, self._may_break = [], self._emitter.for_loop_body(), False
+        try:
+            results = self._visit_built(lambda: b.inline(body, given), body.name)
+            for step in self._steps:
+                if isinstance(step, Fallback):
+                    raise Unknown(f"the {step.operator.op_type} in its body ({step.reason})")
+            return self._steps, [self._values.tensor(result.name) for result in results if result is not None]
+        finally:
+            self._steps, self._emitter, self._may_break = outer
+
+    def _visit_built(self, build: Callable[[], Sequence[Value | None]], name: str) -> Sequence[Value | None]:
+        """Visits the nodes that `build` adds, under `name`, and returns what it returns."""
+        nodes: list[Node] = []
+        self._builder.nodes = nodes
+        results = build()
+        for node in nodes:
+            node.name = name
+            self._visit(node, is_typed=True)
+        return results
+
+    def _expand(self, operator: Operator) -> None:
+        node, b = operator.node, self._builder
+        first_step, inputs = len(self._steps), [b.value(name) if name else None for name in node.inputs]
+        results = self._visit_built(lambda: operator.expand(b, inputs), node.name or next(filter(None, node.outputs)))
+        for step in self._steps[first_step:]:
+            if not isinstance(step, Fallback):
+                step.nodes[:] = [node]
+        for name, result in zip(node.outputs, results, strict=True):
+            if name and result is not None:
+                self._visit(
+                    Node("Identity", (result.name,), (name,), version=NEWEST[""], name=node.name), is_typed=False
+                )
+
+    def _fall_back(self, operator: Operator, reason: str) -> None:
+        node = operator.node
+        if node.subgraphs:  # So that outer weights are packed once, and outer sizes are symbolic from the first run.
+            node = enclose(node, self._values.constant_tensors(node.captures), self._values.types)
+            operator = self._host.registry.bind(node)
+        inputs = {name: self._values.tensor(name) for name in node.reads if self._values.is_computed(name)}
+        outputs = {}
+        for name in filter(None, node.outputs):
+            if tensor := self._values.allocate(name):
+                outputs[name] = tensor
+            elif isinstance(self._values.types[name], TensorType) and not self._values.settle(name):
+                self._break.unshaped.add(name)
+        may_keep_inputs = not all(isinstance(self._values.types[name], TensorType) for name in node.outputs if name)
+        self._steps.append(Fallback(operator, inputs, outputs, reason, may_keep_inputs))
+
+    def _commit(self, node: Node | None) -> None:
+        """Takes over what the emitter has written for `node`."""
+        for step in self._emitter.steps:
+            if node and not isinstance(step, Fallback):
+                step.nodes.append(node)
+        self._steps += self._emitter.steps
+        self._emitter.steps.clear()

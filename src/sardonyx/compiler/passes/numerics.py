@@ -1,0 +1,109 @@
+"""Passes that change how a fused loop rounds: more finely where it matters, more cheaply where it cannot."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from sardonyx.compiler.loop_ir.plan import Plan
+from sardonyx.compiler.loop_ir.steps import LoopNest, reduce
+from sardonyx.compiler.loop_ir.tensors import nominal
+from sardonyx.compiler.options import Tuning
+from sardonyx.ir.dtypes import FLOAT32, FLOAT64
+from sardonyx.ir.scalar import Scalar, apply, ordered, substitute
+
+#: These are approximations themselves, so nothing exact can depend on their operand.
+_INEXACT = frozenset(("exp", "erf", "tanh"))
+_SHORT_SUM = 32
+
+
+def _for_each_loop(rewrite: Callable[[LoopNest], None]) -> Callable[[Plan, Tuning], None]:
+    def on_plan(plan: Plan, tuning: Tuning) -> None:
+        for loop in plan.loop_nests():
+            rewrite(loop)
+
+    on_plan.__name__, on_plan.__doc__ = rewrite.__name__, rewrite.__doc__
+    return on_plan
+
+
+@_for_each_loop
+def widen_means(loop: LoopNest) -> None:
+    """Accumulates a sum that may be a mean in float64, because a normalization that subtracts it magnifies its error.
+
+    Sums of products and of exponentials stay as they are, unless a second sum in the loop depends on them.
+    """
+    sums = [each for each in loop.expressions() if each.operation == "reduce" and each.detail == "add"]
+    if not sums:
+        return
+    centring = set(ordered(each.operands[0] for each in sums))
+    is_long = math.prod(nominal(loop.space[axis]) for axis in loop.reduced) > _SHORT_SUM
+    means = {
+        term
+        for each in sums
+        if (term := each.operands[0]).dtype == FLOAT32
+        and (each in centring or (is_long and term.operation not in ("multiply", "exp")))
+        and not _has_reduction(term)
+    }
+
+    def widened(each: Scalar) -> Scalar:
+        is_mean = each.operation == "reduce" and each.detail == "add" and each.operands[0] in means
+        return reduce("add", each.operands[0].astype(FLOAT64)).astype(FLOAT32) if is_mean else each
+
+    if means:
+        _substitute_in(loop, widened)
+
+
+def _substitute_in(loop: LoopNest, replacement: Callable[[Scalar], Scalar]) -> None:
+    values = substitute((store.value for store in loop.stores), replacement)
+    loop.stores = [store._replace(value=value) for store, value in zip(loop.stores, values, strict=True)]
+
+
+def _has_reduction(value: Scalar) -> bool:
+    return any(each.operation == "reduce" for each in ordered([value]))
+
+
+@_for_each_loop
+def shorten_exponentials(loop: LoopNest) -> None:
+    """Picks shorter code for exp(x - max(x)), which cannot overflow, and 1 / (1 + exp(x)), which hides an underflow."""
+
+    def marked(each: Scalar) -> Scalar:
+        match each:
+            case Scalar("exp", _, (Scalar("subtract", _, (x, Scalar("reduce", _, (term,), "maximum"))),)) if _same(
+                x, term
+            ):
+                return replace(each, detail="not positive")
+            case Scalar("divide", _, (Scalar("constant", detail=1), Scalar("add", _, (one, Scalar("exp") as power)))):
+                if (one.operation, one.detail) == ("constant", 1):
+                    return one / (one + replace(power, detail="in a sigmoid"))
+        return each
+
+    if any(each.operation == "exp" for each in loop.expressions()):
+        _substitute_in(loop, lambda each: marked(each) if each.dtype == FLOAT32 else each)
+
+
+def _same(first: Scalar, second: Scalar) -> bool:
+    are_loads = first.operation == second.operation == "load" and not (first.operands or second.operands)
+    return first is second or (are_loads and first.detail == second.detail)
+
+
+@_for_each_loop
+def multiply_by_reciprocals(loop: LoopNest) -> None:
+    """Turns x / c into x * (1 / c) where the quotient only feeds an approximation, as in attention and GELU."""
+    if not any(each.operation in _INEXACT for each in loop.expressions()):
+        return
+    expressions = ordered(store.value for store in loop.stores)
+    exact = {store.value for store in loop.stores}
+    for each in reversed(expressions):
+        decides = each.dtype != FLOAT32 or each.operation in ("floor", "ceil", "round_even", "remainder")
+        if decides or (each in exact and each.operation not in _INEXACT):
+            exact.update(each.operands)
+    new: dict[Scalar, Scalar] = {}
+    for each in expressions:
+        operands = tuple(new[operand] for operand in each.operands)
+        divisor = operands[1].detail if each.operation == "divide" and each not in exact else None
+        if isinstance(divisor, float) and 1e-30 < abs(divisor) < 1e30:
+            new[each] = apply("multiply", operands[0], 1 / divisor)
+        else:
+            new[each] = each if operands == each.operands else Scalar(each.operation, each.dtype, operands, each.detail)
+    loop.stores = [store._replace(value=new[store.value]) for store in loop.stores]

@@ -1,0 +1,152 @@
+"""Saving artifacts in the cache on disk, and mapping them back.
+
+An entry's head is two pickles: the signature, and the artifact without its large constants. Its body holds those
+constants, each on a cache line, except the model's own weights, which are found again by their digests.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import mmap
+import pickle
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from sardonyx.formats.alignment import ALIGNMENT
+from sardonyx.ir.algebra import Expression
+from sardonyx.ir.constants import Constant
+from sardonyx.ir.dtypes import Array, DType
+from sardonyx.runtime.artifact import Artifact
+from sardonyx.runtime.cache import DiskCache
+from sardonyx.runtime.guards import Signature
+from sardonyx.runtime.weight_store import WeightStore
+
+#: How many specializations are kept under one key.
+_SLOTS = 8
+#: Smaller constants are pickled with the rest.
+_LARGE_BYTES = 4096
+
+
+class _Stored(NamedTuple):
+    """What stands for a constant in a pickle."""
+
+    key: str
+    dtype: DType
+    shape: tuple[int, ...]
+    #: Where it lies in the body, and its checksum. None for one of the model's own.
+    offset: int | None = None
+    checksum: int = 0
+
+
+class ArtifactCache:
+    def __init__(self, disk: DiskCache, store: WeightStore) -> None:
+        self._disk, self._store = disk, store
+
+    def save(self, key: str, artifact: Artifact, weights: Mapping[str, Constant]) -> None:
+        """`weights` are the graph's own constants, by their keys."""
+        pickler = _Pickler(head := io.BytesIO(), weights)
+        _Pickler(head, {}).dump(artifact.signature)
+        pickler.dump(artifact)
+
+        def write_body(file: BinaryIO) -> None:
+            start = _next_line(file.tell())
+            for offset, array in pickler.body:
+                file.write(bytes(start + offset - file.tell()))
+                file.write(_bytes_of(array).data)
+
+        self._disk.write(self._disk.least_recent(_slots(key)), head.getvalue(), write_body, pickler.body_size)
+
+    def find(self, key: str, serves: Callable[[Signature], bool], weights: Mapping[str, Constant]) -> Artifact | None:
+        for slot in _slots(key):
+            with self._disk.open(slot) as entry, suppress(OSError, _Damaged):
+                if entry and serves(pickle.load(head := io.BytesIO(entry[0]))):
+                    artifact: Artifact = _Unpickler(head, entry[1], weights, self._store).load()
+                    return artifact
+        return None
+
+
+class _Damaged(Exception):
+    pass
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: BinaryIO, weights: Mapping[str, Constant]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.body: list[tuple[int, Array]] = []
+        self.body_size = 0
+        self._weights = weights
+        self._stored: dict[str, _Stored] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Expression):  # Its hash, which it keeps, differs between processes.
+            return Expression, (value.terms,)
+        if not isinstance(value, Constant):
+            return NotImplemented
+        if value.key in self._weights:
+            return _resolve, (_Stored(value.key, value.dtype, value.shape),)
+        if value.dtype.hasobject or value.size * value.dtype.itemsize < _LARGE_BYTES:
+            return Constant.of, (value.evaluate(), value.key)
+        if value.key not in self._stored:
+            array, offset = value.evaluate(), _next_line(self.body_size)
+            self._stored[value.key] = _Stored(value.key, value.dtype, value.shape, offset, _checksum(array))
+            self.body.append((offset, array))
+            self.body_size = offset + array.nbytes
+        return _resolve, (self._stored[value.key],)
+
+
+def _resolve(stored: _Stored) -> Constant:
+    raise pickle.UnpicklingError("only _Unpickler can find a stored constant")
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, head: BinaryIO, file: BinaryIO, weights: Mapping[str, Constant], store: WeightStore) -> None:
+        super().__init__(head)
+        self._file, self._start, self._weights, self._store = file, _next_line(file.tell()), weights, store
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._constant if (module, name) == (__name__, _resolve.__name__) else super().find_class(module, name)
+
+    def _constant(self, stored: _Stored) -> Constant:
+        if stored.offset is None:
+            return self._weights[stored.key]
+        if known := self._store.find(stored.key):
+            return known
+        start = self._start + stored.offset
+        if start + math.prod(stored.shape) * stored.dtype.itemsize > len(self._mapping):
+            raise _Damaged
+        array = np.ndarray(stored.shape, stored.dtype, self._mapping, start)
+        if _checksum(array) != stored.checksum:
+            raise _Damaged
+        return self._store.keep(Constant.of(array, stored.key))
+
+    @cached_property
+    def _mapping(self) -> mmap.mmap:
+        mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        with suppress(AttributeError, OSError):  # Only Linux has it, and only some of its file systems.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return mapping
+
+
+def _slots(key: str) -> list[str]:
+    return [f"{key}-{slot}" for slot in range(_SLOTS)]
+
+
+def _next_line(position: int) -> int:
+    return position + -position % ALIGNMENT
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.ravel().view(np.uint8)
+
+
+def _checksum(array: Array) -> int:
+    """Of the sums of 64-bit words in each few pages. That finds damage ten times faster than hashing all of it."""
+    data = _bytes_of(array)
+    blocks, rest = np.split(data, [len(data) & -(1 << 14)])
+    return zlib.crc32(rest.data, zlib.crc32(blocks.view(np.uint64).reshape(-1, 1 << 11).sum(axis=1).data))
