@@ -19,6 +19,7 @@ from sardonyx.compiler.options import Options
 from sardonyx.errors import InputError, ModelError, ShapeError
 from sardonyx.formats.feeds import conform, is_static, placeholder
 from sardonyx.formats.load import Source, check_attributes, check_names
+from sardonyx.host import collection_paused
 from sardonyx.ir.builder import as_attribute
 from sardonyx.ir.constants import Initializers
 from sardonyx.ir.graph import Graph
@@ -171,7 +172,8 @@ class Evaluator:
             if intermediate:
                 computed = (name for node in graph.nodes for name in node.outputs if name)
                 outputs = tuple(dict.fromkeys((*graph.initializers, *feeds, *computed)))
-            request = self._requests[key] = self._compile(graph, tuple(feeds), outputs)
+            with collection_paused():
+                request = self._requests[key] = self._compile(graph, tuple(feeds), outputs)
         return request
 
     def _compile(self, graph: Graph, fed: Sequence[str], outputs: Sequence[str]) -> _Request:

@@ -7,7 +7,8 @@ import gc
 import math
 import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -59,3 +60,18 @@ def collection_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def in_background(work: Callable[[], object]) -> Callable[[], None]:
+    """Starts work that only saves time: the caller must do whatever it leaves undone. The result waits for it."""
+
+    def attempt() -> None:
+        with contextlib.suppress(Exception):  # The caller meets the same error.
+            work()
+
+    thread = threading.Thread(target=attempt, name="sardonyx")
+    try:
+        thread.start()
+    except RuntimeError:  # The interpreter is shutting down, or the system has no thread to give.
+        return lambda: None
+    return thread.join

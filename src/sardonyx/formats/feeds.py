@@ -95,7 +95,7 @@ def _check_shape(name: str, shape: tuple[int, ...], declared: TensorType) -> Non
 
 def as_array(name: str, value: Any) -> Array:
     """`value` as an array of its own element type, in native byte order."""
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"input {name!r} has masked elements, which ONNX cannot express: fill them in")
     try:
         array = _read(value)

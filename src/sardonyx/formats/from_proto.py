@@ -87,12 +87,12 @@ class ProtoReader:
 
     def node(self, proto: onnx.NodeProto) -> Node:
         domain = _domain(proto.domain)
-        attributes = {attribute.name: self.attribute(attribute) for attribute in proto.attribute}
+        attributes = {attribute.name: self.attribute(attribute) for attribute in proto.attribute[:]}
         # Converters often leave out the import of a custom domain, whose version nothing depends on.
         version = self.opsets.get(domain, 1)
-        inputs, outputs = tuple(proto.input), tuple(proto.output)
-        _check_text(proto.op_type, proto.name, proto.overload, *inputs, *outputs, *attributes)
+        inputs, outputs = tuple(proto.input[:]), tuple(proto.output[:])  # Slicing is quicker than iterating.
         node = Node(proto.op_type, inputs, outputs, attributes, domain, version, proto.name, proto.overload)
+        _check_text(node.op_type, node.name, node.overload, *inputs, *outputs, *attributes)
         if not domain and domain not in self.opsets:
             raise ModelError(f"{node} is in the default domain, for which the model imports no opset")
         return node

@@ -38,16 +38,19 @@ class TensorReader:
 
     def dense(self, tensor: onnx.TensorProto, raw_data: Array | None = None) -> Array:
         """`raw_data` stands in for the tensor's own field, if that was read apart."""
-        if any(dim < 0 for dim in tensor.dims):
+        shape = tensor.dims[:]
+        if min(shape, default=0) < 0:
             raise ModelError(f"tensor {tensor.name!r} has a negative dimension: {list(tensor.dims)}")
         dtype = dtypes.from_code(tensor.data_type)
-        if math.prod(filter(None, tensor.dims)) * dtype.itemsize > sys.maxsize:
+        if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize:
             raise ModelError(f"the element count of tensor {tensor.name!r} overflows: {list(tensor.dims)}")
         try:
             if is_external(tensor):
                 array = self._external(tensor)
             elif raw_data is not None:
                 array = _decode(tensor, raw_data)
+            elif dtype.kind in "fiu" and dtype.itemsize > 1 and tensor.HasField("raw_data"):  # Much quicker than onnx.
+                array = np.frombuffer(tensor.raw_data, dtype).reshape(shape)
             else:
                 array = onnx.numpy_helper.to_array(tensor)
         except ModelError:

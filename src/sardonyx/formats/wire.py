@@ -59,6 +59,9 @@ class SplitModel:
         pieces = []
         end = self._file.tell() + size
         while self._file.tell() < end:
+            if number == onnx.GraphProto.INITIALIZER_FIELD_NUMBER and (run := self._small_fields(end, number)):
+                pieces.append(run)
+                continue
             key = self._varint()
             if not key >> 3:
                 raise DecodeError("it has a field numbered 0")
@@ -79,6 +82,18 @@ class SplitModel:
         if self._file.tell() != end:
             raise DecodeError("a field runs past its end")
         return b"".join(pieces)
+
+    def _small_fields(self, end: int, number: int) -> bytes:
+        """The short delimited fields that come next in the file's buffer, unchanged. A graph has thousands."""
+        data, position = self._file.peek()[: end - self._file.tell()], 0
+        while position + 3 <= len(data):
+            key, low, high = data[position : position + 3]
+            after = position + (2 + low if low < 128 else 3 + (low - 128) + (high << 7))
+            if key & 135 != _DELIMITED or key < 8 or (low & high) >= 128 or after > len(data):
+                break
+            self._initializers += key >> 3 == number
+            position = after
+        return self._file.read(position)
 
     def _varint(self) -> int:
         number = 0

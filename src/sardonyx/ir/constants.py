@@ -11,6 +11,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -31,6 +32,8 @@ def array_digest(array: Array) -> str:
 
 
 class Constant:
+    __slots__ = ("_compute", "_key", "_last_result", "_operands", "dtype", "shape")
+
     def __init__(
         self,
         dtype: DType,
@@ -41,12 +44,12 @@ class Constant:
     ) -> None:
         self.dtype, self.shape = dtype, shape
         self._compute, self._operands, self._key = compute, operands, key
-        self._last_result: Callable[[], Array | None] = lambda: None
+        self._last_result: Callable[[], Array | None] = _nothing
 
     @staticmethod
     def of(array: Array, key: str | None = None) -> Constant:
         """A constant that holds its elements."""
-        return Constant(array.dtype, array.shape, lambda: array, key=key)
+        return Constant(array.dtype, array.shape, partial(np.asanyarray, array), (), key)
 
     @staticmethod
     def derived(
@@ -106,6 +109,10 @@ class Constant:
             else:
                 order[stack.pop()] = None
         return list(order)
+
+
+def _nothing() -> None:
+    return None
 
 
 class Initializers(MutableMapping[str, Array]):

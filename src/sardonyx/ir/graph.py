@@ -20,7 +20,7 @@ class Link:
     name: str
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """One use of an operator. An empty name is an absent optional input or output.
 
@@ -36,20 +36,18 @@ class Node:
     version: int = 1
     name: str = ""
     overload: str = ""
+    subgraphs: tuple[Graph, ...] = field(init=False, repr=False)
+    #: The outer values that the subgraphs read.
+    captures: tuple[str, ...] = field(init=False, repr=False)
+    #: Every value that must exist before this node runs.
+    reads: tuple[str, ...] = field(init=False, repr=False)
 
-    @cached_property
-    def subgraphs(self) -> tuple[Graph, ...]:
-        return tuple(value for value in self.attributes.values() if isinstance(value, Graph))
-
-    @cached_property
-    def captures(self) -> tuple[str, ...]:
-        """The outer values that this node's subgraphs read."""
-        return tuple(dict.fromkeys(name for graph in self.subgraphs for name in graph.captures))
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        """Every value that must exist before this node runs."""
-        return (*filter(None, self.inputs), *self.captures)
+    def __post_init__(self) -> None:
+        self.subgraphs = self.captures = ()
+        if self.attributes and (subgraphs := [each for each in self.attributes.values() if isinstance(each, Graph)]):
+            self.subgraphs = tuple(subgraphs)
+            self.captures = tuple(dict.fromkeys(name for graph in subgraphs for name in graph.captures))
+        self.reads = (*filter(None, self.inputs), *self.captures)
 
     def __str__(self) -> str:
         if self.name:

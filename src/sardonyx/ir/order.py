@@ -17,10 +17,10 @@ def sort_nodes(nodes: Sequence[Node]) -> list[Node]:
             if name in producers:
                 raise ModelError(f"{name!r} is computed twice: by {nodes[producers[name]]} and by {node}")
             producers[name] = index
-    sources = [{producers[name] for name in node.reads if name in producers} for node in nodes]
-    if all(source < index for index, each in enumerate(sources) for source in each):
+    if all(producers.get(name, -1) < index for index, node in enumerate(nodes) for name in node.reads):
         return list(nodes)
 
+    sources = [{producers[name] for name in node.reads if name in producers} for node in nodes]
     readers: list[list[int]] = [[] for _ in nodes]
     for index, each in enumerate(sources):
         for source in each:
@@ -44,7 +44,7 @@ def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str], given: Collectio
     wanted = set(outputs)
     kept = []
     for node in reversed(nodes):
-        if any(name in wanted and name not in given for name in node.outputs):
+        if not wanted.isdisjoint(node.outputs) and any(name not in given for name in wanted.intersection(node.outputs)):
             kept.append(node)
             wanted.update(node.reads)
     return kept[::-1]

@@ -28,6 +28,8 @@ def resolve_links(graph: Graph, given: Mapping[str, Any]) -> Graph:
 
 
 def resolve_node(node: Node, given: Mapping[str, Any]) -> Node:
+    if not node.subgraphs and Link not in map(type, node.attributes.values()):
+        return node
     attributes = {}
     for key, value in node.attributes.items():
         if isinstance(value, Graph):
@@ -36,7 +38,7 @@ def resolve_node(node: Node, given: Mapping[str, Any]) -> Node:
             attributes[key] = value
         elif given.get(value.name) is not None:
             attributes[key] = given[value.name]
-    return replace(node, attributes=attributes) if node.attributes else node
+    return replace(node, attributes=attributes)
 
 
 def _rename_graph(graph: Graph, outer: Mapping[str, str], fresh_name: Callable[[str], str]) -> Graph:

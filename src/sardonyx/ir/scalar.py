@@ -96,9 +96,10 @@ def ordered(roots: Iterable[Scalar]) -> list[Scalar]:
     done: dict[Scalar, None] = {}
     stack = list(roots)[::-1]
     while stack:
-        waiting = [operand for operand in stack[-1].operands if operand not in done]
-        if waiting:
-            stack.extend(reversed(waiting))
+        for operand in stack[-1].operands:
+            if operand not in done:
+                stack.append(operand)
+                break
         else:
             done[stack.pop()] = None
     return list(done)
@@ -114,7 +115,7 @@ def substitute(
         if known and old in known:
             new[old] = known[old]
             continue
-        operands = tuple(new[operand] for operand in old.operands)
+        operands = old.operands and tuple(map(new.__getitem__, old.operands))
         same = operands == old.operands
         new[old] = replacement(old if same else Scalar(old.operation, old.dtype, operands, old.detail))
     return [new[root] for root in roots]

@@ -88,7 +88,20 @@ class Registry:
         Also one that fails `check_extent`.
         """
         bodies = [function.body for function in self.check_extent(graph)]
+        checked = set()
         for node in (node for top in (graph, *bodies) for each in top.walk() for node in each.nodes):
+            if not node.attributes:  # Most nodes are like an earlier one in all but their names.
+                form = (
+                    node.op_type,
+                    node.domain,
+                    node.version,
+                    node.overload,
+                    len(node.inputs),
+                    *map(bool, node.inputs + node.outputs),
+                )
+                if form in checked:
+                    continue
+                checked.add(form)
             # A linked attribute has no value to check until the function is called.
             is_linked = any(isinstance(value, Link) for value in node.attributes.values())
             if not is_linked or self.find(node) is None:

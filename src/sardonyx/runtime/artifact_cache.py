@@ -30,7 +30,7 @@ from sardonyx.runtime.weight_store import WeightStore
 #: How many specializations are kept under one key.
 _SLOTS = 8
 #: Smaller constants are pickled with the rest.
-_LARGE_BYTES = 4096
+_LARGE_BYTES = _BLOCK_BYTES = 1 << 14
 
 
 class _Stored(NamedTuple):
@@ -148,5 +148,6 @@ def _bytes_of(array: Array) -> Array:
 def _checksum(array: Array) -> int:
     """Of the sums of 64-bit words in each few pages. That finds damage ten times faster than hashing all of it."""
     data = _bytes_of(array)
-    blocks, rest = np.split(data, [len(data) & -(1 << 14)])
-    return zlib.crc32(rest.data, zlib.crc32(blocks.view(np.uint64).reshape(-1, 1 << 11).sum(axis=1).data))
+    whole = len(data) & -_BLOCK_BYTES
+    sums = data[:whole].view(np.uint64).reshape(-1, _BLOCK_BYTES // 8).sum(axis=1).tobytes() if whole else b""
+    return zlib.crc32(data[whole:].data, zlib.crc32(sums))

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import logging
+import operator
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from sardonyx.backends.cpu import jit
+from sardonyx.backends.cpu.codegen.binder import BinderKernel
+from sardonyx.backends.cpu.codegen.builder import Kernel
+from sardonyx.backends.cpu.codegen.gemm_tasks import GemmTask
+from sardonyx.backends.cpu.codegen.runner import RunnerKernel
+from sardonyx.backends.cpu.codegen.tasks import LoopTask, PackTask
 from sardonyx.backends.cpu.jit import TOOLCHAIN, NotCompilable
-from sardonyx.backends.cpu.linking import execute, link
+from sardonyx.backends.cpu.linking import link, standalone
 from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.backends.cpu.specialization import Uncompiled
 from sardonyx.compiler.loop_ir.plan import Plan
-from sardonyx.formats.alignment import LARGE_BYTES
+from sardonyx.host import in_background
 from sardonyx.ir.constants import Constant, Initializers, digest
 from sardonyx.ir.dims import Example
 from sardonyx.ir.fingerprint import attributes_text, graph_digest
 from sardonyx.ir.graph import Graph
-from sardonyx.ir.types import TensorType, ValueType
+from sardonyx.ir.types import SMALL, TensorType, ValueType
 from sardonyx.runtime.artifact import Artifact
 from sardonyx.runtime.guards import Signature, with_equalities
 from sardonyx.runtime.sizes import SizeBuilder
@@ -30,8 +36,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("sardonyx")
 
-#: Weights of fewer bytes in all are hashed faster than threads start.
-_WORTH_THREADS = 1 << 22
+#: A weight with fewer elements is hashed faster than a thread starts.
+_WORTH_A_THREAD = 1 << 16
 
 
 class ArtifactBuilder:
@@ -72,10 +78,12 @@ class ArtifactBuilder:
     @cached_property
     def _weights(self) -> dict[str, Constant]:
         """The graph's constants by their keys. Hashing releases the GIL."""
-        large = [each for each in self._constants if each.size * each.dtype.itemsize >= LARGE_BYTES]
-        if self._device.threads > 1 and sum(each.size * each.dtype.itemsize for each in large) >= _WORTH_THREADS:
-            with ThreadPoolExecutor(self._device.threads) as pool:
-                list(pool.map(lambda constant: constant.key, sorted(large, key=lambda each: -each.size)))
+        large = sorted((each for each in self._constants if each.size >= _WORTH_A_THREAD), key=lambda each: -each.size)
+        hashing = map(operator.attrgetter("key"), large)
+        helpers = [in_background(partial(list, hashing)) for _ in range(1, min(self._device.threads, len(large)))]
+        list(hashing)
+        for wait in helpers:
+            wait()
         return {constant.key: constant for constant in self._constants}
 
     @cached_property
@@ -100,15 +108,22 @@ class ArtifactBuilder:
     ) -> Artifact | Uncompiled:
         _log.debug("compiling for %s", ", ".join(map(str, types)))
         device = self._device
+        if device.threads > 1:
+            jit.prefetch(self._usual_kernels(), device.options.target)
         plan, example = self._lower(types, inputs, inherited)
         if (simpler := with_equalities(types, example.guards)) != types:
             plan, example = self._lower(types := simpler, inputs, inherited)
         device.compiler.optimize(plan, example)
-        context = Context(device.options.target, device.machine, SizeBuilder(), example, execute, device.slabs)
+        context = Context(device.options.target, device.machine, SizeBuilder(), example, standalone, device.slabs)
         try:
             return link(plan, self._graph.inputs, types, context, device.weights)
         except NotCompilable as reason:
             return Uncompiled(Signature(types, list(example.guards)), str(reason))
+
+    def _usual_kernels(self) -> list[Kernel]:
+        """Those that do not depend on the graph. Only a graph with weights is likely to need the last two."""
+        kernels: list[Kernel] = [RunnerKernel(), BinderKernel(), LoopTask()]
+        return [*kernels, PackTask(), GemmTask()] if any(each.size > SMALL for each in self._constants) else kernels
 
     def _lower(
         self, types: Sequence[ValueType], inputs: Sequence[Any], inherited: Mapping[str, int]

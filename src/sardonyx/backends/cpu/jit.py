@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,7 @@ import llvmlite.binding as llvm
 from sardonyx.backends.cpu.codegen.builder import Kernel, Module
 from sardonyx.backends.cpu.object_files import imports_of
 from sardonyx.backends.cpu.target import Target, host_target
+from sardonyx.host import in_background
 from sardonyx.ir.constants import digest
 from sardonyx.runtime.cache import KERNELS, SOFTWARE
 
@@ -37,6 +39,8 @@ def address_of(kernel: Kernel, target: Target) -> int:
 
 def object_code(kernel: Kernel, target: Target) -> tuple[str, bytes]:
     """The name of the kernel's function, which is also its key in the cache, and its object file."""
+    if known := _compiled.get((kernel, target)):
+        return known
     with _lock:
         if (known := _compiled.get((kernel, target))) is None:
             name = f"kernel_{digest(TOOLCHAIN, target, kernel)}"
@@ -44,6 +48,12 @@ def object_code(kernel: Kernel, target: Target) -> tuple[str, bytes]:
                 KERNELS.write(name, code := compile_kernel(kernel, target, name))
             known = _compiled[kernel, target] = name, code
         return known
+
+
+def prefetch(kernels: Iterable[Kernel], target: Target) -> None:
+    """Compiles on another thread. LLVM releases the GIL, so the caller's own work goes on meanwhile."""
+    if missing := [kernel for kernel in kernels if (kernel, target) not in _compiled]:
+        in_background(lambda: [object_code(kernel, target) for kernel in missing])
 
 
 def load(name: str, code: bytes) -> int:
@@ -68,8 +78,7 @@ def compile_kernel(kernel: Kernel, target: Target, name: str = "kernel") -> byte
     """An object file. The IR is already vectorised and unrolled, so a few clean-up passes are all it needs."""
     kernel.write(source := Module(target), name)
     machine = _machine(target)
-    module = llvm.parse_assembly(str(source))
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module = llvm.parse_assembly(f"{_module_head(target)}\n{source}")
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -78,10 +87,16 @@ def compile_kernel(kernel: Kernel, target: Target, name: str = "kernel") -> byte
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
-    for function in module.functions:
+    for function in module.functions if source.calls_library else ():
         if function.is_declaration and not function.name.startswith("llvm."):
             function.add_function_attribute("nonlazybind")  # Also for the calls that passes invent, as exp2 for pow.
     return bytes(machine.emit_object(module))
+
+
+@cache
+def _module_head(target: Target) -> str:
+    machine = _machine(target)
+    return f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"'
 
 
 @cache

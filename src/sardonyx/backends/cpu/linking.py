@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from sardonyx.backends.cpu import jit
 from sardonyx.backends.cpu.codegen.runner import Command, CommandList, TableHead
 from sardonyx.backends.cpu.loading import LoadedImage, native_runner
 from sardonyx.backends.cpu.schedule.calls import KernelCall
 from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.backends.cpu.schedule.scheduler import schedule
 from sardonyx.backends.cpu.table import TableBuilder
+from sardonyx.backends.cpu.target import Target
 from sardonyx.compiler.loop_ir.plan import Plan
 from sardonyx.compiler.loop_ir.steps import Fallback
 from sardonyx.ir.dtypes import Array
@@ -40,7 +42,9 @@ def link(
         if isinstance(step, KernelCall):
             may_stop &= overwritten.isdisjoint(step.outputs)  # Ctrl-C must not leave only some weights updated.
             commands.append(step.command(may_stop=may_stop))
-    task_counts = iter(_add_commands(table, commands, context))
+    task_counts = iter(_add_commands(table, commands, context.machine.threads))
+    if context.machine.threads > 1:  # Meanwhile, this thread packs the weights.
+        jit.prefetch(table.kernels, context.target)
     sequence = list(_sequence(steps, table))
     allocations = [table.place(tensor) for tensor in fresh]
     return Artifact(
@@ -57,18 +61,23 @@ def link(
     )
 
 
-def execute(context: Context, call: KernelCall, arrays: Sequence[Array]) -> None:
-    """Runs one call of static sizes by itself. `arrays` are its inputs and then its outputs."""
-    table = TableBuilder(SizeBuilder(), {buffer: index for index, buffer in enumerate((*call.inputs, *call.outputs))})
-    _add_commands(table, [call.command()], context)
-    bound = LoadedImage(table.finish(context.target, WeightStore().keep, len(arrays))).bind({})
-    assert bound is not None
-    native_runner()(bound.address, 0, 1, (allocate(bound.arena_bytes), *arrays), has_time_limit())
+def standalone(call: KernelCall, target: Target, threads: int) -> Callable[..., None]:
+    """A function that runs one call of static sizes, on arrays for its inputs and outputs."""
+    buffers = (*call.inputs, *call.outputs)
+    builder = TableBuilder(SizeBuilder(), {buffer: index for index, buffer in enumerate(buffers)})
+    _add_commands(builder, [call.command()], threads)
+    table, run_native = LoadedImage(builder.finish(target, WeightStore().keep, len(buffers))).bind({}), native_runner()
+    assert table is not None
+
+    def run(*arrays: Array) -> None:
+        run_native(table.address, 0, 1, (allocate(table.arena_bytes), *arrays), has_time_limit())
+
+    return run
 
 
-def _add_commands(table: TableBuilder, commands: Sequence[Command], context: Context) -> list[int]:
+def _add_commands(table: TableBuilder, commands: Sequence[Command], threads: int) -> list[int]:
     """Starts the table, and gives the position of each command's number of tasks."""
-    head = table.add(TableHead(0, CommandList(context.machine.threads, tuple(commands))))
+    head = table.add(TableHead(0, CommandList(threads, tuple(commands))))
     command_list = table.follow(head, TableHead._fields.index("command_list"))
     first = table.follow(command_list, CommandList._fields.index("commands"))
     return [table.follow(first, index) + Command._fields.index("tasks") for index in range(len(commands))]

@@ -31,7 +31,7 @@ class TableBuilder:
         self._patches: list[int] = []
         self._kernel_uses: list[tuple[int, int]] = []
         self._constant_uses: list[tuple[int, int]] = []
-        self._kernels: dict[Kernel, int] = {}
+        self.kernels: dict[Kernel, int] = {}
         self._constants: dict[Constant, int] = {}
         #: For each buffer in the arena: its size's register, its first and last step, and its offset's register.
         self._arena: dict[Buffer, list[int]] = {}
@@ -59,7 +59,7 @@ class TableBuilder:
             elif isinstance(word, Address):
                 words[position] = (self._add_address(word) - start) * WORD
             elif isinstance(word, Entry):
-                self._kernel_uses.append((position, self._kernels.setdefault(word.kernel, len(self._kernels))))
+                self._kernel_uses.append((position, self.kernels.setdefault(word.kernel, len(self.kernels))))
             else:
                 self._patches += position, self._sizes.register_of(word)
         return start
@@ -78,18 +78,18 @@ class TableBuilder:
 
     def finish(self, target: Target, keep: Callable[[Constant], Constant], array_count: int) -> Image:
         """Compiles the kernels, and evaluates the constants through `keep`."""
-        relocations = [*self._kernel_uses, *((at, len(self._kernels) + index) for at, index in self._constant_uses)]
+        relocations = [*self._kernel_uses, *((at, len(self.kernels) + index) for at, index in self._constant_uses)]
         try:
             table, sizes = np.array(self._words, np.int64), self._sizes.finish()
         except OverflowError as error:
             raise NotCompilable("a size or a stride does not fit in 64 bits") from error
         kernels, constants = [], []
-        for kernel in self._kernels:
-            check_time()
-            kernels.append(jit.object_code(kernel, target))
         for constant in self._constants:
             check_time()
             constants.append(keep(constant))
+        for kernel in self.kernels:
+            check_time()
+            kernels.append(jit.object_code(kernel, target))
         return Image(
             kernels=kernels,
             constants=constants,

@@ -71,6 +71,8 @@ class Tensor(NamedTuple):
     @staticmethod
     def of_array(array: Array) -> Tensor:
         """Axes along which `array` only repeats its elements take no memory."""
+        if all(array.strides):
+            return Tensor.of_constant(Constant.of(array))
         distinct = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
         return Tensor.of_constant(Constant.of(distinct))._replace(shape=array.shape)
 
@@ -158,9 +160,7 @@ class Tensor(NamedTuple):
 
     def memory_order(self) -> list[int]:
         """The axes from outermost to innermost. One that does not move keeps its place."""
-        moving = [axis for axis, stride in enumerate(self.strides) if stride != 0]
-        ranked = iter(sorted(moving, key=lambda axis: -abs(nominal(self.strides[axis]))))
-        return [axis if stride == 0 else next(ranked) for axis, stride in enumerate(self.strides)]
+        return list(_memory_order(self.strides))
 
     def covers_buffer(self) -> bool:
         """Whether the moving axes reach each element of the buffer exactly once."""
@@ -174,6 +174,13 @@ def strided_view(array: Array, shape: Sequence[int], strides: Sequence[int], off
     view = np.ndarray(shape, array.dtype, np.asarray(array, order="C"), offset * array.itemsize, steps)
     view.flags.writeable = False
     return view
+
+
+@lru_cache(maxsize=4096)
+def _memory_order(strides: Shape) -> tuple[int, ...]:
+    moving = [axis for axis, stride in enumerate(strides) if stride != 0]
+    ranked = iter(sorted(moving, key=lambda axis: -abs(nominal(strides[axis]))))
+    return tuple(axis if stride == 0 else next(ranked) for axis, stride in enumerate(strides))
 
 
 def merged_axes(axes: Iterable[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
@@ -204,6 +211,7 @@ def _nominal(dim: Dim) -> int:
     return abs(sum(terms)) or _NOMINAL_CALL
 
 
+@lru_cache(maxsize=4096)
 def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     if dividend == divisor:
         return 1

@@ -20,11 +20,17 @@ class Uses:
     def __init__(self, steps: Sequence[Step]) -> None:
         self.position = {step: index for index, step in enumerate(steps)}
         self.writers: dict[Buffer, list[Step]] = defaultdict(list)
-        self.readers: dict[Buffer, list[Step]] = defaultdict(list)
         for step in steps:
-            self.add_reads(step, step.reads())
             for buffer in step.writes():
                 self.writers[buffer].append(step)
+
+    @cached_property
+    def readers(self) -> dict[Buffer, list[Step]]:
+        readers: dict[Buffer, list[Step]] = defaultdict(list)
+        for step in self.position:
+            for buffer in step.reads():
+                readers[buffer].append(step)
+        return readers
 
     def add_reads(self, step: Step, buffers: Iterable[Buffer]) -> None:
         for buffer in buffers:

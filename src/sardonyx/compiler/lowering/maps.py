@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 
 from sardonyx.compiler.loop_ir.steps import LoopNest, Store, load, size
 from sardonyx.compiler.loop_ir.tensors import Tensor, count_of, nominal
-from sardonyx.compiler.lowering.emitter import Emitter, broadcast, layout_like, require
+from sardonyx.compiler.lowering.emitter import Emitter, broadcast, layout_like
 from sardonyx.compiler.options import Capabilities
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Shape
 from sardonyx.ir.dtypes import FLOAT16, FLOAT64
 from sardonyx.ir.scalar import Scalar, ordered, substitute
+from sardonyx.ir.types import Unknown
 
 
 def compute(
@@ -21,7 +22,8 @@ def compute(
     arguments: dict[object, Tensor] = {}
     has_positions = False
     for each in ordered(results):
-        require(_is_computable(each, emitter.capabilities), f"arithmetic in {each.dtype}")
+        if not _is_computable(each, emitter.capabilities):
+            raise Unknown(f"arithmetic in {each.dtype}")
         has_positions |= each.operation == "position"
         if each.operation == "argument":
             assert isinstance(each.detail, int)
@@ -56,7 +58,7 @@ def compute(
 
 def _is_computable(expression: Scalar, capabilities: Capabilities) -> bool:
     """float16 is only converted to and from. From float64 that would go by way of float32, and round twice."""
-    types = {each.dtype for each in (expression, *expression.operands)}
+    types = [expression.dtype, *[each.dtype for each in expression.operands]]
     if FLOAT16 in types and expression.operation != "constant":
         return expression.operation == "cast" and FLOAT64 not in types and capabilities.converts_float16
     return expression.dtype in capabilities.element_types
@@ -69,6 +71,8 @@ def _suited(emitter: Emitter, tensor: Tensor, order: Sequence[int]) -> Tensor:
     with only one, fusion removes the copy again. A small one that stands still along a short innermost axis, such
     as the mean of a group of channels, is spelled out along it, so that this axis merges with the next.
     """
+    if tensor.strides and tensor.strides[order[-1]] == 1:
+        return tensor
     axes = [axis for axis in order if tensor.shape[axis] != 1]
     if len(axes) < 2:
         return tensor

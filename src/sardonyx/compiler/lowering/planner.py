@@ -20,6 +20,7 @@ from sardonyx.compiler.lowering.graph_break import GraphBreak
 from sardonyx.compiler.lowering.scans import lower_scan
 from sardonyx.compiler.lowering.values import Values
 from sardonyx.errors import ModelError, ShapeError, UnsupportedError
+from sardonyx.ir import dims
 from sardonyx.ir.builder import Value
 from sardonyx.ir.constants import Initializers
 from sardonyx.ir.graph import Graph, Node
@@ -140,6 +141,8 @@ class Planner:
 
     def _compile(self, operator: Operator, outputs: Mapping[str, TensorType | None]) -> str | None:
         """Lowers or expands the node. The result is None, or the reason why neither can be done."""
+        if any(each and isinstance(each.size, int) and each.size >= dims.UNREACHABLE for each in outputs.values()):
+            return "its output is larger than any memory"
         obstacle = next(filter(None, map(self._obstacle, outputs.values())), None)
         reason = obstacle or (self._lower(operator, outputs) if operator.has("lower") else "it has no lowering")
         if reason is None or not operator.can_expand or (obstacle and operator.has("reference")):

@@ -18,6 +18,7 @@ from sardonyx.transforms.autodiff.gradient_nodes import expand_gradient_nodes
 from sardonyx.transforms.patterns.atan2 import define_atan2_at_origin
 
 
+@collection_paused()
 def load_checked(
     source: Source,
     new_ops: Iterable[type[Operator]] = (),
@@ -32,8 +33,7 @@ def load_checked(
         if not isinstance(given, Iterable):
             raise InputError(f"{name} must be a list, not {given!r:.80}")
     try:
-        with collection_paused():
-            model = load(source, opsets, functions)
+        model = load(source, opsets, functions)
         registry = Registry(model.functions, new_ops, limits)
         check_closed(model.graph)
         for graph in (model.graph, *(function.body for function in model.functions)):

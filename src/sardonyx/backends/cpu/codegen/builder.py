@@ -159,6 +159,10 @@ class Module:
         self._functions.append(code := Code(self, name, parameters, result, internal))
         return code, code.parameters
 
+    @property
+    def calls_library(self) -> bool:
+        return not all(name.startswith("llvm.") for name in self.declarations)
+
     def __str__(self) -> str:
         return "\n".join((*self.declarations.values(), *map(str, self._functions), _CALLS_THROUGH_GOT))
 

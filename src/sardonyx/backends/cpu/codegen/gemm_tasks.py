@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sardonyx.backends.cpu.codegen.arguments import C_BYTES, TASK, WORD, ArgumentBuffer
-from sardonyx.backends.cpu.codegen.builder import POINTER, VOID, IRValue, Module
+from sardonyx.backends.cpu.codegen.builder import I64, POINTER, VOID, IRValue, Module
 from sardonyx.backends.cpu.codegen.gemm_blocks import Block
 from sardonyx.backends.cpu.codegen.tasks import split_block
 
@@ -134,12 +134,17 @@ class _Writer:
 
         first.list_offsets("left_rows", self.first_row, self.rows, self.row_offsets)
         left = first.address("left") + first.offset("left_batches", self.batch)
-        self.multiply(first, left, self.first_column, self.end_column, has_packed.value)
-        with code.when(self.arguments["second"].differs(0)):
-            for row in code.loop(0, self.rows):
-                code.store(self.row_offsets + row * WORD, row * self.stride)
-            second = self.arguments.nested("second", Factors._fields)
-            self.multiply(second, self.next_left, code.constant(0), second["columns"], has_packed.value)
+        for stage in code.loop(0, 1 + self.arguments["second"].differs(0).convert("zext", I64)):
+            is_first = stage.equals(0)
+            with code.when(~is_first):
+                for row in code.loop(0, self.rows):
+                    code.store(self.row_offsets + row * WORD, row * self.stride)
+            factors = self.arguments.nested(stage, Factors._fields)
+            columns = (
+                code.select(is_first, self.first_column, 0),
+                code.select(is_first, self.end_column, factors["columns"]),
+            )
+            self.multiply(factors, code.select(is_first, left, self.next_left), *columns, has_packed.value)
 
     def block_of(self, task: IRValue) -> tuple[IRValue, IRValue, IRValue, IRValue, IRValue]:
         """A task's batch, and the ranges of its rows and columns."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -14,7 +14,6 @@ from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor
 from sardonyx.formats.alignment import Slabs
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim, Example
-from sardonyx.ir.dtypes import Array
 from sardonyx.runtime.artifact import Unpacking
 from sardonyx.runtime.sizes import SizeBuilder
 
@@ -27,12 +26,14 @@ class Context:
     machine: Machine
     sizes: SizeBuilder
     example: Example
-    #: Runs a call now, at compile time, on these arrays for its inputs and outputs.
-    execute: Callable[[Context, KernelCall, Sequence[Array]], None]
+    #: Makes a function of a call, which runs it at compile time on arrays for its inputs and outputs.
+    standalone: Callable[[KernelCall, Target, int], Callable[..., None]]
     #: Memory for packed weights.
     slabs: Slabs
     #: The matrices that were packed so far, by their source, its batch rank and the panels' width.
     packed: dict[tuple[Tensor, int, int], Tensor] = field(default_factory=dict)
+    #: Such functions for packing weights, by all that they depend on.
+    packers: dict[Hashable, Callable[..., None]] = field(default_factory=dict)
     unpackings: list[Unpacking] = field(default_factory=list)
     #: In a for loop: its counter, and the buffers that change from one iteration to the next.
     counter: Tensor | None = None

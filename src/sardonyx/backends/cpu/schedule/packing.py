@@ -80,20 +80,27 @@ def _packed_weight(context: Context, source: Tensor, packed: Tensor, form: Weigh
     """It is packed only if no specialization, and no artifact in the cache, has it already."""
     weight, shape = source.buffer.constant, tuple(map(static, packed.shape))
     assert weight is not None
-    inputs, outputs = (each._replace(buffer=Buffer(each.dtype, each.buffer.size)) for each in (source, packed))
-    call = _pack_call(context, inputs, outputs.with_axes(outputs.axes[:-1]), form)
+    recipe = "pack", form.name, *map(tuple, source.geometry[:2]), source.offset, shape
+    if (run := context.packers.get(recipe)) is None:  # Most weights have the shape of an earlier one.
+        inputs, outputs = (each._replace(buffer=Buffer(each.dtype, each.buffer.size)) for each in (source, packed))
+        call = _pack_call(context, inputs, outputs.with_axes(outputs.axes[:-1]), form)
+        run = context.packers[recipe] = context.standalone(call, context.target, context.machine.threads)
 
     def compute(elements: Array) -> Array:
         try:
             panels = context.slabs.empty(shape, weight.dtype)
         except (MemoryError, ValueError) as error:
             raise LimitError(f"there is not enough memory to pack a weight of {math.prod(shape):,} elements") from error
-        context.execute(context, call, [np.asarray(elements, order="C"), panels])
+        run(np.asarray(elements, order="C"), panels)
         return panels
 
-    result = Constant.derived(("pack", form.name, source.geometry), compute, [weight], weight.dtype, shape)
-    groups = source.with_axes([*source.axes, (form.types.group, 1)])
-    if weight.size * weight.dtype.itemsize >= LARGE_BYTES and groups.covers_buffer() and groups.size == weight.size:
+    result = Constant.derived(recipe, compute, [weight], weight.dtype, shape)
+    is_large = weight.size * weight.dtype.itemsize >= LARGE_BYTES
+    if (
+        is_large
+        and (groups := source.with_axes([*source.axes, (form.types.group, 1)])).covers_buffer()
+        and groups.size == weight.size
+    ):
         decode = partial(_unpack, form.types, groups.geometry, weight.shape)
         context.unpackings.append(Unpacking(weight.key, result.key, decode))
     return result
