@@ -14,6 +14,8 @@ class Export:
     dtype: str = "float32"
     #: False picks the older TorchScript exporter, which spells the same layers differently.
     dynamo: bool = True
+    #: For that exporter: whether all sizes are left open, for which it writes shape arithmetic into every layer.
+    is_dynamic: bool = False
 
 
 EXPORTS = {
@@ -31,6 +33,7 @@ EXPORTS = {
     "narrow-layers": Export((1, 3, 256, 256), dynamo=False),
     "large-windows": Export((1, 3, 224, 224), dynamo=False),
     "lstm-batch": Export((32, 100, 128), dynamo=False),
+    "deep-bert": Export((2, 32), "int64", dynamo=False, is_dynamic=True),
     "ranker": Export((16, 20), "int64", dynamo=False),
 }
 DOWNLOADS = {
@@ -64,6 +67,8 @@ def _export(name, path):
     example = torch.zeros(export.shape, dtype=getattr(torch, export.dtype))
     # Unoptimized, ResNet-18 keeps its normalizations, so that both trainers learn the same weights.
     options = {"external_data": False, "optimize": name != "resnet18"} if export.dynamo else {"opset_version": 17}
+    if export.is_dynamic:
+        options = {"opset_version": 14, "dynamic_axes": {"x": {0: "batch", 1: "length"}}}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             networks.build(name), (example,), path, input_names=["x"], dynamo=export.dynamo, verbose=False, **options

@@ -112,6 +112,11 @@ def _resnet18():
     return _calibrated(transformers.ResNetForImageClassification(config))
 
 
+def _deep_bert():
+    config = transformers.BertConfig(hidden_size=64, num_hidden_layers=48, num_attention_heads=4, intermediate_size=128)
+    return FirstOutput(transformers.BertModel(config, add_pooling_layer=False))
+
+
 _NETWORKS = {
     "mlp": _mlp,
     "mlp-32": _mlp,
@@ -129,6 +134,7 @@ _NETWORKS = {
     "narrow-layers": lambda: _separable(nn.Conv2d(3, 8, 3, padding=1), 3, (12, 20, 6)),
     "large-windows": lambda: _separable(nn.Conv2d(3, 96, 4, 4), 13, (96, 96, 96)),
     "ranker": Ranker,
+    "deep-bert": _deep_bert,
 }
 
 

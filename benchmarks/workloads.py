@@ -58,6 +58,9 @@ OTHERS = {
     **{model: _exported(model) for model in ("dinov2", "mobilenet", "whisper", "unet", "lstm")},
     "piper": Workload("piper", _phonemes),
 }
+#: Thousands of nodes and few weights, for start-up.
+DEEP_BERT = _exported("deep-bert")
+
 #: Chosen because they are hard for Sardonyx, so their mean says nothing about models at large.
 HARD = {
     model: _exported(model) for model in ("image-decoder", "narrow-layers", "large-windows", "lstm-batch", "ranker")

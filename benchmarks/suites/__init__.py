@@ -19,8 +19,13 @@ SUITES = {
     "new-shapes": ("Shapes seen for the first time", {"minilm-40-shapes": first_use.new_shapes}),
     "start-up": (
         "From file to first result, imports aside",
-        {f"minilm-{state}-cache": partial(first_use.start_up, state) for state in ("warm", "empty")},
+        {
+            f"{model}-{state}-cache": partial(first_use.start_up, model, state)
+            for state in ("warm", "empty")
+            for model in first_use.START_UP
+        },
     ),
+    "import": ("Importing", {"import-time": first_use.imports}),
     "training": ("One training step", {name: partial(training.measure, name) for name in training.TASKS}),
     "optimizers": (
         "One update of 16M parameters",

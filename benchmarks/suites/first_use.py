@@ -1,6 +1,8 @@
 """What happens only once, and so is measured in fresh processes: a new shape, and a model's first result."""
 
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,23 +13,50 @@ from benchmarks import models
 from benchmarks.engines import ENGINES, JUDGE, OURS
 from benchmarks.measuring import check, in_child
 from benchmarks.results import Row
-from benchmarks.workloads import TOLERANCE, tokens
+from benchmarks.workloads import CORE, DEEP_BERT, TOLERANCE, tokens
 
 #: Forty lengths from 7 to 124 in a scattered order, in batches of 1 to 4.
 SHAPES = [(1 + index % 4, 7 + 3 * (index * 17 % 40)) for index in range(40)]
 
 
+#: The model and its first input.
+START_UP = {"minilm": CORE["minilm-1x128"], "resnet50": CORE["resnet50"], "deep-bert": DEEP_BERT}
+PACKAGES = {OURS: "sardonyx", JUDGE: "onnxruntime"}
+
+
 def new_shapes(name, settings):
     """The total for all shapes, after a run on one other shape."""
-    return [_race_children(name, settings, time_new_shapes, warm=False)]
+    return [_race_children(name, settings, time_new_shapes, "minilm", warm=False)]
 
 
-def start_up(state, name, settings):
-    return [_race_children(name, settings, time_first_result, warm=state == "warm")]
+def start_up(model, state, name, settings):
+    return [_race_children(name, settings, time_first_result, model, warm=state == "warm")]
 
 
-def time_new_shapes(engine, threads, path, saved):
-    run, inputs = ENGINES[engine](threads)(path), [tokens(*shape) for shape in SHAPES]
+def imports(name, settings):
+    """Sardonyx imports its parts on first use, so the second row is the one to compare."""
+    samples = [
+        {
+            engine: [_time_import(package), _time_import("benchmarks.engines", engine)]
+            for engine, package in PACKAGES.items()
+        }
+        for _ in range(settings.rounds)
+    ]
+    return [
+        Row(label, {engine: statistics.median(each[engine][column] for each in samples) for engine in PACKAGES})
+        for column, label in enumerate((name, f"{name}, with all that a run needs"))
+    ]
+
+
+def _time_import(module, engine=None):
+    """In an interpreter that has imported nothing else, not even NumPy."""
+    use = f"{module}.ENGINES[{engine!r}](1)" if engine else "pass"
+    program = f"import time; start = time.perf_counter(); import {module}; {use}; print(time.perf_counter() - start)"
+    return float(subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2]))
+
+
+def time_new_shapes(engine, threads, model, saved):
+    run, inputs = ENGINES[engine](threads)(models.path_of(model)), [tokens(*shape) for shape in SHAPES]
     run(tokens(2, 128))
     start = time.perf_counter()
     results = [run(feeds)[0] for feeds in inputs]
@@ -36,8 +65,8 @@ def time_new_shapes(engine, threads, path, saved):
     return elapsed
 
 
-def time_first_result(engine, threads, path, saved):
-    load, feeds = ENGINES[engine](threads), tokens(1, 128)
+def time_first_result(engine, threads, model, saved):
+    load, path, feeds = ENGINES[engine](threads), models.path_of(model), START_UP[model].feeds()
     start = time.perf_counter()
     run = load(path)
     results = run(feeds)
@@ -46,17 +75,18 @@ def time_first_result(engine, threads, path, saved):
     return elapsed
 
 
-def _race_children(name, settings, timed, warm):
-    path, samples = models.path_of("minilm"), {OURS: [], JUDGE: []}
+def _race_children(name, settings, timed, model, warm):
+    models.path_of(model)
+    samples = {OURS: [], JUDGE: []}
     with tempfile.TemporaryDirectory() as folder:
 
         def turn(engine, cache):
             saved, cache = str(Path(folder, f"{engine}.npz")), str(Path(folder, cache))
-            return in_child(timed, engine, settings.threads, path, saved, SARDONYX_CACHE_DIR=cache)
+            return in_child(timed, engine, settings.threads, model, saved, SARDONYX_CACHE_DIR=cache)
 
         if warm:
             turn(OURS, "warm")
-        for index in range(1 if settings.quick else 3):
+        for index in range(1 if settings.quick else 5):
             for engine, times in samples.items():
                 times.append(turn(engine, "warm" if warm else f"empty-{index}"))
             with np.load(Path(folder, f"{OURS}.npz")) as ours, np.load(Path(folder, f"{JUDGE}.npz")) as theirs:
