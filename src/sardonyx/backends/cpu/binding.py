@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sardonyx.backends.cpu.codegen.arguments import Status
-from sardonyx.backends.cpu.loading import BoundTable, native_runner
+from sardonyx.backends.cpu.loading import BoundTable, Launcher
 from sardonyx.backends.cpu.specialization import Specialization
 from sardonyx.backends.cpu.threads import WORKERS
 from sardonyx.backends.protocol import StepReport
@@ -65,16 +65,15 @@ class Binding:
             for output, position in self._updates
             if artifact.delivered.get(self._outputs[output]) != 1 + position
         ]
-        self._run_native = native_runner()
+        self._sequence = [part if isinstance(part, HostStep) else table.launcher(part) for part in artifact.sequence]
         is_one_call = (
-            len(artifact.sequence) == 1
-            and isinstance(artifact.sequence[0], range)
+            len(self._sequence) == 1
             and len(artifact.readable) == len(self._names)
             and sorted(self._outputs) == sorted(artifact.delivered)
             and not (artifact.rest or self._copied_updates)
         )
-        #: If one native call does everything: its number of commands, and what picks the outputs from the arrays.
-        self._commands = len(artifact.sequence[0]) if is_one_call else 0
+        #: If one native call does everything: that call, and what picks the outputs from the arrays.
+        self._launch = self._sequence[0] if is_one_call and callable(self._sequence[0]) else None
         self._pick = _picker([artifact.delivered[name] for name in self._outputs] if is_one_call else [])
 
     @property
@@ -95,10 +94,10 @@ class Binding:
             raise LimitError(f"there is not enough memory for results of shapes {shapes}") from error
         arena = device.arenas.take(self._table.arena_bytes)
         try:
-            if not self._commands or profile is not None:
+            if self._launch is None or profile is not None:
                 return self._run_in_parts([*inputs, *held], arena, fresh, profile)
             arrays = (arena, *[np.asarray(each, order="C") for each in inputs], *held, *fresh)
-            if status := self._run_native(self._table.address, 0, self._commands, arrays, has_time_limit()):
+            if status := self._launch(arrays, has_time_limit()):
                 return _trap(status)
             return [*self._pick(arrays)]
         finally:
@@ -119,11 +118,11 @@ class Binding:
         arrays = (arena, *(readable.get(position, arena) for position in range(len(inputs))), *fresh)
         values = dict(self.specialization.constants)
         values.update(zip(self._names, inputs if self._borrowed_outputs else map(read_only, inputs), strict=True))
-        for part in artifact.sequence if profile is None else self._timed_steps(profile):
+        for part in self._sequence if profile is None else self._timed_steps(profile):
             if isinstance(part, HostStep):
                 if trap := self._run_on_host(part, arrays, values):
                     return trap
-            elif status := self._run_native(self._table.address, part.start, part.stop, arrays, has_time_limit()):
+            elif status := part(arrays, has_time_limit()):
                 return _trap(status)
         values.update((name, arrays[position]) for name, position in artifact.delivered.items())
         if rest := self.specialization.rest:
@@ -138,11 +137,13 @@ class Binding:
             results[output] = inputs[position]
         return results
 
-    def _timed_steps(self, profile: list[StepReport]) -> Iterator[range | HostStep]:
+    def _timed_steps(self, profile: list[StepReport]) -> Iterator[Launcher | HostStep]:
         """The sequence, a step at a time. Each is timed until the next is asked for."""
         descriptions = iter(self._artifact.steps)
         for part in self._artifact.sequence:
-            for step in [part] if isinstance(part, HostStep) else [range(index, index + 1) for index in part]:
+            for step in (
+                [part] if isinstance(part, HostStep) else [self._table.launcher(range(each, each + 1)) for each in part]
+            ):
                 start = time.perf_counter()
                 yield step
                 seconds = time.perf_counter() - start

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from sardonyx.backends.cpu import jit
 from sardonyx.backends.cpu.codegen.runner import Command, CommandList, TableHead
-from sardonyx.backends.cpu.loading import LoadedImage, native_runner
+from sardonyx.backends.cpu.loading import LoadedImage
 from sardonyx.backends.cpu.schedule.calls import KernelCall
 from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.backends.cpu.schedule.scheduler import schedule
@@ -66,11 +66,12 @@ def standalone(call: KernelCall, target: Target, threads: int) -> Callable[..., 
     buffers = (*call.inputs, *call.outputs)
     builder = TableBuilder(SizeBuilder(), {buffer: index for index, buffer in enumerate(buffers)})
     _add_commands(builder, [call.command()], threads)
-    table, run_native = LoadedImage(builder.finish(target, WeightStore().keep, len(buffers))).bind({}), native_runner()
+    table = LoadedImage(builder.finish(target, WeightStore().keep, len(buffers))).bind({})
     assert table is not None
+    launch = table.launcher(range(1))
 
     def run(*arrays: Array) -> None:
-        run_native(table.address, 0, 1, (allocate(table.arena_bytes), *arrays), has_time_limit())
+        launch((allocate(table.arena_bytes), *arrays), has_time_limit())
 
     return run
 

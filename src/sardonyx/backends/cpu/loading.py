@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,13 +20,22 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.runtime.artifact import Image
 from sardonyx.runtime.sizes import round_up
 
+#: Runs some commands on a run's arrays, is told whether there is a time limit, and gives a `Status`.
+Launcher: TypeAlias = Callable[[tuple[Array, ...], bool], int]
+
+_METH_FASTCALL = 0x80
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
 
 @cache
-def native_runner() -> Callable[[int, int, int, tuple[Array, ...], bool], int]:
-    """See `RunnerKernel`."""
-    word = ctypes.c_int64
-    signature = ctypes.PYFUNCTYPE(word, ctypes.c_void_p, word, word, ctypes.py_object, word)
-    return signature(jit.address_of(RunnerKernel(), host_target()))
+def _runner_definition() -> int:
+    """The address of a PyMethodDef. Functions refer to it until the process ends, so it is never freed."""
+    name, code = ctypes.c_char_p(b"run"), jit.address_of(RunnerKernel(), host_target())
+    definition = (ctypes.c_void_p * 4)(ctypes.cast(name, ctypes.c_void_p), code, _METH_FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition)))
+    return ctypes.addressof(definition)
 
 
 @cache
@@ -39,6 +48,12 @@ class BoundTable(NamedTuple):
     words: Array
     address: int
     arena_bytes: int
+
+    def launcher(self, commands: range) -> Launcher:
+        """It is valid for as long as this table and its image live."""
+        launch = np.array([self.address, commands.start, commands.stop], np.int64)
+        function: Launcher = _new_function(_runner_definition(), launch, None)
+        return function
 
 
 class LoadedImage:

@@ -24,6 +24,8 @@ _PYTHON_FUNCTIONS = {
     Pool.ACQUIRE_GIL: "PyEval_RestoreThread",
     Pool.THIS_THREAD: "PyThread_get_thread_ident",
     Pool.CALL: "PyObject_CallNoArgs",
+    Pool.EXCEPTION: "PyErr_Occurred",
+    Pool.NEW_INTEGER: "PyLong_FromLongLong",
 }
 
 
@@ -56,7 +58,7 @@ class _Workers:
         for position, function in functions.items():
             self._words[position] = ctypes.cast(function, ctypes.c_void_p).value or 0
         # Calling any Python function also runs the handlers of pending signals.
-        self._words[Pool.CALLBACK] = id(check_time)
+        self._words[Pool.CALLBACK], self._words[Pool.TRUE] = id(check_time), id(True)
         self._words[Pool.MAIN_THREAD] = threading.main_thread().ident or 0
 
     def grow(self, threads: int) -> None:

@@ -203,17 +203,18 @@ class WinogradRepair:
 
     The transforms mix all pixels of a tile. So the rounding error of one very large pixel, and any infinity or NaN,
     reaches outputs whose own window does not hold it. A tile is repaired if, for any of its outputs, the largest
-    `energy` in the tile is not finite or exceeds `OUTLIER` times that of the output's window. An output whose window
+    energy in the tile is not finite or exceeds `OUTLIER` times that of the output's window. An output whose window
     holds a NaN is NaN either way, and does not count.
     """
 
     #: At this ratio the error is about 5e-5 of a typical output.
     OUTLIER: ClassVar[int] = 512
 
-    #: The padded input. It and `result` have the axes batch, channel, row and column, and cover whole tiles.
+    #: The padded input, with its channels side by side. It and `result` have the axes batch, channel, row and
+    #: column, and cover whole tiles.
     image: Tensor
-    #: For each pixel of `image`, the sum of the squares of its channels. It is in C order.
-    energy: Tensor
+    #: A pixel's *energy* is the sum of the squares of its channels, each times its scale if there are any.
+    scales: Tensor | None
     weights: Tensor
     bias: Tensor | None
     result: Tensor
@@ -224,7 +225,7 @@ class WinogradRepair:
     nodes: list[Node] = field(default_factory=list)
 
     def reads(self) -> list[Buffer]:
-        return [each.buffer for each in (self.image, self.energy, self.weights, self.bias, self.result) if each]
+        return [each.buffer for each in (self.image, self.scales, self.weights, self.bias, self.result) if each]
 
     def writes(self) -> list[Buffer]:
         return [self.result.buffer]

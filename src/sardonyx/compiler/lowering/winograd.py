@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.compiler.loop_ir.steps import GemmOp, LoopNest, Store, WinogradRepair, load, reduce
+from sardonyx.compiler.loop_ir.steps import GemmOp, LoopNest, Store, WinogradRepair, load
 from sardonyx.compiler.loop_ir.tensors import Tensor, nominal
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast
 from sardonyx.compiler.lowering.images import channels_last
@@ -105,13 +105,20 @@ def convolve(
     result = Tensor.fresh(FLOAT32, (batch, outputs, height, width), _CHANNELS_LAST)
     source, into = by_tile(padded, tile + 2), by_tile(result, tile)
     kernels = _evaluated_weights(emitter, matrices.weights, weights)
-    energy, scales = Tensor.fresh(FLOAT32, (batch, *extent[2:])), _channel_scales(weights)
-    for axis, start, count in _bands(emitter, source, outputs) if weights.is_constant else [(2, 0, batch)]:
-        rows = (0, start, count) if axis == 2 else (1, start * tile * tall, (count * tile + 2) * tall)
-        _measure(emitter, padded.permuted(_CHANNELS_LAST).sliced(*rows), scales, energy.sliced(*rows))
-        band = axis, start, count
+    scales = _channel_scales(weights)
+    for band in _bands(emitter, source, outputs) if weights.is_constant else [(2, 0, batch)]:
         _convolve_tiles(emitter, matrices, source.sliced(*band), kernels, bias, into.sliced(*band))
-    emitter.steps.append(WinogradRepair(padded, energy, weights, bias, result, shape[2:], tile, window.dilations))
+        axis, start, count = band
+        if axis == 2:
+            image, part, used = padded.sliced(0, start, count), result.sliced(0, start, count), shape[2:]
+        else:
+            top, rows = start * tile * tall, count * tile * tall
+            image, part, used = (
+                padded.sliced(2, top, rows + 2 * tall),
+                result.sliced(2, top, rows),
+                (shape[2] - top, shape[3]),
+            )
+        emitter.steps.append(WinogradRepair(image, scales, weights, bias, part, used, tile, window.dilations))
     return result.sliced(2, 0, shape[2]).sliced(3, 0, shape[3])
 
 
@@ -132,12 +139,6 @@ def _bands(emitter: Emitter, tiles: Tensor, outputs: Dim) -> list[tuple[int, Dim
         return [(2, 0, batch)]
     bounds = itertools.pairwise(length * band // count for band in range(count + 1))
     return [(axis, start, end - start) for start, end in bounds]
-
-
-def _measure(emitter: Emitter, image: Tensor, scales: Tensor | None, energy: Tensor) -> None:
-    """Writes each pixel's energy. `image` has its channels on the last axis."""
-    value = load(image) if scales is None else load(image) * load(broadcast(scales, image.shape))
-    emitter.write_reduced(energy, image.shape, reduce("add", value * value))
 
 
 def _channel_scales(weights: Tensor) -> Tensor | None:

@@ -54,14 +54,17 @@ class Pool(IntEnum):
     #: The C function that reads a clock, and which clock.
     READ_CLOCK = ACQUIRE + 3
     CLOCK = ACQUIRE + 4
-    #: From Python's C interface: PyEval_SaveThread, PyEval_RestoreThread, PyThread_get_thread_ident and
-    #: PyObject_CallNoArgs. Then the Python function to call now and then, and the thread that handles signals.
+    #: Functions of Python's C interface, which `threads.py` names.
     RELEASE_GIL = ACQUIRE + 5
     ACQUIRE_GIL = ACQUIRE + 6
     THIS_THREAD = ACQUIRE + 7
     CALL = ACQUIRE + 8
-    CALLBACK = ACQUIRE + 9
-    MAIN_THREAD = ACQUIRE + 10
+    EXCEPTION = ACQUIRE + 9
+    NEW_INTEGER = ACQUIRE + 10
+    #: The Python function to call now and then, the thread that handles signals, and the object `True`.
+    CALLBACK = ACQUIRE + 11
+    MAIN_THREAD = ACQUIRE + 12
+    TRUE = ACQUIRE + 13
     SEATS = 4 * SPACING
 
 
@@ -98,9 +101,10 @@ class TableHead(NamedTuple):
 
 @dataclass(frozen=True)
 class RunnerKernel:
-    """`run(table, first, end, arrays, has_time_limit)` runs a range of commands, and gives a `Status`.
+    """A function for Python's METH_FASTCALL convention, which is a microsecond quicker to call than one of ctypes.
 
-    It is called with the GIL, and releases that meanwhile. `arrays` is a tuple: the arena, inputs and outputs.
+    `run(arrays, has_time_limit)` runs a range of commands without the GIL, and gives a `Status`. `arrays` is a tuple:
+    the arena, inputs and outputs. Its `self` is an array of the table's address, the first command and the end.
     """
 
     #: Reading the data pointers here saves a microsecond of Python for each array.
@@ -110,9 +114,9 @@ class RunnerKernel:
 
     def write(self, module: Module, name: str) -> None:
         work, poll = _write_work(module, f"{name}.work"), _write_poll(module, f"{name}.poll")
-        code, (table, first, end, arrays, has_time_limit) = module.function(
-            name, (POINTER, I64, I64, POINTER, I64), I64
-        )
+        code, (own, arguments, _) = module.function(name, (POINTER, POINTER, I64), POINTER)
+        launch, arrays = code.load(own + self.array_data, POINTER), code.load(arguments, POINTER)
+        table, first, end = code.load(launch, POINTER), code.load(launch + WORD), code.load(launch + 2 * WORD)
 
         def data_of(index: IRValue | int) -> IRValue:
             return code.load(code.load(arrays + (index * WORD + self.tuple_items), POINTER) + self.array_data, POINTER)
@@ -124,8 +128,9 @@ class RunnerKernel:
         head = ArgumentBuffer(table, frame, TableHead._fields)
         pool = head.function("pool")
         caller = _call(pool, Pool.THIS_THREAD, I64)
-        interval = code.select(has_time_limit.differs(0), _TIME_LIMIT_INTERVAL, _SIGNAL_INTERVAL)
-        polls = has_time_limit.differs(0) | caller.equals(code.load(_at(pool, Pool.MAIN_THREAD)))
+        has_time_limit = code.load(arguments + WORD).equals(code.load(_at(pool, Pool.TRUE)))
+        interval = code.select(has_time_limit, _TIME_LIMIT_INTERVAL, _SIGNAL_INTERVAL)
+        polls = has_time_limit | caller.equals(code.load(_at(pool, Pool.MAIN_THREAD)))
         initial = {
             Slot.ABSOLUTE: code.constant(0),
             Slot.STATUS: code.constant(Status.DONE),
@@ -140,7 +145,9 @@ class RunnerKernel:
             code.store(slot(frame, which), value)
         _walk(code, head.nested("command_list", CommandList._fields), first, end, work)
         _call(pool, Pool.ACQUIRE_GIL, VOID, code.load(slot(frame, Slot.THREAD_STATE), POINTER))
-        code.leave(code.load(slot(frame, Slot.STATUS)))
+        with code.when(_call(pool, Pool.EXCEPTION, I64).differs(0)):
+            code.leave(IRValue(code, POINTER, "null"))
+        code.leave(_call(pool, Pool.NEW_INTEGER, POINTER, code.load(slot(frame, Slot.STATUS))))
 
 
 class ForLoopArguments(NamedTuple):

@@ -1,4 +1,4 @@
-"""The kernel for `WinogradRepair`: it looks at each tile's energies, and convolves the few suspect tiles directly."""
+"""The kernel for `WinogradRepair`: it measures each pixel's energy, and convolves the few suspect tiles directly."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from sardonyx.backends.cpu.codegen.arguments import TASK, ArgumentBuffer
 from sardonyx.backends.cpu.codegen.builder import BIT, FLOAT, I32, I64, POINTER, VOID, IRValue, Module
 from sardonyx.backends.cpu.codegen.tasks import split_block
+from sardonyx.backends.cpu.codegen.transposing import SIDE, transposed
 from sardonyx.compiler.loop_ir.steps import WinogradRepair
 
 #: Output channels that are computed together.
@@ -21,10 +22,12 @@ _CHANNELS = 4
 class RepairArguments(NamedTuple):
     #: Each tensor is an address, followed by its strides in bytes.
     image: Any
-    energy: Any
     weights: Any
     bias: Any
     result: Any
+    #: An address, if the kernel has scales.
+    scales: Any
+    padded_width: Any
     inputs: Any
     outputs: Any
     #: The rows and columns of the result that are used.
@@ -34,6 +37,7 @@ class RepairArguments(NamedTuple):
     lines_per_image: Any
     lines: Any
     line_block: Any
+    #: For each thread: the energies of a line's pixels, and then the windows of one tile.
     scratch: Any
     scratch_bytes: Any
 
@@ -51,22 +55,49 @@ class _Strided:
 class RepairTask:
     tile: int
     dilations: tuple[int, ...]
+    has_scales: bool
 
     def write(self, module: Module, name: str) -> None:
         convolve = self._write_convolution(module, f"{name}.convolve")
         code, (own, frame, task, thread, _) = module.function(name, TASK)
         arguments = ArgumentBuffer(own, frame, RepairArguments._fields)
-        energy, (tall, wide) = _Strided(arguments, "energy", 2), self.dilations
+        pixels, (tall, wide) = _Strided(arguments, "image", 4), self.dilations
+        energies, row_stride = (
+            arguments.address("scratch") + thread * arguments["scratch_bytes"],
+            arguments["padded_width"] * 4,
+        )
         height, width, lines_per_image = arguments["height"], arguments["width"], arguments["lines_per_image"]
         for line in code.loop(*split_block(task, arguments["lines"], arguments["line_block"])[1:]):
             image, within = line // lines_per_image, line % lines_per_image
             top = within // tall * (self.tile * tall) + within % tall
+            for row in code.loop(0, self.tile + 2):
+                self._measure(
+                    arguments, pixels.at(image, 0, top + row * tall), pixels.strides[3], energies + row * row_stride
+                )
             for start in code.loop(0, width, self.tile * wide):
                 for left in code.loop(start, start + wide):
-                    corner, row_stride = energy.at(image, top) + left * 4, energy.strides[1] * tall
                     rows, columns = (height - top + (tall - 1)) / tall, (width - left + (wide - 1)) / wide
-                    with code.when(self._is_suspect(corner, row_stride, rows, columns)):
+                    with code.when(self._is_suspect(energies + left * 4, row_stride, rows, columns)):
                         code.call(convolve, VOID, own, frame, thread, image, top, left)
+
+    def _measure(self, arguments: ArgumentBuffer, row: IRValue, pixel_stride: IRValue, energies: IRValue) -> None:
+        """Writes the energies of a row of pixels. Four go together, so that one transpose sums all their lanes."""
+        code, channels, width = row.code, arguments["inputs"], arguments["padded_width"]
+        vector, scales = FLOAT.times(code.target.lanes), arguments.address("scales") if self.has_scales else None
+        whole = channels & -vector.lanes
+        for start in code.loop(0, width, SIDE):
+            first = code.minimum(start, width - SIDE)
+            sums = [code.variable(code.constant(0, vector)) for _ in range(SIDE)]
+            for begin, end, is_tail in ((0, whole, False), (whole, channels, True)):
+                for channel in code.loop(begin, end, vector.lanes):
+                    mask = code.first_lanes(channels - channel, vector.lanes) if is_tail else None
+                    scale = 1 if scales is None else code.load(scales + channel * 4, vector, mask)
+                    for pixel, total in enumerate(sums):
+                        value = code.load(row + ((first + pixel) * pixel_stride + channel * 4), vector, mask) * scale
+                        total.value = code.intrinsic("fmuladd", value, value, total.value)
+            summed = reduce(operator.add, transposed([total.value for total in sums]))
+            parts = (summed.shuffle(range(lane, lane + SIDE)) for lane in range(0, vector.lanes, SIDE))
+            code.store(energies + first * 4, reduce(operator.add, parts))
 
     def _is_suspect(self, corner: IRValue, row_stride: IRValue, rows: IRValue, columns: IRValue) -> IRValue:
         """Of the tile's outputs, only so many `rows` and `columns` are used."""
@@ -104,7 +135,9 @@ class RepairTask:
         arguments, (tall, wide) = ArgumentBuffer(own, frame, RepairArguments._fields), self.dilations
         image, weights, result = (_Strided(arguments, field, 4) for field in ("image", "weights", "result"))
         pixels = FLOAT.times(self.tile**2)
-        patches = arguments.address("scratch") + thread * arguments["scratch_bytes"]
+        patches = arguments.address("scratch") + (
+            thread * arguments["scratch_bytes"] + arguments["padded_width"] * (4 * (self.tile + 2))
+        )
 
         def taps() -> Iterator[tuple[IRValue, IRValue, IRValue, IRValue]]:
             """Each input channel, row and column of the kernel, and where its pixels lie in `patches`."""

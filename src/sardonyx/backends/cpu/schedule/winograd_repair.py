@@ -6,26 +6,32 @@ from typing import Any
 
 import numpy as np
 
+from sardonyx.backends.cpu.codegen.builder import CACHE_LINE
 from sardonyx.backends.cpu.codegen.winograd_repair import RepairArguments, RepairTask
 from sardonyx.backends.cpu.schedule.blocking import loop_blocks
 from sardonyx.backends.cpu.schedule.calls import KernelCall, address, scratch_memory
 from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.compiler.loop_ir.steps import WinogradRepair
 from sardonyx.compiler.loop_ir.tensors import Tensor
+from sardonyx.ir import dims
 from sardonyx.ir.dtypes import FLOAT32
 
-#: In vector operations, for looking at a tile. It is overstated, so that threads share any repairs.
-_TILE_COST = 400
+#: In vector operations: for each vector of a pixel, and for a pixel. They are generous, so that threads share repairs.
+_VECTOR_COST, _PIXEL_COST = 6, 16
 
 
 def repair_call(step: WinogradRepair, context: Context) -> KernelCall:
-    batch, outputs, height, width = step.result.shape
+    batch, outputs, height, _ = step.result.shape
     inputs, lines_per_image = step.weights.shape[1], height // step.tile
-    blocks = context.blocks(loop_blocks, batch * lines_per_image, 1, width // step.tile * _TILE_COST, 0, 0)
-    scratch, patch_bytes = scratch_memory(), inputs * (9 * step.tile**2 * 4)
+    padded_width = step.image.shape[3]
+    line_pixels = (step.tile + 2) * padded_width
+    cost = line_pixels * (dims.ceil_divide(inputs, context.machine.lanes) * _VECTOR_COST + _PIXEL_COST)
+    blocks = context.blocks(loop_blocks, batch * lines_per_image, 1, cost, 0, 0)
+    scratch, scratch_bytes = scratch_memory(), (inputs * 9 * step.tile**2 + line_pixels) * 4 + 2 * CACHE_LINE
     arguments = RepairArguments(
         image=_strided(step.image),
-        energy=_strided(step.energy),
+        scales=address(step.scales) if step.scales else 0,
+        padded_width=padded_width,
         weights=_strided(step.weights),
         bias=_strided(step.bias or Tensor.of_array(np.zeros(1, FLOAT32))),
         result=_strided(step.result),
@@ -37,10 +43,10 @@ def repair_call(step: WinogradRepair, context: Context) -> KernelCall:
         lines=batch * lines_per_image,
         line_block=blocks.rows,
         scratch=address(scratch),
-        scratch_bytes=patch_bytes,
+        scratch_bytes=scratch_bytes,
     )
     return KernelCall(
-        RepairTask(step.tile, step.dilations),
+        RepairTask(step.tile, step.dilations, step.scales is not None),
         blocks.tasks,
         arguments,
         step.reads(),
@@ -48,7 +54,7 @@ def repair_call(step: WinogradRepair, context: Context) -> KernelCall:
         kind="winograd repair",
         sizes=(batch, *step.extent),
         nodes=step.nodes,
-        scratch={scratch.buffer: patch_bytes * context.machine.threads},
+        scratch={scratch.buffer: scratch_bytes * context.machine.threads},
     )
 
 
