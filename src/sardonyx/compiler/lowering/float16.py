@@ -15,6 +15,7 @@ from sardonyx.compiler.lowering.dispatch import Operands, lower
 from sardonyx.compiler.lowering.emitter import Emitter, require
 from sardonyx.ir import primitives
 from sardonyx.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
+from sardonyx.ir.scalar import Scalar
 from sardonyx.ir.types import TensorType, ValueType
 
 _MOVING = primitives.Reshaping | primitives.View | primitives.Lookup | primitives.Concatenation | primitives.Padding
@@ -33,13 +34,15 @@ def widened(value_type: ValueType | None) -> ValueType | None:
 
 
 def lower_float16(primitive: primitives.Primitive, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
-    """As `lower`, for a node with float16 among its types. `kind` is that for their `widened` forms."""
+    """As `lower`, for a node with float16 among its types. `primitive` is that for their `widened` forms."""
     is_moving = isinstance(primitive, _MOVING) or (
         isinstance(primitive, primitives.Scatter) and primitive.combine is None
     )
     if is_moving and (first := operands.optional(0)) and first.dtype == operands.output.dtype:
         return lower(primitive, emitter, operands)
     require(emitter.capabilities.converts_float16, "float16, which this processor cannot convert")
+    if _is_cast(primitive) and is_float16(operands.output) and operands[0].dtype == FLOAT64:
+        return [_converted(emitter, operands[0], FLOAT16)]  # By way of float32, it would be rounded twice.
 
     def fetch(index: int) -> Tensor | None:
         tensor = operands.optional(index)
@@ -56,6 +59,13 @@ def lower_float16(primitive: primitives.Primitive, emitter: Emitter, operands: O
         result and _converted(emitter, result, FLOAT16) if is_float16(output) else result
         for result, output in zip(results, operands.outputs, strict=False)
     ]
+
+
+def _is_cast(primitive: primitives.Primitive) -> bool:
+    match primitive:
+        case primitives.Map((Scalar("cast", _, (Scalar("argument", detail=0),)),)):
+            return True
+    return False
 
 
 def _converted(emitter: Emitter, tensor: Tensor, dtype: DType) -> Tensor:

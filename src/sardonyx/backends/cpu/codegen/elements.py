@@ -9,14 +9,14 @@ import numpy as np
 
 from sardonyx.backends.cpu.codegen import transcendental
 from sardonyx.backends.cpu.codegen.builder import BIT, DOUBLE, FLOAT, HALF, I8, I16, I32, I64, Code, IRValue, Type
-from sardonyx.ir.dtypes import FLOAT16, FLOAT32, DType
+from sardonyx.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 
 #: The element types that generated code handles, with their form in memory. float16 is only bits to it.
 STORED: dict[DType, Type] = {
     np.dtype(bool): I8,
     FLOAT16: I16,
     FLOAT32: FLOAT,
-    np.dtype(np.float64): DOUBLE,
+    FLOAT64: DOUBLE,
     **{np.dtype(f"{sign}int{bits}"): Type(f"i{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
 
@@ -69,7 +69,7 @@ def cast(value: IRValue, source: DType, to: DType) -> IRValue:
         value = value.convert("bitcast", HALF).convert("fpext", FLOAT)
         return value if to == FLOAT32 else cast(value, FLOAT32, to)
     if to == FLOAT16:
-        value = value if source == FLOAT32 else cast(value, source, FLOAT32)
+        value = _rounded_to_odd(value) if source == FLOAT64 else cast(value, source, FLOAT32)
         return value.convert("fptrunc", HALF).convert("bitcast", I16)
     result = held(to)
     if to.kind == "b":
@@ -84,6 +84,19 @@ def cast(value: IRValue, source: DType, to: DType) -> IRValue:
     if to.kind == "f":
         return value.convert("sitofp" if source.kind == "i" else "uitofp", result)
     return value.convert("trunc" if result.bits < value.type.bits else "sext" if source.kind == "i" else "zext", result)
+
+
+def is_not_finite(value: IRValue) -> IRValue:
+    return (value - value).differs(0)
+
+
+def _rounded_to_odd(value: IRValue) -> IRValue:
+    """A double as a float that rounds to the same float16: truncated, with the lowest bit set if that was inexact."""
+    code, nearest = value.code, value.convert("fptrunc", FLOAT)
+    back = nearest.convert("fpext", DOUBLE)
+    is_rounded_up = code.intrinsic("fabs", back) > code.intrinsic("fabs", value)
+    truncated = nearest.convert("bitcast", I32) - is_rounded_up.convert("zext", I32)
+    return (truncated | back.differs(value).convert("zext", I32)).convert("bitcast", FLOAT)
 
 
 def _on_floats(code: Code, operation: str, *operands: IRValue) -> IRValue:
