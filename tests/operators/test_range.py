@@ -38,6 +38,7 @@ CASES = {
     "GlobalLpPool 9": Case(1, "y = GlobalLpPool <p = 9> (x)", 1),
     "AveragePool": Case(1, "y = AveragePool <kernel_shape = [3, 2], pads = [1, 1, 1, 0]> (x)"),
     "AveragePool, long": Case(1, "y = AveragePool <kernel_shape = [5, 5], pads = [2, 2, 2, 2]> (x)"),
+    "AveragePool, whole": Case(1, "y = AveragePool <kernel_shape = [6, 7], strides = [6, 7]> (x)"),
     "LpPool": Case(1, "y = LpPool <kernel_shape = [2, 3], strides = [2, 2], ceil_mode = 1> (x)", 2),
     "LpPool 3, long": Case(1, 'y = LpPool <p = 3, kernel_shape = [5, 6], auto_pad = "SAME_UPPER"> (x)', 2),
     "LpNormalization 1": Case(0, "y = LpNormalization <p = 1> (x)"),
@@ -52,13 +53,6 @@ CASES = {
         0, "y, a, b = BatchNormalization <epsilon = 0.0, training_mode = 1> (x, channel, channel, channel, channel)"
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def known_failures(request):
-    given = request.node.callspec.params
-    if given["device"] == "cpu" and given.get("name", "").startswith("AveragePool") and given["element"] != "float16":
-        request.applymarker(pytest.mark.xfail(reason="the pooling kernel's sum overflows", strict=True))
 
 
 def model_of(text, element):
@@ -92,8 +86,7 @@ def assert_close(actual, expected, element):
 def test_results_and_gradients_scale_with_the_input(name, element, device):
     case, x, limits = CASES[name], ordinary(element), np.finfo(TYPES[element])
     expected = sx.Evaluator(with_gradient(case.text, "double"), "reference").run(None, {"x": x.astype(np.float64)})
-    converts_to_double = (name, element) == ("GlobalLpPool 9", "float16")  # Between those types, NumPy converts.
-    evaluator = sx.Evaluator(with_gradient(case.text, element), device, fallback=converts_to_double)
+    evaluator = sx.Evaluator(with_gradient(case.text, element), device, fallback=False)
     largest = limits.maxexp - 1 - case.headroom
     for exponent in (largest, limits.maxexp * 3 // 5, 0, limits.minexp * 3 // 5, limits.minexp + 7):
         y, gradient = (each.astype(np.float64) for each in evaluator.run(None, {"x": np.ldexp(x, exponent)}))

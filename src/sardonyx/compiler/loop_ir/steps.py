@@ -10,6 +10,14 @@ with these further operations:
     index      its first operand as an index into an axis as long as the second; it traps if that is out of range
     finite     its operand; it traps unless that is finite
 
+Two kinds of "reduce" are statistics of floats, and have further operands, which are constant along the reduced axes:
+
+    mean               sum(x) / count
+    root mean square   sqrt(sum(x * x) / count + epsilon), for an epsilon that is not negative
+
+Unlike those formulas spelled out, they overflow or underflow only if their result does. For that a back end may
+evaluate `x` more than once, so a loop that reduces never reads a buffer that it writes.
+
 Every tensor in a loop has the shape of the iteration space, so moving a loop to another space only changes strides.
 """
 
@@ -30,6 +38,9 @@ from sardonyx.ir.graph import Node
 from sardonyx.ir.scalar import Scalar, ordered, substitute
 from sardonyx.ops.operator import Operator
 
+#: The `detail` of each "reduce" that is a statistic.
+MEAN, ROOT_MEAN_SQUARE = "mean", "root mean square"
+
 
 def load(tensor: Tensor, offset: Scalar | None = None) -> Scalar:
     """An element of `tensor`, or the one `offset` bytes further."""
@@ -44,6 +55,11 @@ def size(dim: Dim, space: Shape) -> Scalar:
     return scalar.constant(dim, INT64) if isinstance(dim, int) else load(count_of(space, dim))
 
 
+def as_float(dim: Dim, space: Shape, dtype: DType) -> Scalar:
+    """As `size`, but of a floating-point type."""
+    return scalar.constant(dim, dtype) if isinstance(dim, int) else size(dim, space).astype(dtype)
+
+
 def term(a: Scalar, b: Scalar) -> Scalar:
     """A product within a contraction. Unlike one that a model spells out, it may be fused with the sum over it."""
     return Scalar("multiply", a.dtype, (a, b), "unrounded")
@@ -51,6 +67,20 @@ def term(a: Scalar, b: Scalar) -> Scalar:
 
 def reduce(combine: str, value: Scalar) -> Scalar:
     return Scalar("reduce", value.dtype, (value,), combine)
+
+
+def mean(value: Scalar, count: Scalar) -> Scalar:
+    return Scalar("reduce", value.dtype, (value, count), MEAN)
+
+
+def root_mean_square(value: Scalar, count: Scalar, epsilon: float) -> Scalar:
+    return Scalar("reduce", value.dtype, (value, count, scalar.constant(epsilon, value.dtype)), ROOT_MEAN_SQUARE)
+
+
+def divides(expression: Scalar) -> bool:
+    """Whether its second operand is a divisor."""
+    is_statistic = expression.operation == "reduce" and expression.detail in (MEAN, ROOT_MEAN_SQUARE)
+    return is_statistic or expression.operation in ("divide", "remainder")
 
 
 def identity(combine: str, dtype: DType) -> float:

@@ -6,13 +6,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from sardonyx.compiler.loop_ir.plan import Plan
 from sardonyx.compiler.loop_ir.printer import format_step
-from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, LoopNest, Step
+from sardonyx.compiler.loop_ir.steps import MEAN, ROOT_MEAN_SQUARE, Fallback, ForLoop, LoopNest, Step
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor
 from sardonyx.ir import algebra
 from sardonyx.ir.dtypes import BOOL, INT64
 from sardonyx.ir.scalar import Scalar
 
 _COMPARISONS = frozenset(("less", "at_most", "equal"))
+#: How many operands each kind of "reduce" has.
+_REDUCTIONS = {"add": 1, "multiply": 1, "maximum": 1, "minimum": 1, MEAN: 2, ROOT_MEAN_SQUARE: 3}
 
 
 class VerificationError(AssertionError):
@@ -94,6 +96,9 @@ def _is_well_typed(expression: Scalar, loop: LoopNest) -> bool:
             return loop.gemm is not None and loop.gemm.types.c == dtype
         case "cast":
             return len(operands) == 1
+        case "reduce":
+            count = _REDUCTIONS.get(str(expression.detail))
+            return count is not None and operands == [dtype] * count and (count == 1 or dtype.kind == "f")
         case "where":
             return operands == [BOOL, dtype, dtype]
         case operation if operation in _COMPARISONS:
@@ -113,6 +118,8 @@ def _dependence_problems(loop: LoopNest) -> Iterator[str]:
         elif each.operation == "reduce":
             if not loop.reduced:
                 yield "a loop reduces over no axis"
+            if any(varies[operand] & loop.reduced for operand in each.operands[1:]):
+                yield "the count or the epsilon of a statistic varies along a reduced axis"
             axes -= loop.reduced
         varies[each] = axes
     for store in loop.stores:
@@ -125,6 +132,8 @@ def _dependence_problems(loop: LoopNest) -> Iterator[str]:
             for load, tensor in loop.loads()
         ):
             yield "a loop reads elements that its other iterations write"
+    if loop.reduced and not {tensor.buffer for _, tensor in loop.loads()}.isdisjoint(loop.writes()):
+        yield "a loop that reduces works in place"
 
 
 def _moving_axes(tensor: Tensor) -> frozenset[int]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sardonyx import scalar
-from sardonyx.compiler.loop_ir.steps import identity, load, reduce, size
+from sardonyx.compiler.loop_ir.steps import as_float, identity, load, mean, reduce, size
 from sardonyx.compiler.loop_ir.tensors import Tensor, count_of, nominal
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast
 from sardonyx.compiler.lowering.images import (
@@ -15,60 +16,86 @@ from sardonyx.compiler.lowering.images import (
     padded_image,
     windows_of,
 )
+from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim, Shape
 from sardonyx.ir.primitives import Pooling, Window
+from sardonyx.ir.scalar import Scalar
 from sardonyx.ir.types import static
 
 
 def pool(emitter: Emitter, primitive: Pooling, data: Tensor, shape: Shape) -> Tensor:
     window, is_mean = primitive.window, primitive.statistic == "mean"
-    combine = "add" if is_mean else "maximum"
-    padded = padded_image(emitter, data, window.before, extent_of(window, shape), identity(combine, data.dtype))
-    rest = window
-    for axis in range(len(shape) - 3):
-        if (
-            nominal(rest.kernel[axis]) >= emitter.tuning.long_window * rest.strides[axis]
-            and nominal(rest.kernel[-1]) > 1
-        ):
-            padded, rest = _pooled_along(emitter, padded, rest, axis, shape[axis + 2], combine)
-    windows = windows_of(padded, rest, shape)
-    value = reduce(combine, load(windows))
-    if is_mean:
-        counts = [_taps_counted(primitive, axis, data.shape[axis + 2], shape[2:]) for axis in range(len(shape) - 2)]
-        total = math.prod(counts[1:], start=counts[0]).astype(data.dtype)
-        divisors = emitter.write(Tensor.fresh(data.dtype, shape[2:]), total)
-        value /= load(broadcast(divisors.with_axes([*divisors.axes, *[(1, 0)] * len(counts)]), windows.shape))
-    result = Tensor.fresh(data.dtype, shape, channels_last(len(shape)))
-    emitter.write_reduced(result, windows.shape, value)
+    fill = identity("add" if is_mean else "maximum", data.dtype)
+    image = padded_image(emitter, data, window.before, extent_of(window, shape), fill)
+
+    def count(axis: int, space: Shape, position: int) -> Dim | Scalar:
+        return _taps_counted(primitive, axis, data.shape[axis + 2], space, position)
+
+    # Windows that overlap much share their work: the image is first pooled along one axis alone.
+    remaining = list(range(len(shape) - 2))
+    for axis in remaining[:-1]:
+        is_long = nominal(window.kernel[axis]) >= emitter.tuning.long_window * window.strides[axis]
+        if is_long and nominal(window.kernel[-1]) > 1:
+            taps, window = _taps_along(image, window, axis, shape[axis + 2])
+            divisor = _as_divisor(count(axis, taps.shape, axis + 2), taps) if is_mean else None
+            image = _reduce_taps(emitter, taps, len(shape), divisor)
+            remaining.remove(axis)
+    taps = windows_of(image, window, shape)
+    divisor = _product(emitter, [count(axis, shape[2:], axis) for axis in remaining], taps) if is_mean else None
+    return _reduce_taps(emitter, taps, len(shape), divisor)
+
+
+def _reduce_taps(emitter: Emitter, taps: Tensor, rank: int, divisor: Scalar | None) -> Tensor:
+    """The mean over the axes after the first `rank`, or without a divisor, the maximum."""
+    if divisor is None:
+        value = reduce("maximum", load(taps))
+    else:
+        value = mean(load(taps), divisor) if any(each != 1 for each in taps.shape[rank:]) else load(taps) / divisor
+    result = Tensor.fresh(taps.dtype, taps.shape[:rank], channels_last(rank))
+    emitter.write_reduced(result, taps.shape, value)
     return result
 
 
-def _pooled_along(
-    emitter: Emitter, padded: Tensor, window: Window, axis: int, length: Dim, combine: str
-) -> tuple[Tensor, Window]:
-    """Windows that overlap much share their work: the image combined along one axis, and what is left of the window."""
-    axes = padded.axes
-    stride = padded.strides[axis + 2]
+def _taps_along(image: Tensor, window: Window, axis: int, length: Dim) -> tuple[Tensor, Window]:
+    """The image with the taps along one spatial axis as a last axis, and what is left of the window without those."""
+    axes = image.axes
+    stride = image.strides[axis + 2]
     axes[axis + 2] = length, stride * window.strides[axis]
-    taps = padded.with_axes([*axes, (window.kernel[axis], stride * window.dilations[axis])])
-    result = Tensor.fresh(padded.dtype, taps.shape[:-1], channels_last(len(axes)))
-    emitter.write_reduced(result, taps.shape, reduce(combine, load(taps)))
+    taps = image.with_axes([*axes, (window.kernel[axis], stride * window.dilations[axis])])
     kernel, strides = (
         tuple(1 if index == axis else each for index, each in enumerate(sizes))
         for sizes in (window.kernel, window.strides)
     )
-    return result, replace(window, kernel=kernel, strides=tuple(map(static, strides)))
+    return taps, replace(window, kernel=kernel, strides=tuple(map(static, strides)))
 
 
-def _taps_counted(primitive: Pooling, axis: int, length: Dim, space: Shape) -> scalar.Scalar:
-    """How many taps of each window along a spatial axis count towards the mean."""
+def _as_divisor(count: Dim | Scalar, taps: Tensor) -> Scalar:
+    return count.astype(taps.dtype) if isinstance(count, Scalar) else as_float(count, taps.shape, taps.dtype)
+
+
+def _product(emitter: Emitter, counts: Sequence[Dim | Scalar], taps: Tensor) -> Scalar:
+    """The divisor for `taps`, from counts over its spatial axes. If those vary, it is stored once for all channels."""
+    fixed = dims.product(each for each in counts if not isinstance(each, Scalar))
+    if not (varying := [each for each in counts if isinstance(each, Scalar)]):
+        return _as_divisor(fixed, taps)
+    space = taps.shape[2 : 2 + (rank := len(taps.shape) // 2 - 1)]
+    total = math.prod(varying, start=size(fixed, space))
+    table = emitter.write(Tensor.fresh(taps.dtype, space), total.astype(taps.dtype))
+    return load(broadcast(table.with_axes([*table.axes, *[(1, 0)] * rank]), taps.shape))
+
+
+def _taps_counted(primitive: Pooling, axis: int, length: Dim, space: Shape, position: int) -> Dim | Scalar:
+    """How many taps along a spatial axis count towards the mean. The windows lie along axis `position` of `space`."""
     window = primitive.window
     taps, dilation, before = window.kernel[axis], window.dilations[axis], window.before[axis]
     low, high = (0, before + length + window.after[axis]) if primitive.counts_padding else (before, before + length)
-    start = load(count_of(space, axis=axis)) * window.strides[axis]
+    last_tap = (space[position] - 1) * window.strides[axis] + (taps - 1) * dilation
+    if low == 0 and dims.is_nonnegative(high - 1 - last_tap):
+        return taps
+    start = load(count_of(space, axis=position)) * window.strides[axis]
 
-    def taps_before(limit: Dim) -> scalar.Scalar:
+    def taps_before(limit: Dim) -> Scalar:
         distance = scalar.maximum(size(limit, space) - start, 0)
-        return scalar.minimum((distance + (dilation - 1)) / dilation, size(taps, space))
+        return scalar.minimum(distance if dilation == 1 else (distance + (dilation - 1)) / dilation, size(taps, space))
 
     return taps_before(high) if low == 0 else taps_before(high) - taps_before(low)

@@ -3,30 +3,62 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from sardonyx.compiler.loop_ir.steps import LoopNest, Store, load, reduce
 from sardonyx.compiler.loop_ir.tensors import Tensor, nominal
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast, summing_type
+from sardonyx.compiler.options import Tuning
 from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.scalar import Scalar
+
+#: Emits the loop that reduces some axes of a tensor, and returns its result, in which they have length 1.
+Stage = Callable[[Tensor, list[int]], Tensor]
 
 
 def reduce_axes(emitter: Emitter, source: Tensor, axes: Collection[int], combine: str) -> Tensor:
     """The result has the right elements, in the right order, but not necessarily the right shape."""
+
+    def combined(terms: Tensor, count: Dim) -> Scalar:
+        working = summing_type(terms.dtype, count) if combine == "add" else terms.dtype
+        return reduce(combine, load(terms).astype(working))
+
+    each = stage(emitter, combined)
+    return reduce_in_stages(source, axes, each, each, emitter.tuning)
+
+
+def stage(emitter: Emitter, reduction: Callable[[Tensor, Dim], Scalar]) -> Stage:
+    """`reduction(terms, count)` is the expression for one result, which combines `count` terms. It may be wider."""
+
+    def in_one_loop(source: Tensor, axes: list[int]) -> Tensor:
+        if all(source.shape[axis] == 1 for axis in axes):
+            return source
+        shape = [1 if axis in axes else length for axis, length in enumerate(source.shape)]
+        result = Tensor.fresh(source.dtype, shape, source.memory_order())
+        value = reduction(source, dims.product(source.shape[axis] for axis in axes)).astype(source.dtype)
+        emitter.steps.append(LoopNest(source.shape, [Store(broadcast(result, source.shape), value)], frozenset(axes)))
+        return result
+
+    return in_one_loop
+
+
+def reduce_in_stages(source: Tensor, axes: Collection[int], first: Stage, later: Stage, tuning: Tuning) -> Tensor:
+    """`first` reduces the source, and `later` any partial results, each of which covers equally many terms."""
     order = [axis for axis in source.memory_order() if source.shape[axis] != 1]
     reduced = [axis for axis in order if axis in axes]
     if not reduced:
         return source
-    total, tuning = source.size, emitter.tuning
+    total = source.size
     if reduced == order and isinstance(total, int) and total > tuning.large_reduction:
         if len(order) == 2 and tuning.staged_row <= nominal(source.shape[order[1]]) <= tuning.large_reduction:
             # Rows of the tensor's own shape, so that the first stage can fuse with whatever made it.
-            return _in_one_loop(emitter, _in_one_loop(emitter, source, order[1:], combine), order[:1], combine)
+            return later(first(source, order[1:]), order[:1])
         lengths = (*range(8192, 255, -32), *range(8191, 255, -1))
         length = next((length for length in lengths if total % length == 0), None)
         if length and (rows := source.permuted(source.memory_order()).reshaped((total // length, length))):
-            return _in_one_loop(emitter, _in_one_loop(emitter, rows, [1], combine), [0], combine)
-    outer = [axis for axis in reduced if any(later not in axes for later in order[order.index(axis) :])]
+            return later(first(rows, [1]), [0])
+    outer = [axis for axis in reduced if any(inner not in axes for inner in order[order.index(axis) :])]
     if (
         outer
         and outer != reduced
@@ -34,8 +66,8 @@ def reduce_axes(emitter: Emitter, source: Tensor, axes: Collection[int], combine
         and nominal(source.shape[order[-1]]) < tuning.short_row
     ):
         # As for groups of channels: first down the columns, in whole vectors, and then along the short rows.
-        columns = reduce_axes(emitter, source, outer, combine)
-        return _in_one_loop(emitter, columns, [axis for axis in reduced if axis not in outer], combine)
+        columns = reduce_in_stages(source, outer, first, later, tuning)
+        return later(columns, [axis for axis in reduced if axis not in outer])
     terms = [nominal(source.shape[axis]) for axis in reduced]
     sums_columns = (
         order[-1] not in reduced
@@ -43,17 +75,5 @@ def reduce_axes(emitter: Emitter, source: Tensor, axes: Collection[int], combine
         and math.prod(terms) > tuning.max_column_rows
     )
     if sums_columns and len(reduced) > 1 and terms[-1] >= 4:
-        source, reduced = _in_one_loop(emitter, source, reduced[-1:], combine), reduced[:-1]
-    return _in_one_loop(emitter, source, reduced, combine)
-
-
-def _in_one_loop(emitter: Emitter, source: Tensor, axes: list[int], combine: str) -> Tensor:
-    if all(source.shape[axis] == 1 for axis in axes):
-        return source
-    shape = [1 if axis in axes else length for axis, length in enumerate(source.shape)]
-    result = Tensor.fresh(source.dtype, shape, source.memory_order())
-    terms = dims.product(source.shape[axis] for axis in axes)
-    working = summing_type(source.dtype, terms) if combine == "add" else source.dtype
-    value = reduce(combine, load(source).astype(working)).astype(source.dtype)
-    emitter.steps.append(LoopNest(source.shape, [Store(broadcast(result, source.shape), value)], frozenset(axes)))
-    return result
+        return later(first(source, reduced[-1:]), reduced[:-1])
+    return first(source, reduced)

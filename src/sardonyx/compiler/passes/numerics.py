@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sardonyx.compiler.loop_ir.plan import Plan
-from sardonyx.compiler.loop_ir.steps import LoopNest, reduce
+from sardonyx.compiler.loop_ir.steps import MEAN, ROOT_MEAN_SQUARE, LoopNest, reduce
 from sardonyx.compiler.loop_ir.tensors import nominal
 from sardonyx.compiler.options import Tuning
 from sardonyx.ir.dtypes import FLOAT32, FLOAT64
@@ -15,6 +15,7 @@ from sardonyx.ir.scalar import Scalar, apply, ordered, substitute
 
 #: These are approximations themselves, so nothing exact can depend on their operand.
 _INEXACT = frozenset(("exp", "erf", "tanh"))
+_SUMS = ("add", MEAN, ROOT_MEAN_SQUARE)
 _SHORT_SUM = 32
 
 
@@ -33,24 +34,29 @@ def widen_means(loop: LoopNest) -> None:
 
     Sums of products and of exponentials stay as they are, unless a second sum in the loop depends on them.
     """
-    sums = [each for each in loop.expressions() if each.operation == "reduce" and each.detail == "add"]
+    sums = [each for each in loop.expressions() if each.operation == "reduce" and each.detail in _SUMS]
     if not sums:
         return
     centring = set(ordered(each.operands[0] for each in sums))
     is_long = math.prod(nominal(loop.space[axis]) for axis in loop.reduced) > _SHORT_SUM
-    means = {
+    terms = {
         term
         for each in sums
         if (term := each.operands[0]).dtype == FLOAT32
+        and each.detail != ROOT_MEAN_SQUARE
         and (each in centring or (is_long and term.operation not in ("multiply", "exp")))
         and not _has_reduction(term)
     }
 
     def widened(each: Scalar) -> Scalar:
-        is_mean = each.operation == "reduce" and each.detail == "add" and each.operands[0] in means
-        return reduce("add", each.operands[0].astype(FLOAT64)).astype(FLOAT32) if is_mean else each
+        if each.operation != "reduce" or each.detail not in ("add", MEAN) or each.operands[0] not in terms:
+            return each
+        total = reduce("add", each.operands[0].astype(FLOAT64))
+        if each.detail == MEAN:  # The wide sum cannot overflow, and the rounding to float32 hides a reciprocal's error.
+            total *= 1 / each.operands[1].astype(FLOAT64)
+        return total.astype(FLOAT32)
 
-    if means:
+    if terms:
         _substitute_in(loop, widened)
 
 

@@ -27,7 +27,7 @@ class Normalization(Contrib):
     def statistics(self, b: Builder, x: Value, axis: int = -1) -> tuple[Value, Value]:
         """The mean that is subtracted (zero for the RMS forms), and the inverse standard deviation."""
         axes = range(normalize_axis(axis, x.rank), x.rank)
-        _, mean, inverse, _ = standardize(b, x, axes, self.epsilon, centers=self.centers)
+        _, mean, inverse = standardize(b, x, axes, self.epsilon, centers=self.centers)
         return mean, inverse
 
 

@@ -18,7 +18,7 @@ from sardonyx.ops.network.layer_normalization import StashTypeNormalization
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.statistics import arrays
-from sardonyx.ops.statistics.standardize import standardize
+from sardonyx.ops.statistics.standardize import standardize, standardize_with_variance
 
 
 def _channels(operator: Operator, x: TensorType, least_rank: int, **parameters: TensorType) -> Dim:
@@ -84,7 +84,7 @@ class BatchNormalization(Operator):
 
     def _train(self, b: Builder, x: Value, scale: Value, bias: Value, *old: Value) -> tuple[Value, ...]:
         """The result, the new running mean and variance, and the mean and variance of the batch."""
-        y, mean, _, variance = standardize(b, x, [0, *range(2, x.rank)], self.epsilon)
+        (y, mean, _), variance = standardize_with_variance(b, x, [0, *range(2, x.rank)], self.epsilon)
         result = b.cast(y * _per_channel(b, scale, y) + _per_channel(b, bias, y), x.dtype)
         current = [b.Reshape(each, b.shape(scale), allowzero=1) for each in (mean, variance)]
         running = (

@@ -13,7 +13,7 @@ from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.statistics import arrays
 from sardonyx.ops.statistics.graphs import Reducer, rescaling, wide_square, wide_type
-from sardonyx.ops.statistics.standardize import input_gradient, standardize
+from sardonyx.ops.statistics.standardize import input_gradient, standardize, standardize_with_variance
 
 
 class StashTypeNormalization(Operator):
@@ -70,7 +70,7 @@ class LayerNormalization(OverLastAxes):
         return x.with_dtype(x.dtype or scale.dtype), statistic, statistic
 
     def decompose(self, b: Builder, x: Value, scale: Value, bias: Value | None = None) -> tuple[Value, ...]:
-        standard, mean, inverse, _ = standardize(b, self.stashed(b, x), self.axes(x.tensor), self.epsilon)
+        standard, mean, inverse = standardize(b, self.stashed(b, x), self.axes(x.tensor), self.epsilon)
         result = standard * b.cast(scale, standard.dtype)
         if bias is not None:
             result = result + b.cast(bias, standard.dtype)
@@ -120,7 +120,8 @@ class MeanVarianceNormalization(Operator):
         return x.plain()
 
     def decompose(self, b: Builder, x: Value) -> Value:
-        return b.cast(standardize(b, x, self._axes(x.rank), self.epsilon, epsilon_outside=True).y, x.dtype)
+        result, _ = standardize_with_variance(b, x, self._axes(x.rank), self.epsilon, epsilon_outside=True)
+        return b.cast(result.y, x.dtype)
 
 
 @register

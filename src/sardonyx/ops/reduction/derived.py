@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import FLOAT64, INT64, Array, DType
-from sardonyx.ir.types import Unknown
+from sardonyx.ir.types import TensorType, Unknown
 from sardonyx.ops.building import count_along, widened
 from sardonyx.ops.elementwise.arithmetic import truncated_division
 from sardonyx.ops.reduction.family import Reduce
 from sardonyx.ops.registry import register
 from sardonyx.ops.statistics import arrays
 from sardonyx.ops.statistics.graphs import Reducer, divided_sum, p_norm, rescaling, scaled_sum
+from sardonyx.ops.statistics.primitives import Statistic
 
 
 class DerivedReduce(Reduce):
@@ -41,6 +44,9 @@ class ReduceMean(DerivedReduce):
             return arrays.mean(data, axes)
         total = data.sum(axes, _integer_accumulator(data.dtype), keepdims=True)
         return truncated_division(total, math.prod(data.shape[axis] for axis in axes) or 1)
+
+    def lower(self, data: TensorType, axes: TensorType | None = None) -> Statistic | None:
+        return Statistic(self.known_axes(data, axes), "mean") if dtypes.is_float(data.element) else None
 
     def compose(self, b: Builder, data: Value, axes: Value | None) -> Value:
         if dtypes.is_float(data.dtype):
@@ -95,6 +101,12 @@ class ReduceSumSquare(DerivedReduce):
 class ReduceL2(DerivedReduce):
     def reduce(self, data: Array, axes: tuple[int, ...]) -> Array:
         return arrays.euclidean_norm(data if dtypes.is_float(data.dtype) else data.astype(FLOAT64), axes)
+
+    def lower(self, data: TensorType, axes: TensorType | None = None) -> Statistic | None:
+        return Statistic(self.known_axes(data, axes), "norm") if dtypes.is_float(data.element) else None
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 2 * inputs[0].size + outputs[0].size
 
     def compose(self, b: Builder, data: Value, axes: Value | None) -> Value:
         if dtypes.is_float(data.dtype):

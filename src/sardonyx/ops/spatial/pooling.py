@@ -229,6 +229,8 @@ class GlobalMaxPool(_GlobalPool):
 @register
 class GlobalLpPool(_GlobalPool, _LpNorm):
     def decompose(self, b: Builder, x: Value) -> Value:
+        if self.p == 2:
+            return b.ReduceL2(x, _spatial_axes(x.rank), noop_with_empty_axes=1)
         return b.cast(p_norm(b, [x], self.p, Reducer.over(b, _spatial_axes(x.rank))), x.dtype)
 
 

@@ -14,26 +14,33 @@ from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.statistics import arrays
 from sardonyx.ops.statistics.graphs import DOMAIN, Reducer, rescaling, wide_square, wide_type
+from sardonyx.ops.statistics.root_mean_square import root_mean_square
 
 #: With at least this epsilon, the inverse deviation fits float32, and subnormal differences are negligible.
 _LEAST_EPSILON = 1e-30
 
 
 class Standardized(NamedTuple):
-    """`y` is `(x - mean) * inverse`. The variance is float64, and the others have the working type of `x`."""
+    """`y` is `(x - mean) * inverse`. All have the working type of `x`."""
 
     y: Value
     mean: Value
     inverse: Value
-    variance: Value
 
 
-def standardize(
-    b: Builder, x: Value, axes: Sequence[int], epsilon: float, *, centers: bool = True, epsilon_outside: bool = False
-) -> Standardized:
+def standardize(b: Builder, x: Value, axes: Sequence[int], epsilon: float, *, centers: bool = True) -> Standardized:
     """`arrays.standardize` as a node."""
-    attributes = {"axes": list(axes), "epsilon": epsilon, "centers": centers, "epsilon_outside": epsilon_outside}
-    return Standardized(*b.multi("Standardize", x, outputs=4, domain=DOMAIN, **attributes))
+    attributes = {"axes": list(axes), "epsilon": epsilon, "centers": centers}
+    return Standardized(*b.multi("Standardize", x, outputs=3, domain=DOMAIN, **attributes))
+
+
+def standardize_with_variance(
+    b: Builder, x: Value, axes: Sequence[int], epsilon: float, *, epsilon_outside: bool = False
+) -> tuple[Standardized, Value]:
+    """As `standardize`, and the variance in float64."""
+    attributes = {"axes": list(axes), "epsilon": epsilon, "epsilon_outside": epsilon_outside}
+    *results, variance = b.multi("Standardize", x, outputs=4, domain=DOMAIN, **attributes)
+    return Standardized(*results), variance
 
 
 def input_gradient(
@@ -43,7 +50,7 @@ def input_gradient(
 
     It is written in terms of `y`, so no step holds a square of `x`.
     """
-    y, _, inverse, _ = result
+    y, _, inverse = result
     grad, of_mean, of_inverse, of_variance = (
         None if each is None else b.cast(each, y.dtype) for each in (*grads, None, None, None)[:4]
     )
@@ -61,14 +68,17 @@ def input_gradient(
 
 @register
 class Standardize(Operator):
-    """See `arrays.standardize`. It is an operator so that it has a gradient rule: that of its parts overflows."""
+    """See `arrays.standardize`. It is an operator so that it has a gradient rule: that of its parts overflows.
+
+    The fourth output, the variance, is for a node that `centers`. One with `epsilon_outside` must have it.
+    """
 
     domain = DOMAIN
     axes: tuple[int, ...]
     epsilon: float
-    centers: int
-    #: Only the first output is differentiated if this is set.
-    epsilon_outside: int
+    centers: int = 1
+    #: If this is set, only the first output is differentiated.
+    epsilon_outside: int = 0
 
     def reference(self, x: Array) -> arrays.StandardizedArrays:
         options = {"centers": bool(self.centers), "epsilon_outside": bool(self.epsilon_outside)}
@@ -83,50 +93,54 @@ class Standardize(Operator):
 
     def decompose(self, b: Builder, x: Value) -> tuple[Value, ...]:
         working = dtypes.working(x.dtype)
-        if x.dtype == FLOAT64:
-            *results, variance = self._rescaled(b, x)
+        if x.dtype == FLOAT64 and (self.wants(3) or self.epsilon < _LEAST_EPSILON):
+            results = self._rescaled(b, x)
         elif x.dtype == FLOAT16 or self.epsilon < _LEAST_EPSILON:
-            *results, variance = self._direct(b, b.cast(x, wide_type(x.dtype)))
+            results = self._direct(b, b.cast(x, wide_type(x.dtype)))
         else:
-            *results, variance = self._with_wide_sums(b, b.cast(x, working))
-        return *(b.cast(each, working) for each in results), b.cast(variance, FLOAT64)
+            results = self._from_statistics(b, b.cast(x, working))
+        return tuple(map(b.cast, results, (working, working, working, FLOAT64)[: len(self.node.outputs)]))
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
-        result = Standardized._make(back.outputs)
+        result = Standardized._make(back.outputs[:3])
         if not self.epsilon_outside:
             return input_gradient(b, result, [back.grad, *back.grads[1:]], self.axes, centers=bool(self.centers))
         # The root's slope is 1 / (2 * deviation), without epsilon. Where there is no deviation, y is 0.
-        deviation = b.Sqrt(b.Where(result.variance > 0, result.variance, 1.0))
+        variance = back.outputs[3]
+        assert variance is not None
+        deviation = b.Sqrt(b.Where(variance > 0, variance, 1.0))
         slope = mean_along(b, back.grad * result.y, self.axes)
         slope = b.cast(b.cast(slope, FLOAT64) * (1 + self.epsilon / deviation), slope.dtype)
         return (back.grad - mean_along(b, back.grad, self.axes) - result.y * slope) * result.inverse
 
-    def _direct(self, b: Builder, x: Value) -> Standardized:
+    def _direct(self, b: Builder, x: Value) -> tuple[Value, ...]:
         """For data whose squares fit its type."""
         mean, deviation, variance = self._moments(b, x)
         inverse = self._inverse(b, variance)
-        return Standardized(deviation * inverse, mean, inverse, variance)
+        return deviation * inverse, mean, inverse, variance
 
-    def _with_wide_sums(self, b: Builder, x: Value) -> Standardized:
-        """For float32. Only the sums are float64, which keeps the work on each element narrow."""
+    def _from_statistics(self, b: Builder, x: Value) -> tuple[Value, ...]:
+        """The usual way. A mean and a root mean square stay in range by themselves, so nothing needs a wider type."""
         if not self.centers:
-            variance = mean_along(b, wide_square(b, x, FLOAT64), self.axes)
-            inverse = b.cast(self._inverse(b, variance), x.dtype)
-            return Standardized(x * inverse, b.full_like(inverse, 0), inverse, variance)
-        mean = mean_along(b, b.cast(x, FLOAT64), self.axes)
-        halved = b.op("HalvedDeviation", x, b.cast(mean * 0.5, x.dtype), domain=DOMAIN)
-        variance = mean_along(b, wide_square(b, halved, FLOAT64), self.axes) * 4
+            inverse = b.Reciprocal(root_mean_square(b, x, self.axes, self.epsilon))
+            return x * inverse, b.full_like(inverse, 0), inverse
+        mean = Reducer.over(b, self.axes).reduce("ReduceMean", x)
+        halved = b.op("HalvedDeviation", x, mean * 0.5, domain=DOMAIN)
+        if not self.wants(3):
+            doubled_inverse = b.Reciprocal(root_mean_square(b, halved, self.axes, self.epsilon / 4))
+            return halved * doubled_inverse, mean, doubled_inverse * 0.5
+        variance = wide_square(b, root_mean_square(b, halved, self.axes, 0), FLOAT64) * 4
         inverse = self._inverse(b, variance)
-        return Standardized(halved * b.cast(inverse * 2, x.dtype), mean, inverse, variance)
+        return halved * b.cast(inverse * 2, x.dtype), mean, inverse, variance
 
-    def _rescaled(self, b: Builder, x: Value) -> Standardized:
+    def _rescaled(self, b: Builder, x: Value) -> tuple[Value, ...]:
         """For float64. Tiny data is scaled up only without an epsilon, beside which its variance is negligible."""
         largest = Reducer.over(b, self.axes).reduce("ReduceMax", b.Abs(x))
         scale = rescaling(b, largest, FLOAT64, scales_up=not self.epsilon)
         mean, deviation, variance = self._moments(b, x * scale)
         unit = b.Where(b.Equal(variance, 0.0), 1.0, scale)  # Only epsilon is left there, and it must not underflow.
         inverse = self._inverse(b, variance, unit)
-        return Standardized(deviation * inverse, mean / scale, inverse * unit, variance / unit / unit)
+        return deviation * inverse, mean / scale, inverse * unit, variance / unit / unit
 
     def _moments(self, b: Builder, x: Value) -> tuple[Value, Value, Value]:
         """The mean, the deviations from it, and the variance. Two passes keep a large mean from swamping the rest."""

@@ -12,7 +12,9 @@ import numpy as np
 
 from sardonyx.backends.cpu.codegen import transcendental
 from sardonyx.backends.cpu.codegen.arguments import WORD
-from sardonyx.backends.cpu.codegen.loops import Instruction, LoopArguments, LoopKernel, Operand, Write
+from sardonyx.backends.cpu.codegen.loop_body import Instruction, Write
+from sardonyx.backends.cpu.codegen.loop_memory import Operand
+from sardonyx.backends.cpu.codegen.loops import LoopArguments, LoopKernel
 from sardonyx.backends.cpu.codegen.tasks import LoopTask, LoopTaskArguments
 from sardonyx.backends.cpu.codegen.transposing import SIDE
 from sardonyx.backends.cpu.options import ScheduleTuning
@@ -20,7 +22,7 @@ from sardonyx.backends.cpu.schedule.axes import Axis, across, arrange
 from sardonyx.backends.cpu.schedule.blocking import LoopBlocks, loop_blocks
 from sardonyx.backends.cpu.schedule.calls import Entry, KernelCall, address
 from sardonyx.backends.cpu.schedule.context import Context
-from sardonyx.compiler.loop_ir.steps import LoopNest
+from sardonyx.compiler.loop_ir.steps import LoopNest, divides
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Tensor, nominal
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
@@ -105,7 +107,7 @@ def fit(loop: LoopNest, context: Context, granule: int, *, writes_tile: bool = F
     numbers: dict[Scalar, int] = {}
     instructions: dict[Instruction, int] = {}
     parameters: dict[tuple[DType, int], int] = {}
-    divisors = {each.operands[1] for each in expressions if each.operation in ("divide", "remainder")}
+    divisors = {each.operands[1] for each in expressions if divides(each)}
     for each in expressions:
         operation, detail = ("load", (tile_read, 0)) if each.operation == "gemm" else (each.operation, each.detail)
         if operation == "constant" and not _is_literal(each, each in divisors):
