@@ -198,3 +198,15 @@ def test_the_digits_example(tmp_path):
 def test_the_minilm_example(tmp_path):
     hub.minilm()
     assert runpy.run_path(EXAMPLES / "finetune_minilm.py")["main"](str(tmp_path / "m.onnx")) == 0
+
+
+def test_fit_keeps_another_runs_checkpoint(tmp_path):
+    path = tmp_path / "run.safetensors"
+    sx.Trainer(perceptron()).fit(X, LABELS, epochs=3, checkpoint=path, progress=False)
+    earlier, trainer = path.read_bytes(), sx.Trainer(perceptron())
+    with pytest.warns(UserWarning, match="run.1.safetensors"):
+        trainer.fit(X, LABELS, epochs=2, checkpoint=path, progress=False)
+    (resumed := sx.Trainer(perceptron())).load_checkpoint(path)
+    resumed.fit(X, LABELS, checkpoint=path, progress=False)
+    assert {each.name for each in tmp_path.iterdir()} == {"run.safetensors", "run.1.safetensors"}
+    assert (tmp_path / "run.1.safetensors").read_bytes() == earlier

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, fields
@@ -13,7 +16,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from sardonyx.errors import InputError
+from sardonyx.errors import InputError, WriteError
 from sardonyx.formats.atomic import replacing
 from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import Array
@@ -157,3 +160,14 @@ def _check_fingerprint(metadata: Mapping[str, str], network: Network) -> None:
             "it was trained on a different base model: the frozen weights, which a checkpoint does not hold, are not "
             "the same. Give the trainer the model that the run began with"
         )
+
+
+def set_aside(path: Path) -> None:
+    """Keeps another run's checkpoint, if there is one at `path`, under the first free numbered name."""
+    if path.is_file():
+        names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+        try:
+            kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+        except OSError as error:
+            raise WriteError(f"{str(path)!r} holds an earlier run, and cannot be renamed: {error.strerror}") from error
+        warnings.warn(f"{str(path)!r} held an earlier run, which is now {kept.name!r}", stacklevel=1)

@@ -24,7 +24,7 @@ from sardonyx.limits import Limits
 from sardonyx.ops.operator import Operator
 from sardonyx.optim import AdamW, Optimizer
 from sardonyx.training.batch import fixed_size
-from sardonyx.training.checkpoint import load_checkpoint, save_checkpoint
+from sardonyx.training.checkpoint import load_checkpoint, save_checkpoint, set_aside
 from sardonyx.training.datasets import Batching, check_first_batch, dataset
 from sardonyx.training.distributed import join
 from sardonyx.training.epochs import Evaluation, Fit, evaluate
@@ -122,6 +122,8 @@ class Trainer:
             return Network(parameters, inference, patterns, inheritance, **modes)
 
         network = network_of(Inheritance())
+        #: The checkpoints that this trainer has loaded or saved, and which `fit` may therefore replace.
+        self._checkpoints: set[Path] = set()
         # Every checkpoint holds these, so their first values are never needed again.
         released = set(selection.evident(parameters, patterns))
         reader = TensorReader(path_of(model))
@@ -246,6 +248,8 @@ class Trainer:
 
         def save() -> None:
             if checkpoint is not None:
+                if learner.group.rank == 0 and Path(checkpoint).resolve() not in self._checkpoints:
+                    set_aside(Path(checkpoint))
                 self.save_checkpoint(checkpoint)
 
         Fit(learner, training, validation, save, checkpoint_every).run(epochs, progress)
@@ -288,10 +292,12 @@ class Trainer:
             raise InputError("each process holds gradients of its own until the next update: save after that")
         if learner.group.rank == 0:
             save_checkpoint(_as_path("path", path), learner)
+            self._checkpoints.add(Path(path).resolve())
 
     def load_checkpoint(self, path: PathLike) -> None:
         """Go on from a checkpoint. Settings, such as the learning rate, stay this trainer's own."""
         self._learner = load_checkpoint(_as_path("path", path), self._learner, self._rebuild)
+        self._checkpoints.add(Path(path).resolve())
 
     def export(self, path: PathLike, external_data: bool | None = None) -> None:
         """Write the original model with the present weights. Under MPI, rank 0 writes.
