@@ -71,3 +71,11 @@ def test_the_similarity_example(capsys):
     hub.minilm()
     runpy.run_path(ROOT / "examples/similarity.py")["main"]()
     assert "Refunds" in capsys.readouterr().out.splitlines()[1]
+
+
+def test_the_architecture_page_shows_the_real_ir(monkeypatch, capsys):
+    monkeypatch.setenv("SARDONYX_DUMP", "all")
+    exec(examples_of("architecture.md")[0], {"np": np, "sx": sx})
+    listings = re.findall(r"```text\n(# after .*?)```", PAGES["architecture.md"].read_text(encoding="utf-8"), re.DOTALL)
+    dump = capsys.readouterr().err
+    assert len(listings) == 3 and all(f"{listing}\n" in dump for listing in listings)
