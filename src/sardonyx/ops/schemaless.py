@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import ClassVar
+from itertools import zip_longest
+from typing import Any, ClassVar
 
 from sardonyx.errors import ModelError, UnsupportedError
 from sardonyx.ops.operator import Operator
@@ -17,6 +18,8 @@ class Schemaless(Operator):
     """Its attributes are the annotated fields of the class; one without a default is required."""
 
     optional_inputs: ClassVar[Sequence[str]] = ()
+    #: How many of the last inputs form a group that may be given any number of times.
+    repeated_inputs: ClassVar[int] = 0
     #: What ONNX Runtime's operator has and this one lacks: inputs, and attributes with their one accepted value.
     unsupported_inputs: ClassVar[Sequence[str]] = ()
     fixed_attributes: ClassVar[Mapping[str, object]] = {}
@@ -29,20 +32,25 @@ class Schemaless(Operator):
     def refusal(self, feature: str) -> UnsupportedError:
         return UnsupportedError(f"{self.node}: {feature} is not supported")
 
+    def all_inputs(self, inputs: Sequence[Any]) -> list[Any]:
+        """A rule's inputs, with None for the optional ones that the node leaves off at the end."""
+        return [*inputs, *[None] * (len(self.input_names) - len(inputs))]
+
     def _check_arity(self) -> None:
-        node = self.node
+        node, formals = self.node, list(self.input_names)
+        while self.repeated_inputs and len(formals) < len(node.inputs):
+            formals += self.input_names[-self.repeated_inputs :]
         for what, given, names in (
-            ("input", node.inputs, self.input_names),
+            ("input", node.inputs, formals),
             ("output", node.outputs, self.output_names),
         ):
             if len(given) > len(names):
                 raise ModelError(f"it has {len(given)} {what}s, but takes at most {len(names)}")
-        present = {formal for formal, name in zip(self.input_names, node.inputs, strict=False) if name}
-        for name in self.input_names:
-            if name in present and name in self.unsupported_inputs:
-                raise self.refusal(f"the input {name!r}")
-            if name not in (*present, *self.optional_inputs, *self.unsupported_inputs):
-                raise ModelError(f"its input {name!r} is required")
+        for formal, name in zip_longest(formals, node.inputs):
+            if name and formal in self.unsupported_inputs:
+                raise self.refusal(f"the input {formal!r}")
+            if not name and formal not in (*self.optional_inputs, *self.unsupported_inputs):
+                raise ModelError(f"its input {formal!r} is required")
 
     def _check_attributes(self) -> None:
         fields = _fields(type(self).__mro__)

@@ -10,6 +10,7 @@ from sardonyx.ir.graph import Node
 from sardonyx.ir.opsets import NEWEST
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.contrib.base import Contrib
+from sardonyx.ops.contrib.layout import Windowed
 from sardonyx.ops.linear.matmul import MatMul
 from sardonyx.ops.registry import register
 
@@ -92,16 +93,11 @@ class FusedGemm(Contrib):
 
 
 @register
-class FusedConv(Contrib):
+class FusedConv(Contrib, Windowed):
     input_names = ("X", "W", "B", "Z")
     optional_inputs = ("B", "Z")
     output_names = ("Y",)
-    auto_pad: str = "NOTSET"
     group: int = 1
-    kernel_shape: tuple[int, ...] | None = None
-    dilations: tuple[int, ...] | None = None
-    strides: tuple[int, ...] | None = None
-    pads: tuple[int, ...] | None = None
     activation: str | None = None
     activation_params: tuple[float, ...] = ()
 
@@ -116,8 +112,7 @@ class FusedConv(Contrib):
     def build(
         self, b: Builder, x: Value, weights: Value, bias: Value | None = None, residual: Value | None = None
     ) -> Value:
-        window = {name: value for name, value in self.attributes.items() if not name.startswith("activation")}
-        y = b.Conv(x, weights, bias, **window)
+        y = b.Conv(x, weights, bias, group=self.group, **self.window)
         if residual is not None:
             y = y + residual
         if self.activation is None:
