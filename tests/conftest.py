@@ -1,3 +1,4 @@
+import logging
 import tempfile
 
 import pytest
@@ -11,6 +12,15 @@ def pytest_configure(config):
         patch.setenv("SARDONYX_VERIFY", "1")
         config.add_cleanup(folder.cleanup)
         config.add_cleanup(patch.undo)
+
+
+@pytest.fixture(autouse=True)
+def no_graph_runs_whole_on_numpy(request, caplog):
+    """After a trap the reference gives the answer, which would hide a wrong kernel from any test."""
+    caplog.set_level(logging.INFO, "sardonyx")
+    yield
+    if not request.node.get_closest_marker("traps"):
+        assert not [each.getMessage() for each in caplog.get_records("call") if "the whole graph" in str(each.msg)]
 
 
 @pytest.fixture(params=["reference", "cpu"])

@@ -29,6 +29,7 @@ def test_it_can_be_refused():
     np.testing.assert_array_equal(evaluator.run(["a"], FEEDS)[0], -FEEDS["x"])
 
 
+@pytest.mark.traps
 def test_so_can_a_whole_graph_that_the_reference_takes_over():
     model = model_of("g (float[1, 64, 28, 28] x, float[64, 64, 3, 3] w) => (y) { y = Conv(x, w) }")
     feeds = {"x": np.ones((1, 64, 28, 28), np.float32), "w": np.full((64, 64, 3, 3), np.inf, np.float32)}

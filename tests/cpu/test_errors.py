@@ -50,6 +50,7 @@ def test_lanes_past_the_end_do_not_count_as_division_by_zero():
         np.testing.assert_array_equal(evaluator.run(None, {"x": x, "z": np.full_like(x, 2)})[0], x // 2)
 
 
+@pytest.mark.traps
 def test_a_stride_too_large_to_count_in_bytes(device):
     text = f"(float[1, 1, h, w] x) => (y) {{ y = MaxPool<kernel_shape = [2, 2], strides = [{2**63 - 1}, 2]>(x) }}"
     (y,) = sx.Evaluator(parse(text), device).run(None, {"x": np.arange(12, dtype=np.float32).reshape(1, 1, 3, 4)})

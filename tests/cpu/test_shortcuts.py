@@ -161,6 +161,7 @@ def test_a_length_that_strides_have_divided_still_counts_as_long():
 
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.traps
 def test_an_infinite_weight_reaches_only_its_own_outputs(stride, is_fed):
     weights = {"w": floats(2, 5, 3, 3)}
     weights["w"][1, 2, 0, 0] = np.inf

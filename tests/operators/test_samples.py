@@ -19,6 +19,16 @@ pytestmark = pytest.mark.parametrize("sample", all_samples().values(), ids=all_s
 
 TOLERANCES = {"float64": 1e-7, "float16": 2e-3, "bfloat16": 2e-2}
 
+#: No kernel could take a node for these reasons.
+INHERENT = ("empty", "object", "depends on data")
+#: The operators that run on NumPy in some or all of their forms. Every other sample must be compiled.
+ON_NUMPY = {
+    *("BitCast", "BitShift", "Cast", "Col2Im", "Compress", "CumProd", "CumSum", "DFT", "Det", "GroupedMatMul"),
+    *("LogCumSumExp", "MaxPool", "MaxRoiPool", "Pow", "RegexFullMatch", "ScatterElements", "Shrink", "TfIdfVectorizer"),
+    *("CategoryMapper", "LabelEncoder", "OneHotEncoder", "SVMClassifier", "SVMRegressor"),
+    *("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
+}
+
 
 def reference(sample):
     return sx.Evaluator(sample.model(), "reference").run(None, sample.feeds)
@@ -51,6 +61,12 @@ def test_inference(sample, symbolic):
         assert_describes(types[name], value, sizes)
         if isinstance(value, np.ndarray):
             assert types[name].dtype is not None
+
+
+def test_it_is_compiled(sample):
+    for step in sx.Evaluator(sample.model()).plan(sample.feeds):
+        if step.kind == "fallback" and not any(reason in step.reason for reason in INHERENT):
+            assert step.nodes[0].op_type in ON_NUMPY, step.reason
 
 
 @pytest.mark.parametrize(("target", "symbolic"), [("host", False), ("host", True), ("avx2", False), ("baseline", True)])
