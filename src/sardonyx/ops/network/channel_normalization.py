@@ -10,7 +10,7 @@ from sardonyx.errors import ModelError, ShapeError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
-from sardonyx.ir.dtypes import Array
+from sardonyx.ir.dtypes import Array, DType
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.building import along, widened
 from sardonyx.ops.checks import agreed_shape, check_inputs, check_least_rank
@@ -75,12 +75,26 @@ class BatchNormalization(Operator):
     def decompose(self, b: Builder, x: Value, *parameters: Value) -> Any:
         if self.training_mode:
             return self._train(b, x, *parameters)[:3]
-        # Everything but the last line depends on the parameters alone, and folds where those are constant.
+        # What depends on the parameters alone folds where those are constant.
         wide = widened(b, x)
         scale, bias, mean, variance = (b.cast(each, wide.dtype) for each in parameters)
         factor = scale / b.Sqrt(variance + self.epsilon)
+        if self._has_huge_shift(wide.dtype, *parameters):
+            half_mean, factor, half_bias = (_per_channel(b, each, wide) for each in (mean / 2, factor, bias / 2))
+            return b.cast(((wide / 2 - half_mean) * factor + half_bias) * 2, x.dtype)
         shift = bias - mean * factor
         return b.cast(wide * _per_channel(b, factor, wide) + _per_channel(b, shift, wide), x.dtype)
+
+    def _has_huge_shift(self, dtype: DType, *parameters: Value) -> bool:
+        """Whether the parameters are known to be so large that `x * factor` can overflow where the result does not."""
+        known = [each.constant for each in parameters]
+        if any(each is None for each in known):
+            return False
+        scale, bias, mean, variance = (np.asarray(each, np.float64) for each in known)
+        with np.errstate(all="ignore"):
+            shift = np.abs(bias) + np.abs(mean * scale) / np.sqrt(variance + self.epsilon)
+        limits = np.finfo(dtype)
+        return bool((shift > limits.max * limits.eps / 8).any())  # Less is lost in rounding beside the largest number.
 
     def _train(self, b: Builder, x: Value, scale: Value, bias: Value, *old: Value) -> tuple[Value, ...]:
         """The result, the new running mean and variance, and the mean and variance of the batch."""
