@@ -1,6 +1,7 @@
 """The printer, the verifier, and the dump between passes."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,9 @@ from sardonyx.compiler.loop_ir.verifier import VerificationError, verify
 from sardonyx.compiler.options import Options
 from sardonyx.compiler.pipeline import STAGES
 from sardonyx.ir.dtypes import FLOAT64
+from sardonyx.ir.scalar import substitute
 from tests.cpu.plans import floats, model_of, optimized_plan
+from tests.support.models import parse
 
 MODEL = model_of("g (float[n, 8] x) => (y) { h = MatMul(x, w)  r = Relu(h)  y = Softmax(r) }", w=floats(8, 16))
 
@@ -66,6 +69,40 @@ def test_the_verifier_finds_what_a_pass_could_break(message, breakage):
     verify(plan := optimized_plan(MODEL, x=(3, 8)), {"n": 3}, "nothing")
     breakage(plan.steps)
     with pytest.raises(VerificationError, match=f"after a bad pass, .*{message}"):
+        verify(plan, {"n": 3}, "a bad pass")
+
+
+NORM = parse("(float[n, 8] x) => (y) <float one = {1}> { y = RMSNormalization<epsilon = 0.25>(x, one) }", 23)
+
+
+def test_a_statistic_is_one_reduction():
+    assert format_plan(optimized_plan(NORM, x=(3, 8))).splitlines()[2:6] == [
+        "loop (i0 < n, i1 < 8) reducing i1:  # RMSNormalization",
+        "  %0: float32 = load x[8*i0 + i1]",
+        "  %1: float32 = load x[8*i0 + i1]",
+        "  %2: float32 = reduce (root mean square), %1, 8.0, 0.25",
+    ]
+
+
+def change_statistic(loop, change):
+    (value,) = substitute([loop.stores[0].value], lambda each: change(each) if each.operation == "reduce" else each)
+    change_store(loop, value=value)
+
+
+STATISTIC_BREAKAGES = {
+    "types of 'reduce'": lambda loop: change_statistic(loop, lambda each: replace(each, operands=each.operands[:1])),
+    "varies along a reduced axis": lambda loop: change_statistic(
+        loop, lambda each: replace(each, operands=each.operands[:1] * 3)
+    ),
+    "works in place": lambda loop: change_tensor(loop, buffer=loop.reads()[0]),
+}
+
+
+@pytest.mark.parametrize(("message", "breakage"), STATISTIC_BREAKAGES.items(), ids=STATISTIC_BREAKAGES)
+def test_the_verifier_checks_statistics(message, breakage):
+    verify(plan := optimized_plan(NORM, x=(3, 8)), {"n": 3}, "nothing")
+    breakage(*plan.steps)
+    with pytest.raises(VerificationError, match=message):
         verify(plan, {"n": 3}, "a bad pass")
 
 

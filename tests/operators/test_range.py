@@ -12,6 +12,7 @@ import onnx
 import pytest
 
 import sardonyx as sx
+from sardonyx.compiler.options import Options, Tuning
 from tests.support.models import parse
 
 SHAPE = (2, 4, 6, 7)
@@ -40,6 +41,7 @@ CASES = {
     "AveragePool, long": Case(1, "y = AveragePool <kernel_shape = [5, 5], pads = [2, 2, 2, 2]> (x)"),
     "AveragePool, whole": Case(1, "y = AveragePool <kernel_shape = [6, 7], strides = [6, 7]> (x)"),
     "LpPool": Case(1, "y = LpPool <kernel_shape = [2, 3], strides = [2, 2], ceil_mode = 1> (x)", 2),
+    "LpPool, long": Case(1, "y = LpPool <kernel_shape = [5, 4], pads = [2, 1, 2, 2]> (x)", 3),
     "LpPool 3, long": Case(1, 'y = LpPool <p = 3, kernel_shape = [5, 6], auto_pad = "SAME_UPPER"> (x)', 2),
     "LpNormalization 1": Case(0, "y = LpNormalization <p = 1> (x)"),
     "LpNormalization 2": Case(0, "y = LpNormalization <axis = 1> (x)"),
@@ -96,6 +98,18 @@ def test_results_and_gradients_scale_with_the_input(name, element, device):
 
 
 @pytest.mark.parametrize("element", ["float", "double"])
+@pytest.mark.parametrize("name", [name for name in CASES if "LpPool" in name])
+def test_results_without_gradients_scale_with_the_input(name, element):
+    """A gradient's graph has decompositions in place of some operators. Alone, they compile to other kernels."""
+    case, x, limits = CASES[name], ordinary(element), np.finfo(TYPES[element])
+    (expected,) = sx.Evaluator(model_of(case.text, "double"), "reference").run(None, {"x": x.astype(np.float64)})
+    evaluator = sx.Evaluator(model_of(case.text, element), fallback=False)
+    for exponent in (limits.maxexp - 1 - case.headroom, 0, limits.minexp + 7):
+        (y,) = evaluator.run(None, {"x": np.ldexp(x, exponent)})
+        assert_close(np.ldexp(y.astype(np.float64), -exponent * case.degree), expected, element)
+
+
+@pytest.mark.parametrize("element", ["float", "double"])
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if "epsilon" in case.text])
 def test_the_default_epsilon_is_negligible_beside_huge_data_and_dominates_tiny_data(name, element, device):
     text = CASES[name].text
@@ -147,3 +161,97 @@ def test_other_sums_that_overflow(text, expected, device):
     model = parse(f"(float[2, 2] x) => (y) <int64[2] labels = {{0, 1}}> {{ {text} }}")
     (y,) = sx.Evaluator(model, device, fallback=False).run(None, {"x": np.full((2, 2), 3e38, np.float32)})
     np.testing.assert_allclose(y, expected, 1e-6)
+
+
+STATISTICS = """
+    mean = ReduceMean(x, axes)  norm = ReduceL2(x, axes)
+    standard = MeanVarianceNormalization <axes = {axes}, epsilon = 0.0009765625> (x)
+    layer = LayerNormalization <axis = {first}, epsilon = 0.0009765625> (x, one)
+    rms = RMSNormalization <axis = {first}, epsilon = 0.0009765625> (x, one)
+"""
+
+
+def with_mixed_magnitudes(generator, shape, axes, dtype):
+    """Ordinary numbers, and for each result an exponent to scale them by. Some results have only zeros."""
+    limits, results = np.finfo(dtype), [1 if axis in axes else size for axis, size in enumerate(shape)]
+    choices = [limits.maxexp - 1, limits.maxexp * 3 // 5, 0, 0, limits.minexp * 3 // 5, limits.minexp + 7]
+    x = generator.integers(64, 128, shape) / 64 * generator.choice([-1, 1, 1, 1], shape)
+    return x * (generator.random(results) < 0.9), generator.choice(choices, results)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_shape_of_kernel_keeps_each_result_in_range(seed):
+    """Along rows and down columns, with and without remainders, in one stage and in two, and with symbolic sizes."""
+    generator, element = np.random.default_rng(seed), "double" if seed % 4 == 3 else "float"
+    dtype, shape = TYPES[element], generator.choice([1, 2, 5, 8, 19, 32, 64, 75], 3).tolist()
+    axes = [(2,), (1,), (1, 2), (0, 2), (0, 1), (0, 1, 2)][seed % 6]
+    names = ["mean", "norm", "standard", *(["layer", "rms"] if axes == tuple(range(axes[0], 3)) else [])]
+    declared = shape if generator.random() < 0.6 else "[a, b, c]"
+    constants = f"int64[{len(axes)}] axes = {set(axes)}, {element} one = {{1}}"
+    body = STATISTICS.format(axes=list(axes), first=axes[0])
+    model = parse(f"({element}{declared} x) => ({', '.join(names)}) <{constants}> {{ {body} }}", 29)
+    tuning = Tuning(large_reduction=64, max_column_rows=4, staged_row=2) if generator.random() < 0.5 else Tuning()
+    evaluator = sx.Evaluator(model, fallback=False, options=Options(tuning=tuning))
+    for _ in range(4):
+        x, exponent = with_mixed_magnitudes(generator, shape, axes, dtype)
+        deviation = x - x.mean(axes, keepdims=True)
+        variance, square = (np.square(each).mean(axes, keepdims=True) for each in (deviation, x))
+        with np.errstate(over="ignore", invalid="ignore"):
+            root = np.ldexp(2.0**-5, -exponent)  # Of the epsilon, in the units of `x`.
+            expected = {
+                "mean": x.mean(axes, keepdims=True),
+                "norm": np.ldexp(np.linalg.vector_norm(x, axis=axes, keepdims=True), exponent).astype(dtype),
+                "standard": deviation / (np.sqrt(variance) + root / 32),
+                "layer": deviation / np.hypot(np.sqrt(variance), root),
+                "rms": x / np.hypot(np.sqrt(square), root),
+            }
+        actual = dict(zip(names, evaluator.run(None, {"x": np.ldexp(x, exponent).astype(dtype)}), strict=True))
+        actual["mean"] = np.ldexp(actual["mean"].astype(np.float64), -exponent)
+        for name, value in actual.items():
+            np.testing.assert_allclose(value, expected[name], RTOL[element], RTOL[element] * (name != "norm"), name)
+
+
+def test_a_normalization_in_the_epilogue_of_a_gemm():
+    model = parse(
+        "(float[9, 8] x, float[8, 24] w) => (y) <float one = {1}> { h = MatMul(x, w)  y = LayerNormalization(h, one) }"
+    )
+    generator, evaluator = np.random.default_rng(0), sx.Evaluator(model, fallback=False)
+    feeds = {"x": generator.standard_normal((9, 8), np.float32), "w": generator.standard_normal((8, 24), np.float32)}
+    feeds["x"][::2] *= 1e36
+    h = feeds["x"].astype(np.float64) @ feeds["w"]
+    assert [step.kind for step in evaluator.plan(feeds) if step.kind != "pack"] == ["gemm"]
+    expected = (h - h.mean(1, keepdims=True)) / np.sqrt(h.var(1, keepdims=True) + 1e-5)
+    assert_close(evaluator.run(None, feeds)[0], expected, "float")
+
+
+@pytest.mark.parametrize("name", ["RMSNormalization", "LayerNormalization"])
+def test_the_largest_number(name, device):
+    text, x = CASES[name].text.replace("<epsilon = 0.0>", ""), np.sign(ordinary("float"))
+    (expected,) = sx.Evaluator(model_of(text, "float"), "reference").run(None, {"x": x * 1e6})
+    for model in (model_of(text, "float"), with_gradient(text, "float")):
+        y = sx.Evaluator(model, device, fallback=False).run(None, {"x": x * np.finfo(np.float32).max})[0]
+        assert_close(y, expected, "float")
+
+
+def test_batch_normalization_with_a_huge_running_mean(device):
+    parameters = (
+        "float[2] scale = {10, 0.25}, float[2] bias = {1, 0}, float[2] mean = {1e38, -3e38}, float[2] variance = {1, 1}"
+    )
+    node = "y = BatchNormalization <epsilon = 0.0> (x, scale, bias, mean, variance)"
+    evaluator = sx.Evaluator(parse(f"(float[2, 2] x) => (y) <{parameters}> {{ {node} }}"), device, fallback=False)
+    (y,) = evaluator.run(None, {"x": np.float32([[1e38, 3e38], [1.25e38, 0]])})
+    np.testing.assert_allclose(y, [[1, 1.5e38], [2.5e38, 0.75e38]], 1e-6)
+
+
+def test_float64_is_rounded_once_to_float16():
+    halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float64)
+    ties = (halves + np.append(halves[1:], 65536)) / 2
+    x = np.concatenate(
+        [halves, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [1e-300, 1e300, np.inf, np.nan]]
+    )
+    model = parse(
+        "(double[n] x) => (y, z) <float16 like = {0}> { y = Cast <to = 10> (x)  n = Neg(x)  z = CastLike(n, like) }"
+    )
+    with np.errstate(over="ignore"):
+        expected = [x.astype(np.float16), (-x).astype(np.float16)]
+    np.testing.assert_equal(sx.Evaluator(model, fallback=False).run(None, {"x": x}), expected)

@@ -10,6 +10,8 @@ with these further operations:
     index      its first operand as an index into an axis as long as the second; it traps if that is out of range
     finite     its operand; it traps unless that is finite
 
+A "multiply" whose `detail` is "unrounded" may be fused with the sum over it, or with a difference. No other is.
+
 Two kinds of "reduce" are statistics of floats, and have further operands, which are constant along the reduced axes:
 
     mean               sum(x) / count

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sardonyx import scalar
-from sardonyx.compiler.loop_ir.steps import as_float, identity, load, mean, reduce, size
+from sardonyx.compiler.loop_ir.steps import as_float, identity, load, mean, reduce, root_mean_square, size
 from sardonyx.compiler.loop_ir.tensors import Tensor, count_of, nominal
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast
 from sardonyx.compiler.lowering.images import (
@@ -24,12 +24,12 @@ from sardonyx.ir.types import static
 
 
 def pool(emitter: Emitter, primitive: Pooling, data: Tensor, shape: Shape) -> Tensor:
-    window, is_mean = primitive.window, primitive.statistic == "mean"
-    fill = identity("add" if is_mean else "maximum", data.dtype)
+    window, statistic = primitive.window, primitive.statistic
+    fill = identity("maximum" if statistic == "maximum" else "add", data.dtype)
     image = padded_image(emitter, data, window.before, extent_of(window, shape), fill)
 
     def count(axis: int, space: Shape, position: int) -> Dim | Scalar:
-        return _taps_counted(primitive, axis, data.shape[axis + 2], space, position)
+        return _taps_counted(primitive, axis, data.shape[axis + 2], space, position) if statistic == "mean" else 1
 
     # Windows that overlap much share their work: the image is first pooled along one axis alone.
     remaining = list(range(len(shape) - 2))
@@ -37,20 +37,23 @@ def pool(emitter: Emitter, primitive: Pooling, data: Tensor, shape: Shape) -> Te
         is_long = nominal(window.kernel[axis]) >= emitter.tuning.long_window * window.strides[axis]
         if is_long and nominal(window.kernel[-1]) > 1:
             taps, window = _taps_along(image, window, axis, shape[axis + 2])
-            divisor = _as_divisor(count(axis, taps.shape, axis + 2), taps) if is_mean else None
-            image = _reduce_taps(emitter, taps, len(shape), divisor)
+            divisor = _as_divisor(count(axis, taps.shape, axis + 2), taps)
+            image = _reduce_taps(emitter, statistic, taps, len(shape), divisor)
             remaining.remove(axis)
     taps = windows_of(image, window, shape)
-    divisor = _product(emitter, [count(axis, shape[2:], axis) for axis in remaining], taps) if is_mean else None
-    return _reduce_taps(emitter, taps, len(shape), divisor)
+    divisor = _product(emitter, [count(axis, shape[2:], axis) for axis in remaining], taps)
+    return _reduce_taps(emitter, statistic, taps, len(shape), divisor)
 
 
-def _reduce_taps(emitter: Emitter, taps: Tensor, rank: int, divisor: Scalar | None) -> Tensor:
-    """The mean over the axes after the first `rank`, or without a divisor, the maximum."""
-    if divisor is None:
-        value = reduce("maximum", load(taps))
+def _reduce_taps(emitter: Emitter, statistic: str, taps: Tensor, rank: int, divisor: Scalar) -> Tensor:
+    """The statistic over the axes after the first `rank`."""
+    tap, is_alone = load(taps), all(each == 1 for each in taps.shape[rank:])
+    if statistic == "mean":
+        value = tap / divisor if is_alone else mean(tap, divisor)
+    elif statistic == "norm":
+        value = abs(tap) if is_alone else root_mean_square(tap, divisor, 0)
     else:
-        value = mean(load(taps), divisor) if any(each != 1 for each in taps.shape[rank:]) else load(taps) / divisor
+        value = reduce("maximum", tap)
     result = Tensor.fresh(taps.dtype, taps.shape[:rank], channels_last(rank))
     emitter.write_reduced(result, taps.shape, value)
     return result

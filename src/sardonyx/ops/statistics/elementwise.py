@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import broadcast_shapes
 from sardonyx.ir.dtypes import FLOAT64
 from sardonyx.ir.primitives import Map
+from sardonyx.ir.scalar import Scalar
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.gradients import or_zeros
 from sardonyx.ops.operator import Backward, Operator
@@ -44,7 +47,10 @@ class HalvedDeviation(Operator):
         return x.with_shape(broadcast_shapes(x.dims, half_mean.dims) if is_known else None)
 
     def lower(self, x: TensorType, half_mean: TensorType) -> Map:
-        return Map.of(lambda element, half: element * 0.5 - half, x, half_mean)
+        def formula(element: Scalar, half: Scalar) -> Scalar:
+            return replace(element * 0.5, detail="unrounded") - half  # So it is one fused multiply-add.
+
+        return Map.of(formula, x, half_mean)
 
     def decompose(self, b: Builder, x: Value, half_mean: Value) -> Value:
         return x * 0.5 - half_mean

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from sardonyx.backends.cpu.codegen import elements
-from sardonyx.backends.cpu.codegen.builder import IRValue
+from sardonyx.backends.cpu.codegen.builder import VOID, IRValue, Type
 from sardonyx.backends.cpu.codegen.loop_body import LoopBody
 from sardonyx.backends.cpu.codegen.loop_memory import Point
 from sardonyx.compiler.loop_ir.steps import MEAN, ROOT_MEAN_SQUARE, identity
 
-#: Writes the loops of a pass that starts at a point, and yields the points inside them.
+#: Writes the loops of a pass that starts at a point, and yields the points inside them. Across lanes, those
+#: have at most one vector of the target.
 Pass: TypeAlias = Callable[[Point], Iterable[Point]]
+
+#: No code, but it makes LLVM move its block out of line, and keep that block's spills out of the loops around it.
+_COLD = 'call void asm sideeffect "", ""() cold'
 
 
 def accumulator_for(body: LoopBody, index: int, lanes: int, *, across_lanes: bool) -> Accumulator:
@@ -59,14 +63,21 @@ class Accumulator:
             width = max(point.lanes, 2)  # A single lane is no vector, and cannot be shuffled.
             padded = [lane if lane < point.lanes else width for lane in range(self._lanes)]
             value = value.splat(width).shuffle(padded, self._identity(width))
-        self._totals.value = elements.apply(self.combine, self._dtype, self._totals.value, value)
+        self._totals.value = self._updated(self._totals.value, value)
+
+    def _updated(self, totals: IRValue, terms: IRValue) -> IRValue:
+        return elements.apply(self.combine, self._dtype, totals, terms)
 
     def _total(self) -> IRValue:
-        total = self._totals.value
-        while self._across_lanes and (half := total.type.lanes // 2):
-            halves = total.shuffle(range(half)), total.shuffle(range(half, 2 * half))
-            total = elements.apply(self.combine, self._dtype, *halves)
-        return total
+        return self._folded(self._totals.value, 1) if self._across_lanes else self._totals.value
+
+    def _folded(self, value: IRValue, lanes: int) -> IRValue:
+        """`value`, with its halves combined until it has at most `lanes`."""
+        while value.type.lanes > lanes:
+            half = value.type.lanes // 2
+            halves = value.shuffle(range(half)), value.shuffle(range(half, 2 * half))
+            value = elements.apply(self.combine, self._dtype, *halves)
+        return value
 
     def _identity(self, lanes: int) -> IRValue:
         return self._code.constant(identity(self.combine, self._dtype), elements.held(self._dtype).times(lanes))
@@ -91,55 +102,87 @@ class _RescaledSum(Accumulator, ABC):
         return math.ldexp(1, np.finfo(self._dtype).maxexp * 3 // 4)
 
     @abstractmethod
-    def _summand(self, term: IRValue) -> IRValue: ...
+    def _may_be_out_of_range(self, total: IRValue, operands: Sequence[IRValue], point: Point) -> IRValue:
+        """One bit for all lanes. `operands` are those of the "reduce" after the first."""
 
     @abstractmethod
-    def _check(self, total: IRValue, *operands: IRValue) -> tuple[IRValue, IRValue]:
-        """Which lanes are out of range, and the scale that those need."""
+    def _scale(self, total: IRValue, operands: Sequence[IRValue]) -> IRValue:
+        """1 in each lane that is in range, so that no result depends on its neighbours."""
 
     @abstractmethod
-    def _statistic(self, total: IRValue, scale: IRValue, *operands: IRValue) -> IRValue:
-        """That of the scaled terms. `operands` are those of the "reduce" after the first."""
+    def _statistic(self, total: IRValue, operands: Sequence[IRValue], scale: IRValue) -> IRValue:
+        """That of the scaled terms."""
 
     def add(self, point: Point) -> None:
-        self._add(self._summand(self._term(point)), point)
+        self._add(self._term(point), point)
 
     def result(self, point: Point, repeat: Pass) -> IRValue:
-        code, total, one = self._code, self._total(), elements.constant(self._code, 1, self._dtype)
+        code, total = self._code, self._total()
         operands = self._body.evaluate(self._instruction.inputs[1:], point)
-        result = code.variable(self._statistic(total, one, *operands))
-        is_out_of_range, needed_scale = self._check(total, *operands)
-        with code.when(code.any(point.unless_masked(is_out_of_range))):
-            scale = code.select(is_out_of_range, needed_scale, one)
-            self._totals.value = self._identity(self._lanes)
+        result = code.variable(self._statistic(total, operands, self._constant(1)))
+        with code.when(self._may_be_out_of_range(total, operands, point)):
+            code.emit(VOID, _COLD)
+            scale = self._scale(total, operands)
+            lanes = min(self._lanes, code.target.lanes) if self._across_lanes else self._lanes
+            again = type(self)(self._body, self.index, lanes, self._across_lanes)
             for inner in repeat(point.copy()):
-                self._add(self._summand(self._term(inner) * scale), inner)
-            result.value = self._statistic(self._total(), scale, *operands) / scale
+                again._add(self._term(inner) * scale, inner)
+            result.value = self._statistic(again._total(), operands, scale) / scale
         return result.value
+
+    def _constant(self, number: float) -> IRValue:
+        return elements.constant(self._code, number, self._dtype)
 
 
 class _Mean(_RescaledSum):
-    def _summand(self, term: IRValue) -> IRValue:
-        return term
+    def _may_be_out_of_range(self, total: IRValue, operands: Sequence[IRValue], point: Point) -> IRValue:
+        # The sum of several vectors is not finite if one of them is not, and is cheaper to test.
+        return self._code.any(elements.is_not_finite(self._folded(total, self._code.target.lanes)))
 
-    def _check(self, total: IRValue, *operands: IRValue) -> tuple[IRValue, IRValue]:
-        return elements.is_not_finite(total), self._code.constant(1 / self._limit, total.type)
+    def _scale(self, total: IRValue, operands: Sequence[IRValue]) -> IRValue:
+        return self._code.select(elements.is_not_finite(total), 1 / self._limit, self._constant(1))
 
-    def _statistic(self, total: IRValue, scale: IRValue, *operands: IRValue) -> IRValue:
+    def _statistic(self, total: IRValue, operands: Sequence[IRValue], scale: IRValue) -> IRValue:
         (count,) = operands
         return total / count
 
 
 class _RootMeanSquare(_RescaledSum):
-    def _summand(self, term: IRValue) -> IRValue:
-        return term * term
+    def __init__(self, body: LoopBody, index: int, lanes: int, across_lanes: bool) -> None:
+        super().__init__(body, index, lanes, across_lanes)
+        # Without an epsilon, a sum of zeros looks like one that underflowed. With a result in each lane, sparse data
+        # would nearly always repeat the pass. So the terms' bits are ORed, which tells the two apart.
+        epsilon = body.instructions[self._instruction.inputs[2]]
+        self._integers = Type(f"i{8 * self._dtype.itemsize}", lanes)
+        is_needed = not across_lanes and (epsilon.operation, epsilon.detail) == ("constant", 0)
+        self._bits = self._code.variable(self._code.constant(0, self._integers)) if is_needed else None
 
-    def _check(self, total: IRValue, *operands: IRValue) -> tuple[IRValue, IRValue]:
-        _, epsilon = operands
-        is_tiny = (bound := total + epsilon) < 1 / self._limit
-        large = self._code.constant(self._limit, total.type)
-        return is_tiny | bound.equals(math.inf), self._code.select(is_tiny, large, 1 / self._limit)
+    def add(self, point: Point) -> None:
+        super().add(point)
+        if self._bits:
+            self._bits.value |= self._term(point).convert("bitcast", self._integers)
 
-    def _statistic(self, total: IRValue, scale: IRValue, *operands: IRValue) -> IRValue:
+    def _updated(self, totals: IRValue, terms: IRValue) -> IRValue:
+        # A fused multiply-add has a longer latency than an addition, and it takes four vectors to hide that.
+        if self._lanes >= 4 * self._code.target.lanes:
+            return self._code.intrinsic("fmuladd", terms, terms, totals)
+        return totals + terms * terms
+
+    def _may_be_out_of_range(self, total: IRValue, operands: Sequence[IRValue], point: Point) -> IRValue:
+        is_tiny, is_huge = self._extremes(total, operands)
+        if self._bits:
+            is_tiny &= self._bits.value.convert("bitcast", total.type).differs(0)
+        return self._code.any(point.unless_masked(is_tiny | is_huge))
+
+    def _scale(self, total: IRValue, operands: Sequence[IRValue]) -> IRValue:
+        is_tiny, is_huge = self._extremes(total, operands)
+        return self._code.select(is_tiny, self._limit, self._code.select(is_huge, 1 / self._limit, self._constant(1)))
+
+    def _statistic(self, total: IRValue, operands: Sequence[IRValue], scale: IRValue) -> IRValue:
         count, epsilon = operands
         return self._code.intrinsic("sqrt", total / count + epsilon * scale * scale)
+
+    def _extremes(self, total: IRValue, operands: Sequence[IRValue]) -> tuple[IRValue, IRValue]:
+        _, epsilon = operands
+        bound = total + epsilon
+        return bound < 1 / self._limit, bound.equals(math.inf)

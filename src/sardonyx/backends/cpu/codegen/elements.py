@@ -87,7 +87,7 @@ def cast(value: IRValue, source: DType, to: DType) -> IRValue:
 
 
 def is_not_finite(value: IRValue) -> IRValue:
-    return (value - value).differs(0)
+    return (value - value).convert("bitcast", Type(f"i{value.type.bits}")).differs(0)
 
 
 def _rounded_to_odd(value: IRValue) -> IRValue:

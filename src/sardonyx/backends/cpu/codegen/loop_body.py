@@ -25,8 +25,7 @@ class Instruction(NamedTuple):
     The `detail` of a "load" or a "count" is a `Location`. A "parameter" is a constant, never NaN, that comes from the
     argument buffer at the position in `detail`.
 
-    A "multiply" whose `detail` is "unrounded" may be fused with the sum over it. No other is. An "exp" of
-    float32 may have one of `transcendental.EXPONENTIALS` as its `detail`.
+    An "exp" of float32 may have one of `transcendental.EXPONENTIALS` as its `detail`.
     """
 
     operation: str
@@ -114,6 +113,9 @@ class LoopBody:
                 dtype.kind == "f" and self.instructions[instruction.inputs[1]].operation == "parameter"
             ):
                 return (code.maximum if instruction.operation == "maximum" else code.minimum)(*inputs)
+            case "subtract" if dtype.kind == "f" and self.instructions[instruction.inputs[0]].detail == "unrounded":
+                factors = (point.values[index] for index in self.instructions[instruction.inputs[0]].inputs)
+                return code.intrinsic("fmuladd", *factors, -inputs[1])
             case "count":
                 return self.memory.address(detail, point, contiguous=0)
             case "load":

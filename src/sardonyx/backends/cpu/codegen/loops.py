@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from sardonyx.backends.cpu.codegen import elements
 from sardonyx.backends.cpu.codegen.accumulators import Accumulator, accumulator_for
 from sardonyx.backends.cpu.codegen.arguments import ArgumentBuffer, should_stop
-from sardonyx.backends.cpu.codegen.builder import I64, POINTER, IRValue, Module
+from sardonyx.backends.cpu.codegen.builder import BIT, I64, POINTER, IRValue, Module
 from sardonyx.backends.cpu.codegen.loop_body import Instruction, LoopBody, Write
 from sardonyx.backends.cpu.codegen.loop_memory import LoopMemory, Operand, Point
 from sardonyx.backends.cpu.codegen.transposing import SIDE, load_rows, store_rows
@@ -80,6 +80,11 @@ class _NestWriter:
         self.kernel, self.instructions = kernel, kernel.instructions
         self.code, parameters = module.function(name, _SIGNATURE)
         buffer, self.frame, self.first_row, self.end_row, self.first_column, self.end_column = parameters[:6]
+        if kernel.reduces_columns:  # Then a block has whole rows.
+            self.first_column = self.code.constant(0)
+        self.tail_column = self.end_column
+        if kernel.main_lanes and kernel.tail_lanes:
+            self.tail_column -= (self.end_column - self.first_column) % kernel.main_lanes
         self.countdown = self.code.variable(_VECTORS_PER_POLL)
         arguments = ArgumentBuffer(buffer, self.frame, LoopArguments._fields)
         rank = kernel.outer_rank + len(kernel.middle)
@@ -160,16 +165,29 @@ class _NestWriter:
             row.value += count
 
     def columns(self, point: Point, *, is_cold: bool = False) -> Iterator[Point]:
-        """Cold code is kept short, so that it compiles quickly: a masked loop for the remainder takes all columns."""
+        """Cold code is kept short, so that it compiles quickly: one vector at a time, and in one loop if possible."""
         code, kernel, start = self.code, self.kernel, self.first_column
         if (lanes := kernel.main_lanes) and not (is_cold and kernel.masks_tail):
-            start = self.end_column - (self.end_column - start) % lanes
-            for column in code.loop(self.first_column, start, lanes):
+            lanes = min(lanes, code.target.lanes) if is_cold else lanes
+            for column in self.main_loop(lanes):
                 yield point.moved(self.column_strides, column, lanes=lanes)
+            start = self.tail_column
         if lanes := kernel.tail_lanes:
             for column in code.loop(start, self.end_column, lanes):
                 mask = code.first_lanes(self.end_column - column, lanes) if kernel.masks_tail else None
                 yield point.moved(self.column_strides, column, lanes=lanes, mask=mask)
+
+    def main_loop(self, lanes: int) -> Iterator[IRValue]:
+        code = self.code
+        if self.kernel.tail_lanes or not self.kernel.reduces_columns:
+            yield from code.loop(self.first_column, self.tail_column, lanes)
+            return
+        # Whole rows of whole vectors. Testing at the end of each iteration spares short rows a test before each pass.
+        column, goes_on = code.variable(self.first_column), code.variable(code.constant(1, BIT))
+        with code.repeat_while(lambda: goes_on.value):
+            yield column.value
+            column.value += lanes
+            goes_on.value = column.value < self.end_column
 
     def reduced_axes(self, point: Point, depth: int = 0, *, is_cold: bool = False) -> Iterator[Point]:
         """The loops of one pass. Cold ones are not unrolled."""
