@@ -13,7 +13,6 @@ from functools import cached_property, partial
 from sardonyx.compiler.loop_ir.plan import Plan
 from sardonyx.compiler.loop_ir.printer import format_plan
 from sardonyx.compiler.loop_ir.verifier import verify
-from sardonyx.compiler.lowering import statistics  # noqa: F401  It registers its lowering.
 from sardonyx.compiler.lowering.constant_nodes import Host
 from sardonyx.compiler.lowering.emitter import Emitter
 from sardonyx.compiler.lowering.planner import Planner

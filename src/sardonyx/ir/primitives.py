@@ -65,6 +65,20 @@ class Reduction:
 
 
 @dataclass(frozen=True)
+class Statistic:
+    """A reduction of floats over `axes`, which overflows or underflows only if its result does.
+
+    mean               sum(x) / count
+    norm               sqrt(sum(x * x))
+    root mean square   sqrt(sum(x * x) / count + epsilon), for an epsilon that is not negative
+    """
+
+    axes: tuple[int, ...]
+    kind: Literal["mean", "norm", "root mean square"]
+    epsilon: float = 0
+
+
+@dataclass(frozen=True)
 class Contraction:
     """A sum of products of two inputs, with a label for each axis as in einsum. Length-1 axes broadcast.
 
@@ -108,13 +122,13 @@ class IntegerConvolution:
 
 @dataclass(frozen=True)
 class Pooling:
-    """The maximum or the mean of each window. A last window may hang over the padding, as with `ceil_mode`.
+    """The maximum, mean or Euclidean norm of each window. A last window may overhang the padding (`ceil_mode`).
 
     The mean counts the padding if `counts_padding`, but never the overhang.
     """
 
     window: Window
-    statistic: Literal["maximum", "mean"]
+    statistic: Literal["maximum", "mean", "norm"]
     counts_padding: bool = False
 
 
@@ -192,6 +206,7 @@ Primitive: TypeAlias = (
     | Reshaping
     | View
     | Reduction
+    | Statistic
     | Contraction
     | Convolution
     | IntegerConvolution

@@ -62,7 +62,7 @@ def _own_count(operator: Operator, inputs: Sequence[Any], outputs: Sequence[Any]
             return None
         case primitives.Map(results):
             return output.size * len(results)
-        case primitives.Reduction():
+        case primitives.Reduction() | primitives.Statistic():
             return data.size
         case primitives.Contraction(left, _, result):
             summed = (size for label, size in zip(left, data.dims, strict=True) if label not in result)

@@ -10,6 +10,7 @@ from sardonyx.compiler.loop_ir.tensors import Tensor
 from sardonyx.compiler.lowering import contractions, convolutions, integers, lookups, maps, pooling, transposed
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast, layout_like, require
 from sardonyx.compiler.lowering.reductions import reduce_axes
+from sardonyx.compiler.lowering.statistics import reduce_statistic
 from sardonyx.ir import dims, primitives
 from sardonyx.ir.dims import Dim, Shape
 from sardonyx.ir.dtypes import INT64
@@ -83,13 +84,19 @@ def _walked(source: Tensor, walks: Sequence[primitives.AxisSlice | None], shape:
 
 
 @lower.register
-def _reduction(primitive: primitives.Reduction, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+def _reduction(
+    primitive: primitives.Reduction | primitives.Statistic, emitter: Emitter, operands: Operands
+) -> Sequence[Tensor | None]:
     source = operands[0]
     require(source.dtype == operands.output.dtype, "a reduction that changes type")
     axes = primitive.axes
     if finer := emitter.finer.get(source):
         source, axes = finer.view, tuple(axis for axis, owner in enumerate(finer.owners) if owner in axes)
-    return [emitter.reshaped(reduce_axes(emitter, source, axes, primitive.combine), operands.output.dims)]
+    if isinstance(primitive, primitives.Statistic):
+        result = reduce_statistic(emitter, primitive, source, axes)
+    else:
+        result = reduce_axes(emitter, source, axes, primitive.combine)
+    return [emitter.reshaped(result, operands.output.dims)]
 
 
 @lower.register

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import partial
 
 from sardonyx import scalar
 from sardonyx.compiler.loop_ir.steps import as_float, load, mean, root_mean_square
 from sardonyx.compiler.loop_ir.tensors import Tensor
-from sardonyx.compiler.lowering.dispatch import Operands, lower
 from sardonyx.compiler.lowering.emitter import Emitter, summing_type
 from sardonyx.compiler.lowering.reductions import reduce_in_stages, stage
 from sardonyx.ir.dims import Dim
+from sardonyx.ir.primitives import Statistic
 from sardonyx.ir.scalar import Scalar
-from sardonyx.ops.statistics.primitives import Statistic
 
 
-@lower.register
-def _statistic(primitive: Statistic, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
-    source, axes = operands[0], primitive.axes
-    if finer := emitter.finer.get(source):
-        source, axes = finer.view, tuple(axis for axis, owner in enumerate(finer.owners) if owner in axes)
+def reduce_statistic(emitter: Emitter, primitive: Statistic, source: Tensor, axes: Collection[int]) -> Tensor:
+    """As `reduce_axes`. `axes` are the primitive's, in this view of its input."""
     if any(source.shape[axis] != 1 for axis in axes):
         first, later = (stage(emitter, partial(_reduction, primitive.kind, each)) for each in (primitive.epsilon, 0))
-        source = reduce_in_stages(source, axes, first, later, emitter.tuning)
-    elif primitive.kind != "mean":
-        source = emitter.mapped(source, partial(_root_square, primitive.epsilon))
-    return [emitter.reshaped(source, operands.output.dims)]
+        return reduce_in_stages(source, axes, first, later, emitter.tuning)
+    return source if primitive.kind == "mean" else emitter.mapped(source, partial(_root_square, primitive.epsilon))
 
 
 def _reduction(kind: str, epsilon: float, terms: Tensor, count: Dim) -> Scalar:

@@ -12,6 +12,7 @@ from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import FLOAT64, INT64, Array, DType
+from sardonyx.ir.primitives import Statistic
 from sardonyx.ir.types import TensorType, Unknown
 from sardonyx.ops.building import count_along, widened
 from sardonyx.ops.elementwise.arithmetic import truncated_division
@@ -19,7 +20,6 @@ from sardonyx.ops.reduction.family import Reduce
 from sardonyx.ops.registry import register
 from sardonyx.ops.statistics import arrays
 from sardonyx.ops.statistics.graphs import Reducer, divided_sum, p_norm, rescaling, scaled_sum
-from sardonyx.ops.statistics.primitives import Statistic
 
 
 class DerivedReduce(Reduce):

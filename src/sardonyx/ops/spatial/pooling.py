@@ -174,7 +174,7 @@ class _LpNorm(Operator):
 @register
 class LpPool(_LpNorm, _WindowPool):
     def lower(self, x: TensorType) -> Pooling | None:
-        return Pooling(self.geometry(x).window, "norm") if self.p == 2 else None  # type: ignore[arg-type]
+        return Pooling(self.geometry(x).window, "norm") if self.p == 2 else None
 
     def decompose(self, b: Builder, x: Value) -> Value:
         geometry = self.geometry(x.tensor)

@@ -9,12 +9,12 @@ import numpy as np
 
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
+from sardonyx.ir.primitives import Statistic
 from sardonyx.ir.types import TensorType, normalize_axes
 from sardonyx.ops.building import count_along
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.statistics.graphs import DOMAIN, Reducer, p_norm
-from sardonyx.ops.statistics.primitives import Statistic
 
 
 def root_mean_square(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
