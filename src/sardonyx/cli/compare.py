@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +14,7 @@ from sardonyx.cli.display import plain, show_table
 from sardonyx.errors import InputError
 
 if TYPE_CHECKING:
+    from sardonyx.comparison.layers import QuantizedLayer
     from sardonyx.comparison.report import Report
 
 _MOST_ROWS = 12
@@ -39,7 +41,7 @@ def compare(
     rtol: Annotated[float | None, Option(metavar="X", help="By default, what suits each element type.")] = None,
     atol: Annotated[float | None, Option(metavar="X", help="By default, rtol times a tensor's median size.")] = None,
     strict: Annotated[bool, Option("--strict", help="Do not excuse rounding that the model amplifies.")] = False,
-    every: Annotated[bool, Option("--all", help="List every value.")] = False,
+    every: Annotated[bool, Option("--all", help="List every value, and every quantized layer.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write the report as one HTML file.")] = None,
     reduce: Annotated[
@@ -47,6 +49,8 @@ def compare(
     ] = None,
 ) -> None:
     """Find where two engines, or two models, disagree.
+
+    Of a float model and its quantized form, rank the layers by how far each one alone moves the outputs.
 
     Without --input, the inputs are generated. Exits with 0 if they agree, 1 if they differ, 2 if there is no verdict.
     """
@@ -85,8 +89,8 @@ def compare(
 
 
 def _show(report: Report, every: bool) -> None:
-    suspects = [row for row in report.values if every or row.status not in ("agrees", "rounding")]
-    shown = suspects if every else suspects[:_MOST_ROWS]
+    suspects = [] if report.layers else [row for row in report.values if row.status not in ("agrees", "rounding")]
+    shown = report.values if every else suspects[:_MOST_ROWS]
     errors = ("absolute", "relative", "cosine")
     for heading, rows in (("output", report.outputs), ("value", shown)):
         if rows:
@@ -102,6 +106,27 @@ def _show(report: Report, every: bool) -> None:
             ]
             show_table((heading, "operator", "type", *errors, "status"), cells, numeric=errors)
             print()
+    if report.layers:
+        _show_layers(report.layers, every)
     if len(shown) < len(report.values):
         print(f"{len(report.values)} values were compared; --all lists them.")
     print("\n".join(map(plain, report.summary())))
+
+
+def _show_layers(layers: Sequence[QuantizedLayer], every: bool) -> None:
+    from sardonyx.comparison.layers import percent
+
+    shown = layers if every else layers[:_MOST_ROWS]
+    columns = {
+        "layer": [layer.name for layer in shown],
+        "operators": [layer.operators for layer in shown],
+        "impact": [percent(layer.impact) for layer in shown],
+        "on output": [layer.output if len(layer.impacts) > 1 else "" for layer in shown],
+        "own error": [percent(layer.error) for layer in shown],
+        "range error": [percent(layer.range_error) for layer in shown],
+    }
+    filled = {heading: cells for heading, cells in columns.items() if any(cells)}
+    show_table(list(filled), zip(*filled.values(), strict=True), numeric=("impact", "own error", "range error"))
+    print("\nA layer's impact is how far the outputs move when only that layer is quantized.")
+    if len(shown) < len(layers):
+        print(f"{len(layers)} layers were ranked; --all lists them.")

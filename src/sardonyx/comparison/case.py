@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,7 +16,7 @@ from sardonyx.errors import Error
 from sardonyx.formats.container import LARGEST_PROTO, ModelContainer
 from sardonyx.formats.load import load
 from sardonyx.formats.model_files import write_model
-from sardonyx.formats.to_proto import write_type
+from sardonyx.formats.to_proto import write_node, write_type
 from sardonyx.formats.writing import write_values
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph, Model, Node
@@ -27,6 +27,11 @@ from sardonyx.ops.registry import Registry
 from sardonyx.transforms.inference import Inference
 
 _SHOWN_ELEMENTS = 16
+
+
+def element_reads(node: Node) -> tuple[str, ...]:
+    """The values whose elements `node` reads, and not just their shapes."""
+    return () if node.op_type in ("Shape", "Size") else node.reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,18 +75,36 @@ class Case:
     def computed(self) -> list[str]:
         return [name for node in self.nodes for name in node.outputs if name]
 
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @cached_property
+    def readers(self) -> dict[str, list[Node]]:
+        """For each input and computed value, the nodes that read its elements."""
+        readers: dict[str, list[Node]] = {name: [] for name in (*self.feeds, *self.computed)}
+        for node in self.nodes:
+            for name in readers.keys() & element_reads(node):
+                readers[name].append(node)
+        return readers
+
+    @cached_property
+    def activations(self) -> set[str]:
+        """The values that depend on the elements of the feeds, or on an embedding, as that of positions does."""
+        return self._dependents((*self.feeds, *(node.outputs[0] for node in self.nodes if self._is_embedding(node))))
+
     def proto_of(self, node: Node) -> onnx.NodeProto:
-        return self._protos[node.outputs]
+        return self._protos[node] if node in self._protos else write_node(node)
 
     def exposed(self) -> Case:
         """This case with every computed value as an output."""
         return self.cut(self.nodes, self.computed, {})
 
     def cut(self, nodes: Sequence[Node], outputs: Iterable[str], values: Mapping[str, Any]) -> Case:
-        """A model of just `nodes`. What they read from other nodes is taken from `values`.
+        """A model of just `nodes`, which may include new ones. What else they read is taken from `values`.
 
         An engine should treat the part as it does within the whole, so constants stay constant, and symbolic
-        dimensions symbolic.
+        dimensions symbolic. A value with a new name becomes an input.
         """
         outputs = list(outputs)
         inside = {name for node in nodes for name in node.outputs}
@@ -98,7 +121,7 @@ class Case:
             value = known.get(name)
             if name in inside:
                 continue
-            if isinstance(value, np.ndarray) and name not in self._varying:
+            if isinstance(value, np.ndarray) and name in self.graph.defined and name not in self._varying:
                 part.put(graph.initializer.add(name=name), value)
             else:
                 graph.input.append(self._declare(name, value))
@@ -128,9 +151,26 @@ class Case:
         write_values(folder / "test_data_set_0", inputs, "input")
         write_model(folder / "model.onnx", ModelContainer(self.model, self.arrays))
 
+    def upstream(self, names: Iterable[str], boundary: Container[str]) -> tuple[list[Node], set[str]]:
+        """The nodes that compute the elements of `names` from the nearest values in `boundary`, and those values."""
+        nodes, reached = set[Node](), set[str]()
+        pending = list(names)
+        while pending:
+            node = self.producers.get(pending.pop())
+            if node and node not in nodes:
+                nodes.add(node)
+                reached.update(name for name in element_reads(node) if name in boundary)
+                pending.extend(name for name in element_reads(node) if name not in boundary)
+        return sorted(nodes, key=self._positions.__getitem__), reached
+
     @cached_property
-    def _protos(self) -> dict[tuple[str, ...], onnx.NodeProto]:
-        return {tuple(node.output): node for node in self.model.graph.node}
+    def _positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
+
+    @cached_property
+    def _protos(self) -> dict[Node, onnx.NodeProto]:
+        by_outputs = {tuple(proto.output): proto for proto in self.model.graph.node}
+        return {node: by_outputs[node.outputs] for node in self.nodes}
 
     @cached_property
     def _types(self) -> dict[str, ValueType]:
@@ -145,11 +185,21 @@ class Case:
     @cached_property
     def _varying(self) -> set[str]:
         """The values that depend on the elements of the feeds, and not just on their shapes."""
-        varying = set(self.feeds)
+        return self._dependents(self.feeds)
+
+    def _dependents(self, names: Iterable[str]) -> set[str]:
+        dependents = set(names)
         for node in self.nodes:
-            if node.op_type not in ("Shape", "Size") and varying.intersection(node.reads):
-                varying.update(node.outputs)
-        return varying
+            if dependents.intersection(element_reads(node)):
+                dependents.update(filter(None, node.outputs))
+        return dependents
+
+    def _is_embedding(self, node: Node) -> bool:
+        if node.op_type not in ("Gather", "GatherBlockQuantized"):
+            return False
+        source = self.producers.get(node.inputs[0])
+        table = source.inputs[0] if source and source.op_type == "DequantizeLinear" else node.inputs[0]
+        return table in self.graph.initializers and self.graph.initializers[table].ndim == 2
 
     def _declare(self, name: str, value: Any) -> onnx.ValueInfoProto:
         declared = self._types.get(name, UNKNOWN)

@@ -16,6 +16,8 @@ from sardonyx.ir.types import TensorType
 _RELATIVE = {"float64": 1e-7, "complex128": 1e-7, "float32": 1e-4, "complex64": 1e-4, "float16": 4e-3}
 _RELATIVE_FOR_NARROWER = 3e-2
 _SAMPLE = 4096
+#: An element of this magnitude is taken for a part of a mask.
+_HUGE = 1e9
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Tolerance:
         if self.atol is not None:
             return self.atol + rtol * magnitudes
         sample = magnitudes[:: (magnitudes.size // _SAMPLE) | 1]
-        sample = sample[(sample > 0) & (sample < 1e9)]
+        sample = sample[(sample > 0) & (sample < _HUGE)]
         underflow = float(np.finfo(np.float32 if dtype.itemsize < 8 else np.float64).tiny)
         return rtol * (magnitudes + (float(np.median(sample)) if sample.size else 0)) + underflow
 
@@ -90,6 +92,29 @@ def measure(expected: Any, actual: Any, tolerance: Tolerance, slack: Array | Non
     worst = int(excess.argmax())
     index = np.unravel_index(worst, expected.shape) if isinstance(expected, np.ndarray) else (worst,)
     return Difference(left.size, *errors, bad, tuple(map(int, index)), _item(left, worst), _item(right, worst))
+
+
+def deviation(expected: Any, actual: Any) -> float:
+    """One number, found quickly: the relative error of floats, and for other elements the share that differ.
+
+    It is infinite if the shapes differ, or if the two are NaN or infinite in different places. Elements that both
+    sides mask with a huge negative number are left out: beside them, any error would look tiny.
+    """
+    if describe(expected, any_float=True) != describe(actual, any_float=True):
+        return math.inf
+    left, right = elements(expected), elements(actual)
+    if not is_inexact(left.dtype):
+        return np.count_nonzero(left != right) / max(left.size, 1)
+    left, right = numbers(left), numbers(right)
+    with np.errstate(all="ignore"):
+        if (masked := (left.real <= -_HUGE) & (right.real <= -_HUGE)).any():
+            rest = left[~masked]
+            if rest.size and np.abs(rest).max() < _HUGE / 1000:  # Otherwise all the numbers are just large.
+                left, right = rest, right[~masked]
+        error, length = float(np.linalg.norm(right - left)), float(np.linalg.norm(left))
+        if math.isfinite(error) and 0 < length < math.inf:
+            return error / length
+        return _errors(left, right)[1] if np.array_equal(np.isfinite(left), np.isfinite(right)) else math.inf
 
 
 def describe(value: Any, any_float: bool = False) -> str:

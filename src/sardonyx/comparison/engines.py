@@ -37,20 +37,7 @@ class Engine:
 
     def run(self, model: onnx.ModelProto | ModelContainer, feeds: Feeds) -> list[Any]:
         """Raises `UnsupportedError` if the engine declines the model, and `RunError` if it accepts it and fails."""
-        runner = None
-        try:
-            runner = self._load_container(model) if isinstance(model, ModelContainer) else self.load(model)
-            # Copies, so that an engine which writes to its inputs cannot change what the next one sees.
-            results = [_plain(each) for each in runner({name: _plain(value) for name, value in feeds.items()})]
-        except Exception as error:
-            reason = " ".join(str(error).split()) or type(error).__name__
-            if runner is None or isinstance(error, NotImplementedError):
-                raise UnsupportedError(f"{self.name} cannot run the model: {reason}") from error
-            raise RunError(f"{self.name} fails: {reason}") from error
-        count = len((model.proto if isinstance(model, ModelContainer) else model).graph.output)
-        if len(results) != count:
-            raise RunError(f"{self.name} gives {len(results)} outputs for a model with {count}")
-        return results
+        return prepare(self, model)(copied(feeds))
 
     def _load_container(self, model: ModelContainer) -> Runner:
         return self.load(model.inline())
@@ -91,6 +78,41 @@ def open_engine(engine: EngineLike, threads: int | None = None, new_ops: Iterabl
         known = ", ".join(map(repr, (*backends.NAMES, "onnxruntime", "onnx.reference")))
         raise InputError(f"unknown engine {engine!r}: use {known} or a backend's import path ({error})") from error
     return _backend(backend, engine)
+
+
+def prepare(engine: Engine, model: onnx.ModelProto | ModelContainer) -> Callable[[Feeds], list[Any]]:
+    """`engine.run` for many feeds, which are not copied. The model is loaded once."""
+    try:
+        runner = engine._load_container(model) if isinstance(model, ModelContainer) else engine.load(model)
+    except Exception as error:
+        raise _refusal(engine, error) from error
+    count = len((model.proto if isinstance(model, ModelContainer) else model).graph.output)
+
+    def run(feeds: Feeds) -> list[Any]:
+        try:
+            results = [_plain(each) for each in runner(feeds)]
+        except NotImplementedError as error:
+            raise _refusal(engine, error) from error
+        except Exception as error:
+            raise RunError(f"{engine.name} fails: {_reason(error)}") from error
+        if len(results) != count:
+            raise RunError(f"{engine.name} gives {len(results)} outputs for a model with {count}")
+        return results
+
+    return run
+
+
+def _refusal(engine: Engine, error: Exception) -> UnsupportedError:
+    return UnsupportedError(f"{engine.name} cannot run the model: {_reason(error)}")
+
+
+def copied(feeds: Feeds) -> dict[str, Any]:
+    """A copy for one run, so that an engine which writes to its inputs cannot change what the next run sees."""
+    return {name: _plain(value) for name, value in feeds.items()}
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 def _load_device(

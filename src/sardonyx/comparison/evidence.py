@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sardonyx.comparison.case import Case
+from sardonyx.comparison.case import Case, element_reads
 from sardonyx.comparison.difference import describe, elements, is_inexact, numbers
 from sardonyx.comparison.judge import Trial
 from sardonyx.errors import RunError
@@ -50,7 +50,7 @@ def _lost_to_nan(case: Case, values: Mapping[str, Any]) -> dict[str, str]:
     """
     reached, lost = set(case.feeds), dict[str, str]()
     for node in case.nodes:
-        reads = () if node.op_type in ("Shape", "Size") else node.reads
+        reads = element_reads(node)
         cause = next((lost[name] for name in reads if name in lost), None)
         for name in node.outputs:
             flat = elements(values.get(name))

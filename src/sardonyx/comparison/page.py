@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from importlib.resources import files
 from string import Template
 
+from sardonyx.comparison.layers import QuantizedLayer, percent
 from sardonyx.comparison.report import Report, Row
 
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 1100, 280, 70, 24
 #: Next to a mask of -3e38 any error is tiny. Such points lie on the lowest line, and do not squeeze the others.
 _SMALLEST_POWER = -10
-_HEADINGS = ("#", "Value", "Node", "Operator", "Type", "Absolute", "Relative", "Cosine", "Bad elements", "Status")
+_LEGEND = (
+    "Impact is how far the outputs move when only this layer is quantized. Own error is how far its result moves. "
+    "Range error is what rounding the exact result to its calibrated range would cost: where that is most of the own "
+    "error, the range is the cause, and otherwise the weights or the rounding of the inputs."
+)
 
 
 def render(report: Report, title: str) -> str:
@@ -23,9 +28,10 @@ def render(report: Report, title: str) -> str:
         outcome="agree" if report.agree else "differ",
         verdict=_text(verdict),
         reasons="".join(f"<li>{_text(line)}</li>" for line in reasons),
-        outputs=_table(report.outputs, "output"),
+        outputs=_value_table(report.outputs, "output"),
+        layers=_ranking(report),
         plot=_plot(report.values),
-        values=_table(report.values, "value"),
+        values=_value_table(report.values, "value"),
     )
 
 
@@ -33,28 +39,69 @@ def _text(text: str) -> str:
     return escape("".join(each if each.isprintable() else ascii(each)[1:-1] for each in text))
 
 
-def _table(rows: Sequence[Row], kind: str) -> str:
+def _ranking(report: Report) -> str:
+    if not report.layers:
+        return ""
+    largest = max((layer.impact for layer in report.layers if layer.impact < math.inf), default=0) or 1
+    anchors = {row.name: f"value-{index}" for index, row in enumerate(report.values)}
+
+    def cells(rank: int, layer: QuantizedLayer) -> dict[str, str]:
+        bar = f'<span class="bar" style="width: {min(layer.impact / largest, 1):.1%}"></span>'
+        return {
+            "#": _number(rank, str(rank)),
+            "Layer": f'<td class="name"><a href="#{anchors[layer.values[0]]}">{_text(layer.name)}</a></td>',
+            "Operators": f"<td>{_text(layer.operators)}</td>",
+            "Impact": _number(layer.impact, f'<span class="track">{bar}</span><b>{percent(layer.impact)}</b>'),
+            **({"On output": _name(layer.output)} if len(layer.impacts) > 1 else {}),
+            "Own error": _number(layer.error, percent(layer.error)),
+            "Range error": _number(layer.range_error or 0, percent(layer.range_error)),
+        }
+
+    rows = [
+        (f'class="{"fault" if rank == 1 and report.fault else "differs"}"', cells(rank, layer))
+        for rank, layer in enumerate(report.layers, 1)
+    ]
+    return f'<h2>Where quantization hurts</h2><p class="note">{_LEGEND}</p><div class="ranking">{_table(rows)}</div>'
+
+
+def _value_table(rows: Sequence[Row], kind: str) -> str:
     if not rows:
         return "<p>There are none that both sides computed.</p>"
-    head = "".join(f'<th scope="col"><button>{heading}</button></th>' for heading in _HEADINGS)
-    body = "\n".join(_row(index, row, kind) for index, row in enumerate(rows))
+    return _table([(f'id="{kind}-{index}" class="{row.status}"', _cells(index, row)) for index, row in enumerate(rows)])
+
+
+def _cells(index: int, row: Row) -> dict[str, str]:
+    difference = row.difference
+    errors = {"Absolute": difference.absolute, "Relative": difference.relative, "Cosine": difference.cosine}
+    return {
+        "#": _number(index, str(index)),
+        "Value": _name(row.name),
+        **({} if row.counterpart is None else {"Counterpart": _name(row.counterpart)}),
+        "Node": _name(row.node),
+        "Operator": f"<td>{_text(row.op_type)}</td>",
+        "Type": f"<td>{_text(row.type)}</td>",
+        **{heading: _number(error, f"{error:.2g}") for heading, error in errors.items()},
+        "Bad elements": _number(difference.bad, str(difference.bad)),
+        "Status": f'<td class="status" title="{_text(str(difference))}">{row.status}</td>',
+    }
+
+
+def _table(rows: Sequence[tuple[str, Mapping[str, str]]]) -> str:
+    """Each row is its attributes, and its cells by heading."""
+    head = "".join(
+        f'<th scope="col"{" data-number" * cell.startswith("<td data-number")}><button>{heading}</button></th>'
+        for heading, cell in rows[0][1].items()
+    )
+    body = "\n".join(f"<tr {attributes}>{''.join(cells.values())}</tr>" for attributes, cells in rows)
     return f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>\n{body}\n</tbody></table></div>'
 
 
-def _row(index: int, row: Row, kind: str) -> str:
-    def number(value: float, text: str) -> str:
-        return f'<td data-number="{min(value, 1e308)}">{text}</td>'
+def _name(name: str) -> str:
+    return f'<td class="name">{_text(name)}</td>'
 
-    difference = row.difference
-    cells = [
-        number(index, str(index)),
-        *(f'<td class="name">{_text(each)}</td>' for each in (row.name, row.node)),
-        *(f"<td>{_text(each)}</td>" for each in (row.op_type, row.type)),
-        *(number(each, f"{each:.2g}") for each in (difference.absolute, difference.relative, difference.cosine)),
-        number(difference.bad, str(difference.bad)),
-        f'<td class="status" title="{_text(str(difference))}">{row.status}</td>',
-    ]
-    return f'<tr id="{kind}-{index}" class="{row.status}">{"".join(cells)}</tr>'
+
+def _number(value: float, html: str) -> str:
+    return f'<td data-number="{min(value, 1e308)}">{html}</td>'
 
 
 def _plot(rows: Sequence[Row]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from sardonyx.comparison.case import Case
 from sardonyx.comparison.difference import Difference
 from sardonyx.comparison.judge import Finding
+from sardonyx.comparison.layers import QuantizedLayer, percent
 from sardonyx.errors import InputError
 from sardonyx.formats.writing import to_json, write_values
 from sardonyx.ir.graph import Node
@@ -22,7 +23,7 @@ class Row:
 
     name: str
     type: str
-    #: The node that computes the value.
+    #: The node that computes the value; beside a quantized model, the main node of its layer in the float model.
     node: str
     op_type: str
     difference: Difference
@@ -30,6 +31,8 @@ class Row:
     status: str
     #: On each side, how many elements are NaN or infinite.
     non_finite: tuple[int, int]
+    #: The value of a quantized model that was compared with the float model's `name`.
+    counterpart: str | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Report:
     values: Sequence[Row]
     fault: Fault | None
     notes: Sequence[str] = ()
+    #: Of a float model and its quantized form, the layers that add an error, the most harmful first.
+    layers: Sequence[QuantizedLayer] = ()
 
     @property
     def agree(self) -> bool:
@@ -85,7 +90,9 @@ class Report:
     def summary(self) -> list[str]:
         """The verdict and its reasons, a sentence each."""
         lines = [f"{self.engines[0]} and {self.engines[1]} {'agree' if self.agree else 'differ'}."]
-        if fault := self.fault:
+        if self.layers:
+            lines += _explain(self.layers[0])
+        elif fault := self.fault:
             shown = ", ".join(map(str, fault.nodes[:5])) + " and more" * (len(fault.nodes) > 5)
             lines.append(f"At fault{' together' * (len(fault.nodes) > 1)}: {shown}.")
             lines.append(f"On identical inputs, {fault.finding}.")
@@ -103,9 +110,7 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         """The report as strict JSON holds it: NaN and infinity are strings."""
         fault = self.fault and {
-            "nodes": [
-                {"name": each.name, "op_type": each.op_type, "outputs": each.outputs} for each in self.fault.nodes
-            ],
+            "nodes": _nodes_to_json(self.fault.nodes),
             "engine": self.fault.engine,
             "errors": self.fault.errors,
             "message": str(self.fault.finding),
@@ -118,8 +123,32 @@ class Report:
             "first_non_finite": self.first_non_finite and self.first_non_finite.name,
             "outputs": [asdict(row) for row in self.outputs],
             "values": [asdict(row) for row in self.values],
+            "layers": [_layer_to_json(layer) for layer in self.layers],
         }
         return dict(to_json(document))
 
     def __str__(self) -> str:
         return "\n".join(self.summary())
+
+
+def _explain(worst: QuantizedLayer) -> list[str]:
+    if not worst.impact:
+        return ["No layer's quantization moves the outputs by itself."]
+    cause = "" if worst.range_error is None else f"; its range alone would cost {percent(worst.range_error)}"
+    return [
+        f"Quantization hurts most in {worst}: alone, it moves {worst.output!r} by {percent(worst.impact)}.",
+        f"On identical inputs, its result is off by {percent(worst.error)}{cause}.",
+    ]
+
+
+def _layer_to_json(layer: QuantizedLayer) -> dict[str, Any]:
+    fields = "name", "operators", "impact", "output", "impacts", "error", "range_error", "values"
+    return {
+        **{name: getattr(layer, name) for name in fields},
+        "nodes": _nodes_to_json(layer.nodes),
+        "quantized_nodes": _nodes_to_json(layer.quantized_nodes),
+    }
+
+
+def _nodes_to_json(nodes: Sequence[Node]) -> list[dict[str, Any]]:
+    return [{"name": node.name, "op_type": node.op_type, "outputs": node.outputs} for node in nodes]
