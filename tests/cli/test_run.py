@@ -47,10 +47,19 @@ def test_sizes_chosen_outputs_and_plan(model, capsys):
     assert out.splitlines()[-1].startswith("inner   float32[3, 5]")
 
 
+def test_without_inputs_the_plan_is_printed_and_nothing_runs(model, capsys, monkeypatch):
+    model.write_text(MODEL.replace("Transpose(x)", "Neg(x)").replace("[0, 1]", "[1, 0]"))
+    monkeypatch.setattr("sardonyx.evaluator.Evaluator.run", lambda *_, **__: pytest.fail("the model ran"))
+    status, out, _ = run_command(capsys, "run", model, "--explain", "--size", "batch=777")
+    assert (status, "all compiled" in out) == (0, True)
+    assert "777" in out or str(777 * 3) in out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ([], "give --input FILE or --random"),
+        (["--explain", "--save", "out.npz"], "give --input FILE or --random"),
         (["-i", "x.npy"], "input 'ids' (int64[batch]) is missing"),
         (["-i", "absent.npz"], "No such file"),
         (["-i", "xs=x.npy"], "gives 'xs', which the model lacks; it has 'x'"),

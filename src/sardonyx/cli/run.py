@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -27,7 +28,9 @@ def run(
         Path | None,
         Option(metavar="FILE", help="Write the outputs to .npz, .npy, .pb, .safetensors, .json or a folder."),
     ] = None,
-    explain: Annotated[bool, Option("--explain", help="Print the device's plan first.")] = False,
+    explain: Annotated[
+        bool, Option("--explain", help="Print the device's plan first. Without inputs, print it and run nothing.")
+    ] = False,
     timeout: Annotated[float | None, Option(metavar="SECONDS", help="Stop a run that takes longer.")] = None,
 ) -> None:
     """Run a model and summarise its outputs."""
@@ -38,9 +41,13 @@ def run(
     if save and save.suffix and not save.is_dir():
         options.check_output("--save", save, [model])  # Outputs may replace the inputs, as a state's next value does.
     evaluator = Evaluator(model, device, threads)
+    if explain and evaluator.input_names and not (inputs or random or outputs or save):
+        show(evaluator.explain(options.gather_feeds(model, None, True, sizes, seed)))
+        return
     feeds = options.gather_feeds(model, inputs, random, sizes, seed)
     if explain:
         show(evaluator.explain(feeds) + "\n")
+        sys.stdout.flush()  # A pipe gets the plan even if the run never ends.
     names = outputs or evaluator.output_names
     results = dict(zip(names, evaluator.run(names, feeds, timeout=timeout), strict=True))
     rows = [(name, *summarise(value)) for name, value in results.items()]
