@@ -60,7 +60,7 @@ def test_an_optimizer_makes_one_pass_over_each_weight_and_its_state(sample):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_a_product_that_the_model_spells_out_is_rounded_before_its_sum(axis):
+def test_a_mul_node_is_not_contracted_with_its_sum(axis):
     model = parse(f"""(float[n, m] x, float[n, m] z) => (float[] y) <int64[1] axes = {{{axis}}}> {{
         products = Mul(x, z)
         y = ReduceSum(products, axes)

@@ -1,4 +1,4 @@
-"""Products of seeded random sizes, in every way that they are blocked and packed. NumPy judges, in float64."""
+"""GEMMs of seeded random sizes, in every way that they are blocked and packed. NumPy judges, in float64."""
 
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,7 @@ def on_machine(request):
 
 
 def random_sizes(count, *largest):
-    """Each is as likely to be tiny as large. None is 1, which would be another plan."""
+    """Each size is as likely to be tiny as large. None is 1, which would need another specialization."""
     generator = np.random.default_rng(largest)
     spread = np.exp(generator.uniform(np.log(2), np.log(largest), (count, len(largest)))).astype(int)
     return [*spread.tolist(), largest]
@@ -30,33 +30,33 @@ def assert_close(evaluator, feeds, expected):
     assert relative_error(evaluator.run(None, feeds)[0], expected) < 2e-6, [each.shape for each in feeds.values()]
 
 
-@pytest.mark.parametrize("left", ["mk", "km"])
-@pytest.mark.parametrize("right", ["kn", "nk"])
-def test_a_b_that_is_fed(left, right, on_machine):
+@pytest.mark.parametrize("a_axes", ["mk", "km"])
+@pytest.mark.parametrize("b_axes", ["kn", "nk"])
+def test_b_is_an_input(a_axes, b_axes, on_machine):
     inputs = ", ".join(
-        f"float[b, {', '.join(axes)}] {name}" for name, axes in zip("xwr", (left, right, "mn"), strict=True)
+        f"float[b, {', '.join(axes)}] {name}" for name, axes in zip("xwr", (a_axes, b_axes, "mn"), strict=True)
     )
-    equation = f"b{left},b{right}->bmn"
+    equation = f"b{a_axes},b{b_axes}->bmn"
     evaluator = on_machine(parse(f'({inputs}) => (y) {{ p = Einsum<equation = "{equation}">(x, w)  y = Add(p, r) }}'))
     for b, m, k, n in random_sizes(25, 3, 700, 1100, 300):
         sizes = {"m": m, "k": k, "n": n}
-        x, w, r = (floats(b, *map(sizes.get, axes)) for axes in (left, right, "mn"))
+        x, w, r = (floats(b, *map(sizes.get, axes)) for axes in (a_axes, b_axes, "mn"))
         feeds = {"x": x, "w": w, "r": r}
         assert_close(evaluator, feeds, np.einsum(equation, x.astype(float), w, optimize=True) + r)
     assert not fallbacks(evaluator, feeds)
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(7, 211), (1043, 131)])
-def test_a_b_that_is_constant(depth, columns, on_machine):
-    w = floats(depth, columns)
-    evaluator = on_machine(model_of(f"(float[m, {depth}] x) => (y) {{ p = MatMul(x, w)  y = Relu(p) }}", w=w))
+@pytest.mark.parametrize(("k", "columns"), [(7, 211), (1043, 131)])
+def test_b_is_a_constant(k, columns, on_machine):
+    w = floats(k, columns)
+    evaluator = on_machine(model_of(f"(float[m, {k}] x) => (y) {{ p = MatMul(x, w)  y = Relu(p) }}", w=w))
     for (rows,) in random_sizes(25, 1300):
-        x = floats(rows, depth)
+        x = floats(rows, k)
         assert_close(evaluator, {"x": x}, np.maximum(x.astype(float) @ w, 0))
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (0, 2, 1)])
-def test_a_gemm_with_nothing_to_do_but_store(order, on_machine):
+def test_a_gemm_without_an_epilogue(order, on_machine):
     text = (
         f"(float[b, m, k] x, float[b, k, 192] w) => (y) {{ p = MatMul(x, w)  y = Transpose<perm = {list(order)}>(p) }}"
     )

@@ -1,4 +1,4 @@
-"""ConvInteger on the kernels for integer products. It is exact."""
+"""ConvInteger on the integer GEMM kernels. It is exact."""
 
 import numpy as np
 import pytest
@@ -36,7 +36,7 @@ def test_padding_stands_for_the_zero_point(dtype, largest, attributes, channels,
     assert "integer gemm" in kinds(evaluator, feeds)
 
 
-def test_channels_that_repeat_one():
+def test_broadcast_channels():
     text = "g (uint8[1, 1, 5, 5] x) => (y) { many = Expand(x, shape)  y = ConvInteger(many, w) }"
     model = model_of(text, shape=np.array([1, 8, 5, 5]), w=np.arange(64, dtype=np.uint8).reshape(8, 8, 1, 1))
     feeds = {"x": np.arange(25, dtype=np.uint8).reshape(1, 1, 5, 5)}

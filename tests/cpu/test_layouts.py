@@ -58,7 +58,7 @@ def test_upsampling_keeps_the_channels_last():
     assert not transposing(model, x=(2, 7, 9, 48))
 
 
-def test_an_operand_that_many_read_transposed_is_transposed_once():
+def test_a_transposed_operand_with_many_reads_is_transposed_once():
     model = parse("""(float[50, 60] a, float[50, 60] b, float[60, 50] shared) => (y, z) {
       t = Transpose(shared)  p = Add(a, t)  y = Softmax(p)  q = Mul(b, t)  z = Softmax<axis = 0>(q)
     }""")

@@ -1,4 +1,4 @@
-"""No library call, whoever invents it, may abort the process. And numbers are arguments of kernels, not their code."""
+"""No library call, even one that LLVM adds, may abort the process. And scalars are arguments of kernels, not code."""
 
 from dataclasses import dataclass, replace
 
@@ -24,7 +24,7 @@ class Calls:
 
 
 @pytest.mark.parametrize("target", [LINUX, AARCH64, replace(AARCH64, triple="arm64-apple-darwin")], ids=str)
-def test_an_invented_call_is_found_and_needs_no_stub(target):
+def test_a_call_that_llvm_adds_is_found_and_needs_no_stub(target):
     assert imports_of(jit.compile_kernel(Calls("powf"), target)) == [Import("exp2f", needs_stub=False)]
 
 

@@ -48,7 +48,7 @@ BODIES = {
     "a state that is read after its update": ("t = Add(s, x)  o = MatMul(s, w)", True),
     "transposed": ("p = Transpose(s)  t = Add(p, x)", False),
     "along the batch": ("q = Add(s, x)  t = Softmax<axis = 0>(q)", False),
-    "as the right side": ("p = MatMul(x, s)  t = Tanh(p)", False),
+    "as B of a GEMM": ("p = MatMul(x, s)  t = Tanh(p)", False),
     "one row for all": ("p = Gather(s, second)  t = Add(p, x)", False),
     "rows looked up": ("p = Gather(s, order)  t = Add(p, x)", False),
     "reversed": ("p = Slice(s, last, never, first, last)  t = Sub(x, p)", False),
@@ -82,18 +82,18 @@ def test_trained_weights_are_packed_once_for_all_parts():
     assert [(step.kind, step.sizes) for step in ours.plan(feeds, target)].count(("pack", (48, 192))) == 2
 
 
-@pytest.mark.parametrize("turns", [0, 1, 6])
-def test_a_recurrent_weights_gradient_is_one_product_after_the_scan(device, turns):
-    """With s = s @ w + x and w = 2 I, the state before each turn and its gradient are known."""
+@pytest.mark.parametrize("iterations", [0, 1, 6])
+def test_a_recurrent_weights_gradient_is_one_gemm_after_the_scan(device, iterations):
+    """With s = s @ w + x and w = 2 I, the state before each iteration and its gradient are known."""
     text = """g (float[3, 4] start, float[T, 3, 4] xs, float[4, 4] w) => (float[3, 4] end) {
       end = Scan(start, xs) <num_scan_inputs = 1,
         body = step (float[3, 4] s, float[3, 4] x) => (float[3, 4] t) { p = MatMul(s, w)  t = Add(p, x) }>
     }"""
     model = sx.grad(model_of(text), "end", ["w"])
-    state, xs, expected = floats(3, 4), floats(turns, 3, 4), np.zeros((4, 4), np.float32)
+    state, xs, expected = floats(3, 4), floats(iterations, 3, 4), np.zeros((4, 4), np.float32)
     feeds = {"start": state, "xs": xs, "w": 2 * np.eye(4, dtype=np.float32)}
-    for turn, x in enumerate(xs):
-        expected += state.T @ np.full((3, 4), 2.0 ** (turns - 1 - turn))
+    for iteration, x in enumerate(xs):
+        expected += state.T @ np.full((3, 4), 2.0 ** (iterations - 1 - iteration))
         state = 2 * state + x
     assert_same(sx.Evaluator(model, device).run(["w_grad"], feeds), [expected], 1e-5, 1e-5)
     assert [node.op_type for node in model.graph.node].count("MatMul") == 1

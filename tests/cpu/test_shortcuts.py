@@ -1,4 +1,4 @@
-"""Faster ways that must not change an answer: Winograd, byte products, reciprocals, native loops, packed weights."""
+"""Faster ways that must not change an answer: Winograd, int8 GEMMs, reciprocals, native loops, packed weights."""
 
 import gc
 import weakref
@@ -36,7 +36,7 @@ def test_a_convolution_with_few_outputs(node, weights):
 
 @pytest.mark.parametrize(("low", "high"), [(-64, 64), (-64, 65), (-128, 127)])
 @pytest.mark.parametrize("zero", [np.uint8(7), np.arange(13, dtype=np.uint8)], ids=["one zero", "a zero per row"])
-def test_byte_products_never_saturate(low, high, zero):
+def test_an_int8_gemm_never_saturates(low, high, zero):
     generator = np.random.default_rng(0)
     w = generator.choice([low, high], (71, 19)).astype(np.int8)
     x = generator.choice([255, 254, 3], (13, 71)).astype(np.uint8)
@@ -69,7 +69,7 @@ def test_an_activation_keeps_only_its_input_for_the_gradient():
     assert len(next(loop for loop in plan.loop_nests() if loop.gemm).stores) == 2
 
 
-def test_a_quotient_that_can_be_seen_is_exact():
+def test_a_quotient_that_reaches_an_output_is_exact():
     text = """g (float[N] x) => (float[N] y, float[N] z) <float seven = {7}, float odd = {41}> {
       y = Div(x, seven)
       a = Exp(y)
@@ -149,7 +149,7 @@ def test_packed_weights_replace_the_originals(node, x, w):
     np.testing.assert_array_equal(np.maximum(p, 0), y)
 
 
-def test_a_length_that_strides_have_divided_still_counts_as_long():
+def test_a_symbolic_length_still_counts_as_long_after_strided_layers():
     text = """g (float[1, 1, L] x) => (y) {
       k = Conv<strides = [320]>(x, w)  q = Transpose<perm = [0, 2, 1]>(k)  v = Neg(q)
       scores = MatMul(q, k)  shares = Softmax(scores)  y = MatMul(shares, v)

@@ -86,7 +86,7 @@ GUARDED = {
 
 
 @pytest.mark.parametrize(("text", "shapes"), GUARDED.values(), ids=GUARDED)
-def test_inputs_that_fail_a_guard_get_their_own_plan_once(text, shapes, specializations):
+def test_inputs_that_fail_a_guard_get_their_own_specialization_once(text, shapes, specializations):
     model = parse(text)
     evaluator = sx.Evaluator(model)
     runs = [{"x": floats(*x), "z": floats(*z, seed=1)} for x, z in shapes]
@@ -147,7 +147,7 @@ def test_a_loop_body_is_compiled_once_though_its_state_grows(specializations):
     assert (specializations(), jit.loaded_kernels()) == (2, kernels)
 
 
-def test_a_growing_sequence_is_not_copied_in_each_trip():
+def test_a_growing_sequence_is_not_copied_in_each_iteration():
     seen = []
 
     class SequenceLength(sx.Operator):
@@ -173,7 +173,7 @@ def test_a_growing_sequence_is_not_copied_in_each_trip():
     assert all(np.shares_memory(seen[0], first) for first in seen)
 
 
-def test_what_a_branch_passes_through_is_the_callers_own():
+def test_an_input_that_a_branch_returns_is_copied():
     model = parse("""(bool choice, float16[2] x) => (float16[2] y, float[2] z) {
         y, z = If(choice) <
             then_branch = one () => (float16[2] a, float[2] b) <float[2] b = {1, 2}> { a = Identity(x) },

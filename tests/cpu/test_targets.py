@@ -20,8 +20,8 @@ def integers(dtype, low, high, *shape):
     return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
 
 
-def product(rows, depth, columns):
-    return "p = MatMul(x, w)  y = Relu(p)", {"x": floats(rows, depth), "w": floats(depth, columns)}
+def gemm(m, k, n):
+    return "p = MatMul(x, w)  y = Relu(p)", {"x": floats(m, k), "w": floats(k, n)}
 
 
 #: Between them, every kernel class, and each way in which a loop reads, writes and reduces.
@@ -45,13 +45,13 @@ WORK = {
         {"x": floats(5, 37), "i": integers(np.int64, 0, 5, 9, 1), "u": floats(9, 37)},
     ),
     "pooling": ("y = AveragePool<kernel_shape = [3, 2], pads = [1, 0, 1, 1]>(x)", {"x": floats(2, 21, 7, 9)}),
-    **{f"product {sizes}": product(*sizes) for sizes in ((1, 70, 5), (15, 33, 29), (23, 9, 47), (37, 600, 191))},
-    "transposed factors": ("y = Gemm<transA = 1, transB = 1>(x, w)", {"x": floats(53, 17), "w": floats(61, 53)}),
-    "strided right side": (
+    **{f"GEMM {sizes}": gemm(*sizes) for sizes in ((1, 70, 5), (15, 33, 29), (23, 9, 47), (37, 600, 191))},
+    "transposed A and B": ("y = Gemm<transA = 1, transB = 1>(x, w)", {"x": floats(53, 17), "w": floats(61, 53)}),
+    "strided B": (
         'y = Einsum<equation = "ik,kjj->ij">(x, w)',
         {"x": floats(7, 19), "w": floats(19, 21, 21)},
     ),
-    "integer product": (
+    "integer GEMM": (
         "y = MatMulInteger(x, w)",
         {"x": integers(np.uint8, 0, 256, 13, 67), "w": integers(np.int8, -128, 128, 67, 59)},
     ),

@@ -77,7 +77,7 @@ def test_a_stop_never_leaves_an_update_half_done(seconds):
     assert (np.unique(a).tolist(), np.unique(b).tolist()) in (([2], [2]), ([4], [4802]))
 
 
-def test_held_inputs_are_updated_for_given_ones_of_any_size(device):
+def test_held_inputs_are_updated_whatever_the_size_of_the_others(device):
     graph = load(parse("(float[n] x, float[1] sum) => (new) { t = ReduceSum(x)  new = Add(sum, t) }")).graph
     total = np.zeros(1, np.float32)
     run = open_device(device, Registry(), None).compile(graph, {"new": "sum"}).holding([total])

@@ -46,7 +46,7 @@ def test_a_large_input_goes_in_bands(shape):
     assert points(evaluator, {"x": shape}).count(36) > 2
 
 
-def test_the_first_input_does_not_choose_for_later_ones():
+def test_the_first_input_does_not_fix_the_algorithm():
     model, _ = layer(128)
     small, large = {"x": (1, 128, 2, 2)}, {"x": (1, 128, 56, 56)}
     first, second = compiled(model, cache=False), compiled(model, cache=False)

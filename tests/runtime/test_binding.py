@@ -49,13 +49,16 @@ def test_each_operation():
 
 
 @pytest.mark.parametrize("threads", [1, 2, 7])
-@pytest.mark.parametrize("packs", [False, True])
-def test_blocks_are_those_that_python_chooses(threads, packs):
-    machine, tiling = Machine(threads, 8, 512 << 10, ScheduleTuning()), Tiling(6, 16, 4, 4, packs, has_groups=not packs)
+@pytest.mark.parametrize("packs_b", [False, True])
+def test_blocks_are_those_that_python_chooses(threads, packs_b):
+    machine, tiling = (
+        Machine(threads, 8, 512 << 10, ScheduleTuning()),
+        Tiling(6, 16, 4, 4, packs_b, has_groups=not packs_b),
+    )
 
-    def blocks(batches, m, n, runs, length):
+    def blocks(batches, m, n, segments, length):
         return (
-            *block_gemm(machine, tiling, batches, m, n, runs, length, runs * length * 4, 4),
+            *block_gemm(machine, tiling, batches, m, n, segments, length, segments * length * 4, 4),
             *block_whole_rows(machine, tiling, batches, m, n, length, n, 0),
             *loop_blocks(machine, m, n, length, 32, 128, 4),
         )
@@ -71,7 +74,7 @@ def lay_out(lifetimes, sizes):
     tensors = [Tensor.fresh(np.dtype(np.uint8), (size,)) for size in sizes]
     for step in range(max(last for _, last in lifetimes) + 1):
         table.reserve(step, [each.buffer for each, steps in zip(tensors, lifetimes, strict=True) if step in steps], {})
-    positions = [table.place(tensor).position for tensor in tensors]
+    positions = [table.add_placement(tensor).position for tensor in tensors]
     bound = LoadedImage(table.finish(host_target(), None, 0)).bind({})
     return bound.words[positions].tolist(), bound.arena_bytes
 

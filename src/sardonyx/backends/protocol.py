@@ -19,7 +19,7 @@ class StepReport:
     kind: str
     sizes: tuple[int, ...]
     nodes: Sequence[Node]
-    #: Why the nodes are not compiled, on a device that compiles others.
+    #: On a device that compiles, why these nodes are not compiled.
     reason: str | None = None
     #: Arithmetic operations, or 0 if they are not counted.
     operations: int = 0

@@ -1,4 +1,4 @@
-"""What the compiler is told from outside: what the device can do, its thresholds, and what to check or print."""
+"""The compiler's settings: what the device can do, tuning thresholds, and what to verify or print."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Capabilities:
     #: The element types that kernels can load and store.
     element_types: frozenset[DType]
     converts_float16: bool
-    #: Whether there is a GEMM of bytes, and whether it adds neighbouring products in int16, which can saturate.
+    #: Whether there is a uint8 x int8 GEMM, and whether it adds adjacent products in int16, which can saturate.
     has_byte_gemm: bool
     byte_gemm_saturates: bool
     #: The longest axis that the top-k kernel takes.
@@ -29,33 +29,36 @@ class Tuning:
     """Thresholds between equally correct ways to compile something. Tests lower them to reach every way."""
 
     # Element-wise operators and reductions
-    #: An operand whose elements are each read this often is worth copying into a better layout.
+    #: A broadcast operand whose elements are each read this often is worth copying into a better layout.
     small_operand_reuse: int = 64
-    #: A reduction of more elements goes in two stages.
+    #: A reduction of more elements is split into two stages.
     large_reduction: int = 1 << 16
-    #: Rows that a column sum can walk down before the lines that it started on have left the cache.
+    #: The most rows in one stage of a column reduction. With more, a row's cache lines are evicted before they are
+    #: reused.
     max_column_rows: int = 256
-    #: Rows shorter than the first are reduced after the columns. Rows of the second length make a stage of their own.
+    #: If both rows and columns are reduced, and rows are shorter than this, the columns are reduced first.
     short_row: int = 40
+    #: A matrix that is reduced to a scalar is first reduced along its rows, if they are at least this long.
     staged_row: int = 16
 
     # GEMM and convolution
-    #: With fewer columns a tile would be mostly padding, and a plain loop is faster.
+    #: The least N for a GEMM. With fewer columns a tile would be mostly padding, and a plain loop is faster.
     min_gemm_columns: int = 4
-    #: Multiply-adds from which a float64 product, which has no tiled kernel, is left to NumPy's BLAS.
+    #: From this many multiply-adds on, a float64 GEMM, which has no tiled kernel, falls back to NumPy's BLAS.
     float64_blas_work: int = 1 << 22
-    #: An untiled sum of more products, over several axes, goes in two stages.
+    #: A contraction that is a plain loop, with a larger K that spans several axes, is split into two stages.
     deep_sum: int = 512
-    #: With fewer output channels each tap gets columns of its own, if K stays at least `min_tap_depth`.
+    #: With fewer output channels, a convolution moves the taps of its last axis from K to N, to fill its tiles,
+    #: provided that K stays at least `min_tap_depth`.
     few_outputs: int = 6
     min_tap_depth: int = 32
     #: With fewer output channels a transposed convolution computes the phases of its last axis together.
     narrow_phase: int = 16
-    #: A pooling window that spans so many strides is reduced one axis at a time.
+    #: A pooling window that is at least this many strides long is reduced one axis at a time.
     long_window: int = 4
 
     # Winograd's method
-    #: Costs in multiply-adds: of fetching a weight, of transforming an element, and of transforming a trained weight.
+    #: Costs in multiply-adds: of loading a weight, of transforming an element, and of transforming a trained weight.
     weight_fetch_cost: int = 20
     transform_cost: int = 22
     weight_transform_cost: int = 56
@@ -70,11 +73,12 @@ class Tuning:
     sparse_ratio: int = 4
 
     # Fusion and rematerialization
-    #: Bounds the time to compile one kernel, and the registers that it needs.
+    #: The most operations in a fused loop. This bounds a kernel's compile time and register pressure.
     max_fused_operations: int = 96
     #: A task may take whole rows of a GEMM, and so read all of B, if B has at most so many elements.
     small_weights: int = 1 << 17
-    #: The operations of a value that is recomputed in the backward pass, and of one that is inlined into its readers.
+    #: The most operations in a value that is rematerialized in the backward pass, and in one that is inlined into
+    #: readers.
     max_recomputed_operations: int = 24
     max_inlined_operations: int = 8
     #: A tensor with fewer elements stays in a core's own caches, where storing it costs less than computing it twice.

@@ -13,21 +13,22 @@ from sardonyx.ir.dtypes import Array
 
 
 class ArenaPool:
-    """Arenas wait here between runs. Once no run is active, only those of the last one are kept."""
+    """Keeps arenas for reuse. Once no run is active, only those of the last run are kept."""
 
     def __init__(self) -> None:
-        #: Each with the thread that gave it back. Lists need no lock, which would cost a small model 2% of its time.
+        #: Each idle arena, with the thread that returned it. `_active` only counts the arenas in use. Appending and
+        #: popping are atomic and need no lock, which would cost a small model 2% of its time.
         self._idle: list[tuple[int, Array]] = []
         self._active: list[None] = []
 
     def take(self, size: int) -> Array:
-        """At least `size` bytes, which start on a cache line."""
+        """An arena of at least `size` bytes, aligned to a cache line."""
         try:
             arena: Array | None = self._idle.pop()[1]
         except IndexError:
             arena = None
         if arena is None or len(arena) < size:
-            arena = None  # So that the two are never held at once.
+            arena = None  # Free the small arena before allocating the larger one.
             arena = allocate(size)
         self._active.append(None)
         return arena

@@ -25,17 +25,18 @@ class Image:
     kernels: Sequence[tuple[str, bytes]]
     constants: Sequence[Constant]
     table: Array
-    #: Rows of a word's position and whose address is added to it, counting through the kernels and then the constants.
+    #: Each row has a word's position, and the symbol whose address is added to it. Kernels are numbered first, and then
+    #: constants.
     relocations: Array
     sizes: SizeProgram
-    #: Rows of a word's position and the register that is added to it.
+    #: Each row has a word's position, and the register of the size program that is added to it.
     patches: Array
     #: A row for each buffer in the arena, in order of first use: the register with its size in bytes, the first and
     #: the last step that use it, and the register that gets its offset.
     buffers: Array
     #: The register that gets the address of the table itself.
     table_register: int
-    #: How many arrays a run brings besides the arena: inputs, and then outputs.
+    #: How many arrays a run passes besides the arena: inputs, and then outputs.
     array_count: int
 
 
@@ -46,7 +47,7 @@ class Placement(NamedTuple):
     rank: int
     #: The position in the table of its offset, shape and strides. Offset and strides are in bytes.
     position: int
-    #: Which of a run's arrays it lies in, where 0 is the arena. Or it lies in a constant, or for None in the table.
+    #: What holds its elements: one of a run's arrays by number (0 is the arena), a constant, or for None the table.
     memory: int | Constant | None
 
 
@@ -68,7 +69,7 @@ class StepDescription(NamedTuple):
     nodes: Sequence[Node]
     operations: Dim
     bytes: Dim
-    #: For a command, the position in the table of its number of tasks. With none, it is not shown.
+    #: For a command, the position in the table of its number of tasks. A command with no tasks is not shown.
     tasks: int | None
     #: For a host step, why the node is not compiled.
     reason: str | None = None
@@ -94,7 +95,8 @@ class Artifact:
     sequence: Sequence[range | HostStep]
     #: The positions of the inputs that kernels can read.
     readable: Sequence[int]
-    #: The arrays that each run allocates, and for each value that kernels deliver, which of a run's arrays it is.
+    #: The output arrays that each run allocates, and for each output that kernels write, its number among a run's
+    #: arrays.
     allocations: Sequence[Placement]
     delivered: Mapping[str, int]
     #: The values that Python needs and that are known at compile time.

@@ -1,7 +1,7 @@
-"""Saving artifacts in the cache on disk, and mapping them back.
+"""Saves artifacts in the cache on disk, and maps them back into memory.
 
 An entry's head is two pickles: the signature, and the artifact without its large constants. Its body holds those
-constants, each on a cache line, except the model's own weights, which are found again by their digests.
+constants, each aligned to a cache line. The model's own weights are not stored, and are found again by their digests.
 """
 
 from __future__ import annotations
@@ -34,12 +34,12 @@ _LARGE_BYTES = _BLOCK_BYTES = 1 << 14
 
 
 class _Stored(NamedTuple):
-    """What stands for a constant in a pickle."""
+    """A reference to a constant, which is pickled in its place."""
 
     key: str
     dtype: DType
     shape: tuple[int, ...]
-    #: Where it lies in the body, and its checksum. None for one of the model's own.
+    #: Its offset in the body, and its checksum. The offset is None for one of the model's own weights.
     offset: int | None = None
     checksum: int = 0
 
@@ -55,7 +55,7 @@ class ArtifactCache:
         pickler.dump(artifact)
 
         def write_body(file: BinaryIO) -> None:
-            start = _next_line(file.tell())
+            start = _align_up(file.tell())
             for offset, array in pickler.body:
                 file.write(bytes(start + offset - file.tell()))
                 file.write(_bytes_of(array).data)
@@ -84,7 +84,7 @@ class _Pickler(pickle.Pickler):
         self._stored: dict[str, _Stored] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Expression):  # Its hash, which it keeps, differs between processes.
+        if isinstance(value, Expression):  # Rebuild it, because its cached hash differs between processes.
             return Expression, (value.terms,)
         if not isinstance(value, Constant):
             return NotImplemented
@@ -93,7 +93,7 @@ class _Pickler(pickle.Pickler):
         if value.dtype.hasobject or value.size * value.dtype.itemsize < _LARGE_BYTES:
             return Constant.of, (value.evaluate(), value.key)
         if value.key not in self._stored:
-            array, offset = value.evaluate(), _next_line(self.body_size)
+            array, offset = value.evaluate(), _align_up(self.body_size)
             self._stored[value.key] = _Stored(value.key, value.dtype, value.shape, offset, _checksum(array))
             self.body.append((offset, array))
             self.body_size = offset + array.nbytes
@@ -107,7 +107,7 @@ def _resolve(stored: _Stored) -> Constant:
 class _Unpickler(pickle.Unpickler):
     def __init__(self, head: BinaryIO, file: BinaryIO, weights: Mapping[str, Constant], store: WeightStore) -> None:
         super().__init__(head)
-        self._file, self._start, self._weights, self._store = file, _next_line(file.tell()), weights, store
+        self._file, self._start, self._weights, self._store = file, _align_up(file.tell()), weights, store
 
     def find_class(self, module: str, name: str) -> Any:
         return self._constant if (module, name) == (__name__, _resolve.__name__) else super().find_class(module, name)
@@ -137,7 +137,7 @@ def _slots(key: str) -> list[str]:
     return [f"{key}-{slot}" for slot in range(_SLOTS)]
 
 
-def _next_line(position: int) -> int:
+def _align_up(position: int) -> int:
     return position + -position % ALIGNMENT
 
 
@@ -146,7 +146,7 @@ def _bytes_of(array: Array) -> Array:
 
 
 def _checksum(array: Array) -> int:
-    """Of the sums of 64-bit words in each few pages. That finds damage ten times faster than hashing all of it."""
+    """A CRC of the sums of 64-bit words in each block. That finds damage ten times faster than hashing every byte."""
     data = _bytes_of(array)
     whole = len(data) & -_BLOCK_BYTES
     sums = data[:whole].view(np.uint64).reshape(-1, _BLOCK_BYTES // 8).sum(axis=1).tobytes() if whole else b""

@@ -26,7 +26,7 @@ _LENGTH_BYTES = 8
 
 @dataclass(frozen=True)
 class DiskCache:
-    """A folder of entries that never change. Each has a checked head, and may have a body that its reader checks."""
+    """A folder of immutable entries. Each has a checksummed head, and may have a body that its reader must check."""
 
     name: str
     #: Beyond this many bytes, the entries that have gone unused the longest are removed.
@@ -34,7 +34,7 @@ class DiskCache:
 
     @contextmanager
     def open(self, key: str) -> Iterator[tuple[bytes, BinaryIO] | None]:
-        """The entry's head, and its file at the end of that. None if it is missing or damaged."""
+        """The entry's head, and its file positioned just after the head. None if the entry is missing or damaged."""
         with contextlib.ExitStack() as stack:
             entry = None
             with suppress(OSError):
@@ -84,17 +84,17 @@ class DiskCache:
         for entry in os.scandir(folder):
             with suppress(FileNotFoundError):  # Another process has just removed it.
                 entries.append((entry.stat(), Path(entry)))
-        room = self.capacity
+        remaining = self.capacity
         for status, path in sorted(entries, key=lambda each: -each[0].st_mtime_ns):
-            room -= status.st_size
-            if room < 0:
+            remaining -= status.st_size
+            if remaining < 0:
                 path.unlink(missing_ok=True)
 
     def _folder(self) -> Path:
         folder = Path(os.environ.get("SARDONYX_CACHE_DIR") or platformdirs.user_cache_dir("sardonyx")) / self.name
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
-        # What is in here gets executed, so nobody else may be able to put it there. Only the owner can read an entry.
+        # Entries are executed, so no other user may be able to write here. Only the owner can read an entry.
         if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
             raise PermissionError(f"{folder} is not private")
         return folder
@@ -116,5 +116,5 @@ def _software_digest() -> str:
     return hasher.hexdigest()
 
 
-#: Part of every key. It is taken on import, so that it names the code that runs even if the files are then upgraded.
+#: Part of every key. It is computed on import, so that it describes the running code even if the files are upgraded.
 SOFTWARE = _software_digest()

@@ -89,9 +89,9 @@ def _new_symbol(name: str, axis: int, size: int, sizes: dict[str, int]) -> Dim:
 
 
 def with_equalities(types: Sequence[ValueType], guards: Iterable[Guard]) -> list[ValueType]:
-    """`types` without the symbols that `guards` tie to a number or to another symbol.
+    """`types` with a symbol replaced wherever `guards` say that it equals a number or another symbol.
 
-    Sizes that are equal in form let axes merge and loops fuse, where sizes that are merely guarded do not.
+    Axes merge and loops fuse only if their sizes are the same expression. A guard that they are equal is not enough.
     """
     same: dict[Dim, Dim] = {}
 
@@ -120,7 +120,7 @@ def with_equalities(types: Sequence[ValueType], guards: Iterable[Guard]) -> list
 
 
 def key_of(inputs: Sequence[Any]) -> tuple[Any, ...]:
-    """What a binding depends on."""
+    """The shapes and types of `inputs`, which identify their binding."""
     try:
         return tuple(map(_LAYOUT, inputs))
     except AttributeError:

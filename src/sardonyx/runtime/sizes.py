@@ -1,8 +1,8 @@
 """Size programs: all the integer arithmetic that binds a compiled graph to the shapes of its inputs.
 
 Strides, buffer sizes and the choice of cache blocks are ordinary Python functions of sizes. Called with numbers, they
-give numbers. Called with `Size`s, they record their operations in a straight-line program, which native code then
-evaluates for each new shape. Such functions use `minimum`, `maximum` and `select` in place of branches.
+give numbers. Called with `SymbolicInt`s, they are traced into a straight-line program, which native code then evaluates
+for each new shape. Such functions use `minimum`, `maximum` and `select` in place of branches.
 """
 
 from __future__ import annotations
@@ -31,19 +31,19 @@ class Opcode(IntEnum):
     MINIMUM = 4
     MAXIMUM = 5
     LESS = 6
-    #: Whether the first operand is not 0 decides between the other two.
+    #: The second operand if the first is not 0, and otherwise the third.
     SELECT = 7
 
 
-def _operator(opcode: Opcode, *, reflected: bool = False) -> Callable[[Size, Integer], Integer]:
-    def method(self: Size, other: Integer) -> Integer:
+def _operator(opcode: Opcode, *, reflected: bool = False) -> Callable[[SymbolicInt, Integer], Integer]:
+    def method(self: SymbolicInt, other: Integer) -> Integer:
         return self.builder.apply(opcode, *((other, self) if reflected else (self, other)))
 
     return method
 
 
-class Size:
-    """A register of a size program. Comparisons give a `Size` that is 1 or 0, but `==` compares registers."""
+class SymbolicInt:
+    """A register of a size program. Comparisons give a `SymbolicInt` that is 1 or 0, but `==` compares registers."""
 
     __slots__ = ("builder", "register")
 
@@ -66,7 +66,7 @@ class Size:
         raise TypeError("a size has no truth value at compile time; use select")
 
 
-Integer: TypeAlias = "int | Size"
+Integer: TypeAlias = "int | SymbolicInt"
 
 
 def minimum(*values: Integer) -> Integer:
@@ -97,7 +97,7 @@ def _extreme(opcode: Opcode, of_numbers: Callable[[list[int]], int], values: Seq
     numbers = [each for each in values if isinstance(each, int)]
     result: Integer | None = of_numbers(numbers) if numbers else None
     for each in values:
-        if isinstance(each, Size):
+        if isinstance(each, SymbolicInt):
             result = each if result is None else each.builder.apply(opcode, each, result)
     assert result is not None
     return result
@@ -125,12 +125,12 @@ class SizeBuilder:
         self._registers: list[int] = []
         self._symbols: dict[str, int] = {}
         self._instructions: list[tuple[int, ...]] = []
-        #: By dimension, atom or operation.
+        #: Values that are already computed, by their dimension, atom or operation.
         self._values: dict[Hashable, Integer] = {}
         self._constants: dict[int, int] = {}
         self._calls: dict[Hashable, Any] = {}
 
-    def of(self, dim: Dim | Size) -> Integer:
+    def of(self, dim: Dim | SymbolicInt) -> Integer:
         if not isinstance(dim, Expression):
             return dim
         if (total := self._values.get(dim)) is None:
@@ -141,18 +141,18 @@ class SizeBuilder:
         return total
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """`function(*arguments)`, with `Size`s for the symbolic dimensions among them. Equal calls are made once."""
+        """`function(*arguments)`, with a `SymbolicInt` for each symbolic dimension. Equal calls are made once."""
         if (key := (function, *arguments)) not in self._calls:
             self._calls[key] = function(*map(self.of, arguments))
         result: Result = self._calls[key]
         return result
 
-    def new_register(self, value: int = 0) -> Size:
+    def new_register(self, value: int = 0) -> SymbolicInt:
         self._registers.append(value)
-        return Size(self, len(self._registers) - 1)
+        return SymbolicInt(self, len(self._registers) - 1)
 
-    def register_of(self, value: Dim | Size) -> int:
-        if isinstance(size := self.of(value), Size):
+    def register_of(self, value: Dim | SymbolicInt) -> int:
+        if isinstance(size := self.of(value), SymbolicInt):
             return size.register
         if size not in self._constants:
             self._constants[size] = self.new_register(size).register

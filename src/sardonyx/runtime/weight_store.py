@@ -21,7 +21,7 @@ class WeightStore:
         return None if (array := self._arrays.get(key)) is None else Constant.of(array, key)
 
     def keep(self, constant: Constant) -> Constant:
-        """A constant that holds the same elements in C order, and nothing that they were computed from."""
+        """Evaluates `constant` in C order, or finds it in the store. The result keeps no reference to its sources."""
         if kept := self.find(constant.key):
             return kept
         array = self._arrays[constant.key] = np.asarray(constant.evaluate(), order="C")
@@ -29,7 +29,7 @@ class WeightStore:
 
 
 def drop_unpacked(artifact: Artifact, weights: Iterable[Constant]) -> None:
-    """Lets go of the weights that the artifact has packed whole. They are unpacked if they are ever needed again."""
+    """Frees the weights that the artifact has packed completely. They are unpacked if they are ever needed again."""
     packed = {constant.key: constant for constant in artifact.image.constants}
     unpackings = {each.weight: each for each in artifact.unpackings}
     for weight in weights if unpackings else ():

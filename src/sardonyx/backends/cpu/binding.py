@@ -31,13 +31,13 @@ if TYPE_CHECKING:
 
 
 class Trap(NamedTuple):
-    """Why a run has no result of its own. The reference then repeats it, and raises the error or gives the answer."""
+    """Why compiled code gave no result. The reference repeats the run, and raises the error or gives the answer."""
 
     reason: str
 
 
 class _View(NamedTuple):
-    """A `Placement` with its numbers."""
+    """A `Placement` with its offset, shape and strides read from the table."""
 
     shape: list[int]
     dtype: DType
@@ -59,7 +59,7 @@ class Binding:
         self._updates = [
             (self._outputs.index(output), self._names.index(name)) for output, name in executable.updates.items()
         ]
-        #: The updates that Python must copy: all of them or none.
+        #: The in-place updates that kernels do not write directly. Python copies them, all or none.
         self._copied_updates = [
             (output, position)
             for output, position in self._updates
@@ -138,7 +138,7 @@ class Binding:
         return results
 
     def _timed_steps(self, profile: list[StepReport]) -> Iterator[Launcher | HostStep]:
-        """The sequence, a step at a time. Each is timed until the next is asked for."""
+        """Yields the steps one at a time, and times each until the caller asks for the next."""
         descriptions = iter(self._artifact.steps)
         for part in self._artifact.sequence:
             for step in (
@@ -168,7 +168,7 @@ class Binding:
         reads = {name: views[name] if name in views else values[name] for name in step.node.reads}
         for name, result in self._device.runner.run(self.specialization.operators[step.node], reads).items():
             if name not in step.outputs:
-                values[name] = _apart_from(views.values(), result)
+                values[name] = _without_aliasing(views.values(), result)
                 continue
             into = self._array(step.outputs[name], arrays)
             if not isinstance(result, np.ndarray) or (result.shape, result.dtype) != (into.shape, into.dtype):
@@ -202,7 +202,7 @@ def _picker(positions: Sequence[int]) -> Callable[[tuple[Array, ...]], Iterable[
     return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
-def _apart_from(views: Iterable[Array], value: Any) -> Any:
-    """`value`, copied if it lies in one of `views`, whose memory later steps may overwrite."""
+def _without_aliasing(views: Iterable[Array], value: Any) -> Any:
+    """`value`, copied if it aliases one of `views`, whose memory later steps may overwrite."""
     is_borrowed = isinstance(value, np.ndarray) and any(np.may_share_memory(value, view) for view in views)
     return value.copy() if is_borrowed else value

@@ -41,7 +41,7 @@ _WORTH_A_THREAD = 1 << 16
 
 
 class ArtifactBuilder:
-    """For one graph. The rewrites run once, and only if the cache misses."""
+    """Builds the artifacts of one graph. The graph rewrites run once, and only if the cache misses."""
 
     def __init__(self, device: CpuDevice, graph: Graph, updates: Mapping[str, str], *, may_break: bool) -> None:
         self._device, self._updates, self._may_break = device, updates, may_break
@@ -88,7 +88,7 @@ class ArtifactBuilder:
 
     @cached_property
     def _digest(self) -> str:
-        """Of all that an artifact depends on, besides the inputs."""
+        """A digest of all that an artifact depends on, besides the inputs."""
         device, registry = self._device, self._device.registry
         functions = [
             (name, graph_digest(function.body), attributes_text(function.defaults))
@@ -109,7 +109,7 @@ class ArtifactBuilder:
         _log.debug("compiling for %s", ", ".join(map(str, types)))
         device = self._device
         if device.threads > 1:
-            jit.prefetch(self._usual_kernels(), device.options.target)
+            jit.compile_in_background(self._usual_kernels(), device.options.target)
         plan, example = self._lower(types, inputs, inherited)
         if (simpler := with_equalities(types, example.guards)) != types:
             plan, example = self._lower(types := simpler, inputs, inherited)
@@ -121,7 +121,7 @@ class ArtifactBuilder:
             return Uncompiled(Signature(types, list(example.guards)), str(reason))
 
     def _usual_kernels(self) -> list[Kernel]:
-        """Those that do not depend on the graph. Only a graph with weights is likely to need the last two."""
+        """The kernels that do not depend on the graph. Only a graph with weights is likely to need the last two."""
         kernels: list[Kernel] = [RunnerKernel(), BinderKernel(), LoopTask()]
         return [*kernels, PackTask(), GemmTask()] if any(each.size > SMALL for each in self._constants) else kernels
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from sardonyx.backends.cpu.codegen.elements import STORED
-from sardonyx.backends.cpu.codegen.top_k import LONGEST_ROW
+from sardonyx.backends.cpu.codegen.top_k import MAX_ROW_LENGTH
 from sardonyx.backends.cpu.executable import CpuExecutable
 from sardonyx.backends.cpu.options import CpuOptions
 from sardonyx.backends.cpu.schedule.blocking import Machine
 from sardonyx.backends.cpu.target import Target
-from sardonyx.backends.cpu.threads import MOST_THREADS, WORKERS
+from sardonyx.backends.cpu.threads import MAX_THREADS, WORKERS
 from sardonyx.backends.cpu.weight_formats import FORMATS
 from sardonyx.backends.reference.interpreter import ReferenceDevice
 from sardonyx.backends.reference.nodes import NodeRunner
@@ -35,14 +35,14 @@ class CpuDevice:
         self.registry, self.fallback = registry, fallback
         self.options = options if isinstance(options, CpuOptions) else CpuOptions(**vars(options or Options()))
         target = self.options.target
-        # Threads beyond the cores would only take turns, and wait for each other.
-        self.threads = min(threads or MOST_THREADS, self.options.cores, MOST_THREADS)
+        # More threads than cores would only compete for them, and wait for each other.
+        self.threads = min(threads or MAX_THREADS, self.options.cores, MAX_THREADS)
         self.machine = Machine(self.threads, target.lanes, target.cache_bytes, self.options.schedule_tuning)
         self.runner = NodeRunner(registry, self._compile_subgraph)
         self.reference = ReferenceDevice(registry)
         self.compiler = Compiler(self.runner, capabilities_of(target), self.options)
         self.arenas, self.weights, self.slabs = ArenaPool(), WeightStore(), Slabs()
-        # A custom operator is Python code, which no key could cover. And a dump is of compiling, so that must happen.
+        # No cache key can cover a custom operator's Python code, and a dump needs the compiler to run.
         is_cached = self.options.cache and not (registry.has_custom_operators or self.options.dump)
         self.artifacts = ArtifactCache(ARTIFACTS, self.weights) if is_cached else None
         WORKERS.grow(self.threads)
@@ -61,5 +61,5 @@ def capabilities_of(target: Target) -> Capabilities:
         converts_float16=target.converts_float16,
         has_byte_gemm=FORMATS[BYTE_GEMM].microkernel(target) is not None,
         byte_gemm_saturates=not target.has_vnni,
-        longest_top_k=LONGEST_ROW,
+        longest_top_k=MAX_ROW_LENGTH,
     )

@@ -34,12 +34,12 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("sardonyx")
 
-_MOST_SPECIALIZATIONS = 16
-_MOST_BINDINGS = 128
-#: Shapes that depend on data, and wait for one another. Past this many, NumPy takes the nodes that would wait.
-_MOST_GRAPH_BREAKS = 48
+_MAX_SPECIALIZATIONS = 16
+_MAX_BINDINGS = 128
+#: The longest chain of graph breaks. After that, nodes whose shapes depend on data run on NumPy.
+_MAX_GRAPH_BREAKS = 48
 
-#: Compiling is mostly Python, so threads would gain nothing by doing it at once.
+#: One thread compiles at a time. It is mostly Python code, so more would gain nothing.
 _compiling = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
@@ -61,16 +61,16 @@ class CpuExecutable:
     ) -> None:
         """`breaks` counts the graph breaks before this graph.
 
-        With `borrowed_outputs` it is a part of another's run, and may return its inputs and weights without a copy.
+        With `borrowed_outputs` it runs as part of another graph, and may return its inputs and weights without a copy.
         """
         self.device, self.graph, self.updates, self.borrowed_outputs = device, graph, updates, borrowed_outputs
         self.names = (*graph.inputs, *graph.captures)
-        self._builder = ArtifactBuilder(device, graph, updates, may_break=breaks < _MOST_GRAPH_BREAKS)
+        self._builder = ArtifactBuilder(device, graph, updates, may_break=breaks < _MAX_GRAPH_BREAKS)
         self._breaks = breaks
         declared = [graph.types.get(name, UNKNOWN) for name in self.names]
         self._expected = declared if breaks else with_named_axes(self.names, declared)
         self._specializations: list[Specialization | Uncompiled] = []
-        self._bindings: BoundedDict[Any, Binding] = BoundedDict(_MOST_BINDINGS)
+        self._bindings: BoundedDict[Any, Binding] = BoundedDict(_MAX_BINDINGS)
 
     def run(
         self, inputs: Sequence[Any], inherited: Inherited = (), profile: list[StepReport] | None = None
@@ -78,7 +78,7 @@ class CpuExecutable:
         return self._run(self._bindings, (), inputs, inherited, profile)
 
     def holding(self, held: Sequence[Array]) -> Callable[[Sequence[Any]], list[Any]]:
-        return partial(self._run, BoundedDict(_MOST_BINDINGS), held)
+        return partial(self._run, BoundedDict(_MAX_BINDINGS), held)
 
     def plan(self, inputs: Sequence[Any]) -> list[StepReport]:
         binding = self._bind(inputs, {})
@@ -104,7 +104,7 @@ class CpuExecutable:
         inherited: Inherited = (),
         profile: list[StepReport] | None = None,
     ) -> list[Any]:
-        """`bindings` are those with these `held` arrays, which therefore need no place in the key."""
+        """Each set of `held` arrays has its own `bindings`, so the key need not describe those arrays."""
         key = inherited, key_of(inputs)
         if (binding := bindings.get(key)) is None:
             if isinstance(new := self._bind([*inputs, *held], dict(inherited)), Trap):
@@ -147,7 +147,7 @@ class CpuExecutable:
         with collection_paused():
             artifact = self._builder.artifact_for(self._expected, inputs, inherited)
             new = artifact if isinstance(artifact, Uncompiled) else self._load(artifact)
-        self._specializations = [new, *self._specializations][:_MOST_SPECIALIZATIONS]
+        self._specializations = [new, *self._specializations][:_MAX_SPECIALIZATIONS]
         yield new
 
     def _load(self, artifact: Artifact) -> Specialization | Uncompiled:

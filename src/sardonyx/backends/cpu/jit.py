@@ -50,7 +50,7 @@ def object_code(kernel: Kernel, target: Target) -> tuple[str, bytes]:
         return known
 
 
-def prefetch(kernels: Iterable[Kernel], target: Target) -> None:
+def compile_in_background(kernels: Iterable[Kernel], target: Target) -> None:
     """Compiles on another thread. LLVM releases the GIL, so the caller's own work goes on meanwhile."""
     if missing := [kernel for kernel in kernels if (kernel, target) not in _compiled]:
         in_background(lambda: [object_code(kernel, target) for kernel in missing])
@@ -89,7 +89,8 @@ def compile_kernel(kernel: Kernel, target: Target, name: str = "kernel") -> byte
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
     for function in module.functions if source.calls_library else ():
         if function.is_declaration and not function.name.startswith("llvm."):
-            function.add_function_attribute("nonlazybind")  # Also for the calls that passes invent, as exp2 for pow.
+            # Also for calls that LLVM's passes add, such as exp2 for pow.
+            function.add_function_attribute("nonlazybind")
     return bytes(machine.emit_object(module))
 
 

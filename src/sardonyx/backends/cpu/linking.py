@@ -27,7 +27,7 @@ from sardonyx.runtime.weight_store import WeightStore
 def link(
     plan: Plan, names: Sequence[str], types: Sequence[ValueType], context: Context, store: WeightStore
 ) -> Artifact:
-    """`names` and `types` are those of all inputs, also of those that no kernel reads."""
+    """`names` and `types` describe all inputs, including those that no kernel reads."""
     steps = schedule([*plan.steps, *plan.update_steps], context)
     arrays = {plan.inputs[name].buffer: position for position, name in enumerate(names) if name in plan.inputs}
     readable = list(arrays.values())
@@ -44,9 +44,9 @@ def link(
             commands.append(step.command(may_stop=may_stop))
     task_counts = iter(_add_commands(table, commands, context.machine.threads))
     if context.machine.threads > 1:  # Meanwhile, this thread packs the weights.
-        jit.prefetch(table.kernels, context.target)
+        jit.compile_in_background(table.kernels, context.target)
     sequence = list(_sequence(steps, table))
-    allocations = [table.place(tensor) for tensor in fresh]
+    allocations = [table.add_placement(tensor) for tensor in fresh]
     return Artifact(
         signature=Signature(types, list(context.example.guards)),
         image=table.finish(context.target, store.keep, len(names) + len(fresh)),
@@ -77,7 +77,7 @@ def standalone(call: KernelCall, target: Target, threads: int) -> Callable[..., 
 
 
 def _add_commands(table: TableBuilder, commands: Sequence[Command], threads: int) -> list[int]:
-    """Starts the table, and gives the position of each command's number of tasks."""
+    """Writes the head of the table and its commands, and returns the position of each command's number of tasks."""
     head = table.add(TableHead(0, CommandList(threads, tuple(commands))))
     command_list = table.follow(head, TableHead._fields.index("command_list"))
     first = table.follow(command_list, CommandList._fields.index("commands"))
@@ -93,7 +93,7 @@ def _sequence(steps: Sequence[KernelCall | Fallback], table: TableBuilder) -> It
         if first < end:
             yield range(first, first := end)
         inputs, outputs = (
-            {name: table.place(each) for name, each in side.items()} for side in (step.inputs, step.outputs)
+            {name: table.add_placement(each) for name, each in side.items()} for side in (step.inputs, step.outputs)
         )
         yield HostStep(step.operator.node, inputs, outputs, step.may_keep_inputs)
     if first < end:

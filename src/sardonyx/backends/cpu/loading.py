@@ -20,7 +20,7 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.runtime.artifact import Image
 from sardonyx.runtime.sizes import round_up
 
-#: Runs some commands on a run's arrays, is told whether there is a time limit, and gives a `Status`.
+#: `launch(arrays, has_time_limit)` runs a range of commands, and returns a `Status`.
 Launcher: TypeAlias = Callable[[tuple[Array, ...], bool], int]
 
 _METH_FASTCALL = 0x80
@@ -50,7 +50,7 @@ class BoundTable(NamedTuple):
     arena_bytes: int
 
     def launcher(self, commands: range) -> Launcher:
-        """It is valid for as long as this table and its image live."""
+        """A function that runs `commands`. It is valid for as long as this table and its image live."""
         launch = np.array([self.address, commands.start, commands.stop], np.int64)
         function: Launcher = _new_function(_runner_definition(), launch, None)
         return function
@@ -71,7 +71,7 @@ class LoadedImage:
         self._arguments = np.array([*(word for each in tables for word in (each.ctypes.data, len(each))), frame_bytes])
 
     def bind(self, sizes: Mapping[str, int]) -> BoundTable | None:
-        """None if a size does not fit in 64 bits, or a buffer in any machine."""
+        """The table for these sizes. None if a size overflows 64 bits, or a buffer is too large for any machine."""
         image, words = self._image, self._table.copy()
         registers, scratch = image.sizes.registers.copy(), np.zeros(SCRATCH_WORDS * (len(image.buffers) + 1), np.int64)
         registers[image.table_register] = address = words.ctypes.data

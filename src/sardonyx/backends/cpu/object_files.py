@@ -1,4 +1,4 @@
-"""Reading which outside symbols an object file needs. LLVM's loader aborts the process on one that it cannot serve."""
+"""Lists the undefined symbols of an object file. LLVM's loader aborts the process on one that it cannot resolve."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MACH_O_SYMBOL_TABLE = 2
 
 class Import(NamedTuple):
     name: str
-    #: Whether a call to it needs a stub, for which LLVM's loader reserves no room on x86-64.
+    #: Whether a call to it needs a stub, for which LLVM's loader reserves no space on x86-64.
     needs_stub: bool = False
 
 
@@ -32,7 +32,9 @@ def _elf_imports(code: bytes) -> list[Import]:
         if kind == _SYMBOL_TABLE:
             symbols = enumerate(_ELF_SYMBOL.iter_unpack(code[offset : offset + size]))
             names = {
-                index: _string(code, sections[link][1] + name) for index, (name, home) in symbols if name and not home
+                index: _string(code, sections[link][1] + name)
+                for index, (name, section) in symbols
+                if name and not section
             }
         elif kind == _RELOCATIONS and machine == _X86_64:
             relocations = _ELF_RELOCATION.iter_unpack(code[offset : offset + size])

@@ -11,21 +11,21 @@ from sardonyx.backends.cpu import jit
 from sardonyx.backends.cpu.codegen.arguments import WORD, Slot
 from sardonyx.backends.cpu.codegen.builder import Kernel
 from sardonyx.backends.cpu.jit import NotCompilable
-from sardonyx.backends.cpu.schedule.calls import Address, Entry
+from sardonyx.backends.cpu.schedule.calls import Address, KernelAddress
 from sardonyx.backends.cpu.target import Target
 from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor
 from sardonyx.ir.constants import Constant
 from sardonyx.ir.dims import Dim
 from sardonyx.limits import check_time
 from sardonyx.runtime.artifact import Image, Placement
-from sardonyx.runtime.sizes import Size, SizeBuilder
+from sardonyx.runtime.sizes import SizeBuilder, SymbolicInt
 
 
 class TableBuilder:
-    """Words that are not numbers yet get a relocation or a patch, which adds the rest later."""
+    """Builds the table. A word gets a relocation if it depends on an address, and a patch if it depends on sizes."""
 
     def __init__(self, sizes: SizeBuilder, arrays: Mapping[Buffer, int]) -> None:
-        """`arrays` gives the buffers that each run brings, by their position after the arena."""
+        """`arrays` gives the position of each input and output buffer among the arrays that follow the arena."""
         self._sizes, self._arrays = sizes, arrays
         self._words: list[int] = []
         self._patches: list[int] = []
@@ -38,8 +38,8 @@ class TableBuilder:
         self._shapes: dict[Buffer, int] = {}
         self._own_address = sizes.new_register().register
 
-    def reserve(self, step: int, buffers: Iterable[Buffer], scratch: Mapping[Buffer, Dim | Size]) -> None:
-        """Notes that a step uses these buffers. Steps must come in order."""
+    def reserve(self, step: int, buffers: Iterable[Buffer], scratch: Mapping[Buffer, Dim | SymbolicInt]) -> None:
+        """Extends the live ranges of these buffers to `step`. Steps must come in order."""
         for buffer in (*buffers, *scratch):
             if row := self._arena.get(buffer):
                 row[2] = step
@@ -48,7 +48,7 @@ class TableBuilder:
                 self._arena[buffer] = [size, step, step, self._sizes.new_register().register]
 
     def add(self, arguments: Sequence[Any]) -> int:
-        """The position of the first word."""
+        """Appends an argument buffer, with all that are nested in it, and returns its position."""
         words, start = self._words, len(self._words)
         words += [0] * len(arguments)
         for position, word in enumerate(arguments, start):
@@ -58,7 +58,7 @@ class TableBuilder:
                 words[position] = (self.add(word) - start) * WORD
             elif isinstance(word, Address):
                 words[position] = (self._add_address(word) - start) * WORD
-            elif isinstance(word, Entry):
+            elif isinstance(word, KernelAddress):
                 self._kernel_uses.append((position, self.kernels.setdefault(word.kernel, len(self.kernels))))
             else:
                 self._patches += position, self._sizes.register_of(word)
@@ -68,8 +68,8 @@ class TableBuilder:
         """The position of the argument buffer that is a field of the one at `position`."""
         return position + self._words[position + field] // WORD
 
-    def place(self, tensor: Tensor) -> Placement:
-        """Makes a tensor one that Python can find."""
+    def add_placement(self, tensor: Tensor) -> Placement:
+        """Appends a tensor's offset, shape and strides, so that Python can make an array of it."""
         buffer, size = tensor.buffer, tensor.dtype.itemsize
         position = self.add((tensor.offset * size, *tensor.shape, *(stride * size for stride in tensor.strides)))
         self._add_offset(position, buffer)
@@ -117,7 +117,7 @@ class TableBuilder:
         return position
 
     def _add_offset(self, position: int, buffer: Buffer) -> None:
-        """Adds to a word where a buffer lies in the arena, or for one that holds sizes, in the table."""
+        """Adds a buffer's offset to a word: its offset in the arena, or for a buffer of sizes, in the table."""
         if buffer in self._arena:
             self._patches += position, self._arena[buffer][3]
         elif buffer.symbolic is not None:

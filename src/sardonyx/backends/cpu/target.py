@@ -21,7 +21,7 @@ class Target:
     features: str
     vector_bytes: int
     vector_registers: int
-    #: Bytes of second-level cache for each core. It shapes blocks at run time, and no code depends on it.
+    #: Bytes of L2 cache for each core. It affects only block sizes, and no machine code.
     cache_bytes: int = field(default=512 << 10, repr=False)
 
     @property
@@ -35,12 +35,12 @@ class Target:
 
     @property
     def has_integer_dot_products(self) -> bool:
-        """Whether x86's instructions for sums of byte and int16 products come in this target's width."""
+        """Whether x86's pmaddwd and pmaddubsw exist at this target's vector width."""
         return self.has({32: "avx2", 64: "avx512bw"}.get(self.vector_bytes, "none"))
 
     @property
     def has_vnni(self) -> bool:
-        """Whether sums of byte products can be had that never saturate."""
+        """Whether it has vpdpbusd, a dot product of bytes that never saturates."""
         return self.has_integer_dot_products and (self.has("avx512vnni") or self.has("avxvnni"))
 
     @property
@@ -56,7 +56,7 @@ AARCH64 = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32)
 
 
 def chosen_target() -> Target:
-    """The host, or a part of it if `SARDONYX_CPU_TARGET` is "avx2" or "baseline"."""
+    """The host, or a subset of its features if `SARDONYX_CPU_TARGET` is "avx2" or "baseline"."""
     name = os.environ.get("SARDONYX_CPU_TARGET") or "host"
     host = host_target()
     if name == "host":

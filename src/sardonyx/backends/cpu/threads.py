@@ -1,4 +1,4 @@
-"""The process's one pool of worker threads. They are native: started here, and never again seen by Python."""
+"""The process's one pool of worker threads. They are native threads, which Python's interpreter knows nothing of."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import Any
 
 from sardonyx.backends.cpu import jit
 from sardonyx.backends.cpu.codegen.arguments import WORD
-from sardonyx.backends.cpu.codegen.runner import SPACING, Pool, Seat, WorkerKernel, pool_words
+from sardonyx.backends.cpu.codegen.runner import SPACING, PerThread, Pool, WorkerKernel, pool_words
 from sardonyx.backends.cpu.target import host_target
 from sardonyx.limits import check_time
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 _CLOCK_MONOTONIC_COARSE = 6
 _PYTHON_FUNCTIONS = {
     Pool.ACQUIRE: "PyThread_acquire_lock",
@@ -34,7 +34,7 @@ class _Workers:
 
     def __init__(self) -> None:
         # Workers read the pool until the process ends, so its memory is never freed.
-        self._words = pool_words(MOST_THREADS)
+        self._words = pool_words(MAX_THREADS)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._words, check_time)))
         self.address = self._words.ctypes.data
         self._forget_threads()
@@ -62,16 +62,17 @@ class _Workers:
         self._words[Pool.MAIN_THREAD] = threading.main_thread().ident or 0
 
     def grow(self, threads: int) -> None:
-        """See to it that there are workers for `threads`, of which the caller is one."""
+        """Starts workers until there are `threads` threads, counting the caller."""
         with self._lock:
             while self.threads < threads:
-                seat = Pool.SEATS + self.threads * SPACING
+                per_thread = Pool.PER_THREAD + self.threads * SPACING
                 lock = _c_function("PyThread_allocate_lock")()
                 _c_function("PyThread_acquire_lock", 2)(lock, 1)
-                self._words[seat + Seat.LOCK], self._words[seat + Seat.NUMBER] = lock, self.threads
+                self._words[per_thread + PerThread.LOCK] = lock
+                self._words[per_thread + PerThread.NUMBER] = self.threads
                 worker = jit.address_of(WorkerKernel(), host_target())
                 # If the system refuses a thread, the others take its tasks.
-                _c_function("PyThread_start_new_thread", 2)(worker, self.address + seat * WORD)
+                _c_function("PyThread_start_new_thread", 2)(worker, self.address + per_thread * WORD)
                 self.threads += 1
 
 

@@ -1,7 +1,7 @@
 """The weight formats: how B of a GEMM is stored, and what multiplies it. Each is one row of `FORMATS`.
 
-A packed B is a series of *panels*. A panel has a few vectors' worth of columns, and holds one row of them for each
-step along K. In one step a column has one *group* of elements: one float32, two int16 or four int8. The tile kernel,
+A packed B is a series of *panels*. A panel is a few vectors wide, and has one row for each *step* along K. In a row,
+each column has one *group* of elements that are adjacent along K: one float32, two int16 or four int8. The tile loops,
 the packing kernel, the cache blocking and the weight store take all that depends on the format from here.
 """
 
@@ -20,13 +20,13 @@ from sardonyx.ir.dtypes import Array
 
 
 class MicroKernel(NamedTuple):
-    """The innermost operation of a tile, on one instruction set. A GEMV is a tile of one row, with several sums."""
+    """A tile's multiply-add on one instruction set. A GEMV is a tile of one row, with several sets of accumulators."""
 
     name: str
     runs_on: Callable[[Target], bool]
     #: `multiply_add(sums, a, b)`, where `a` is one group of A in every lane, and `b` a vector of a panel's row.
     multiply_add: Callable[[IRValue, IRValue, IRValue], IRValue]
-    #: The vector registers that it needs besides those for the sums and for the panel's row.
+    #: The vector registers that it needs besides the accumulators and the panel's row.
     temporaries: int
 
 
@@ -34,11 +34,11 @@ class MicroKernel(NamedTuple):
 class WeightFormat:
     name: str
     types: GemmTypes = field(repr=False)
-    #: How a group of A, a group of B and an element of C are loaded.
+    #: The LLVM types as which a group of A, a group of B and an element of C are loaded.
     a_group: Type = field(repr=False)
     b_group: Type = field(repr=False)
     accumulator: Type = field(repr=False)
-    #: The first that runs on the target is taken.
+    #: In order of preference: the first that runs on the target is used.
     microkernels: tuple[MicroKernel, ...] = field(repr=False)
 
     def microkernel(self, target: Target) -> MicroKernel | None:
@@ -57,9 +57,9 @@ class WeightFormat:
         return PackKernel(self.b_group, width, lanes if width % lanes == 0 else width, contiguous)
 
     def decode(self, panels: Array, columns: int) -> Array:
-        """From the axes batch, panel, step of K, column and group to batch, step of K, column and group."""
-        batches, _, depth, _, group = panels.shape
-        return panels.swapaxes(1, 2).reshape(batches, depth, -1, group)[:, :, :columns]
+        """Undoes packing: from the axes (batch, panel, K, column, group) to (batch, K, column, group), unpadded."""
+        batches, _, k, _, group = panels.shape
+        return panels.swapaxes(1, 2).reshape(batches, k, -1, group)[:, :, :columns]
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -78,11 +78,11 @@ def _widening(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
 def _pmaddwd(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
     name = "avx2.pmadd.wd" if sums.type.lanes == 8 else "avx512.pmaddw.d.512"
     total = sums + sums.code.call(f"llvm.x86.{name}", sums.type, _split(a, I16), _split(b, I16))
-    return sums.code.opaque(total)  # LLVM would regroup the additions into trees, which spill registers.
+    return sums.code.opaque(total)  # LLVM would reassociate the additions into trees, which spill registers.
 
 
 def _pmaddubsw(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
-    """Adds neighbouring products in int16, with saturation. Lowering allows it only for weights that stay below."""
+    """Adds adjacent products in int16, with saturation. Lowering uses it only for weights too small to saturate."""
     name = "avx2.pmadd.ub.sw" if sums.type.lanes == 8 else "avx512.pmaddubs.w.512"
     pairs = sums.code.call(f"llvm.x86.{name}", I16.times(2 * sums.type.lanes), _split(a, I8), _split(b, I8))
     return _pmaddwd(sums, pairs, sums.code.constant(1, pairs.type))

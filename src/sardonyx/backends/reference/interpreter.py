@@ -27,7 +27,7 @@ class ReferenceDevice:
         return Interpreter(self, graph, updates or {})
 
     def _compile_subgraph(self, graph: Graph) -> Interpreter:
-        # Its results stay inside the run. Copying them would copy a growing sequence in every iteration.
+        # A subgraph's results stay inside the run. Copying them would copy a growing sequence in every iteration.
         return Interpreter(self, graph, {}, borrowed_outputs=True)
 
 

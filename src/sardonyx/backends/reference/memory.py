@@ -1,7 +1,7 @@
-"""Refusing a node whose results would not fit, before anything is allocated.
+"""Refuses a node whose results would not fit in memory, before anything is allocated.
 
-The system often grants memory that it does not have, and kills the process once it is used. So the shape rules
-are asked first; but they cost more than a small node does, so only where a large result is possible.
+The system overcommits memory, and kills the process once it is used. So the results' sizes are inferred first. That
+costs more than running a small node, so it is done only where a large result is possible.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from sardonyx.ir.types import TensorType, type_of
 from sardonyx.ops.operator import Operator
 from sardonyx.transforms.inference import Inference
 
-#: Below this share of the limit, a value is not worth adding to the others that the run holds.
+#: A result below this fraction of the limit, 1 / 1024, is not checked together with the run's other values.
 _NEGLIGIBLE = 1024
 _WIDEST_ELEMENT = 16
 
@@ -26,7 +26,7 @@ _WIDEST_ELEMENT = 16
 def check_memory(inference: Inference, operator: Operator, inputs: Sequence[Any], values: Mapping[str, Any]) -> None:
     """`values` are all that the run holds, the node's `inputs` among them."""
     limits = inference.registry.limits
-    # Unless it grows, a result has at most one element for each combination of the inputs' elements.
+    # Unless `operator.grows`, a result has at most one element for each combination of the inputs' elements.
     combinations = largest = _WIDEST_ELEMENT
     for each in inputs:
         if type(each) is np.ndarray:
@@ -39,14 +39,14 @@ def check_memory(inference: Inference, operator: Operator, inputs: Sequence[Any]
         return
     try:
         types = inference.operator(operator, {name: type_of(values[name]) for name in operator.node.reads})
-    except Error:  # The reference says what is wrong.
+    except Error:  # Running the node will report the error.
         return
     results = [each for each in types.values() if isinstance(each, TensorType)]
     needed = sum(map(_known_bytes, results))
     if needed * _NEGLIGIBLE > limits.memory:
         what = f"a result of {' and '.join(map(str, results))}"
         limits.check_memory(needed, what)
-        if operator.grows or operator.moves is None:  # What only moves elements may well give a view.
+        if operator.grows or operator.moves is None:  # An operator that only moves elements may return a view.
             limits.check_memory(needed + _held_bytes(values.values()), f"{what}, with the run's other values,")
 
 

@@ -34,7 +34,7 @@ class NodeRunner:
         self.inference = Inference(registry)
         self._compile = compile_graph
         self._check_types = check_types
-        #: Decompositions make new subgraphs at every run.
+        #: Bounded, because decompositions make new subgraphs at every run.
         self._subgraphs: BoundedDict[Graph, Executable] = BoundedDict(1024)
 
     def run(self, operator: Operator, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,13 +16,13 @@ class Plan:
     steps: list[Step]
     #: The inputs and captures that kernels can read, by name.
     inputs: dict[str, Tensor]
-    #: The values that leave in arrays of their own: for the caller, or for `rest`.
+    #: The values that are written to arrays of their own, outside the arena: for the caller, or for `rest`.
     outputs: dict[str, Tensor]
     #: The constants that Python needs: for a fallback, for `rest`, or because they are outputs.
     constants: dict[str, Any]
     #: After a graph break, the nodes that wait for a shape which depends on data.
     rest: Graph | None
-    #: For each output that is to overwrite an input, as an optimizer's new weights are, that input.
+    #: Maps each output that overwrites an input, as an optimizer's new weights do, to that input.
     updates: dict[Buffer, Buffer] = field(default_factory=dict)
     #: Steps that run after `steps` and compute those outputs. They are fused among themselves.
     update_steps: list[Step] = field(default_factory=list)
@@ -40,10 +40,10 @@ class Plan:
 
     def rewrite_loop_bodies(self, rewrite: Callable[[list[Step], Collection[Buffer]], list[Step]]) -> None:
         for loop in self.for_loops():
-            loop.body = rewrite(loop.body, {buffer for step in loop.ending for buffer in step.reads()})
+            loop.body = rewrite(loop.body, {buffer for step in loop.latch for buffer in step.reads()})
 
     def for_loops(self) -> list[ForLoop]:
-        """Inner ones come before those that hold them."""
+        """All for loops, with inner ones before those that contain them."""
         return [step for step in walk(self.steps) if isinstance(step, ForLoop)][::-1]
 
     def loop_nests(self) -> list[LoopNest]:
@@ -55,6 +55,6 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
         if isinstance(step, ForLoop):
-            yield from walk([*step.body, *step.ending])
+            yield from walk([*step.body, *step.latch])
         elif isinstance(step, LoopNest) and step.a_producer:
             yield step.a_producer

@@ -60,10 +60,10 @@ class _Printer:
                 yield from _indented(self._loop_body(step, indices))
             case ForLoop():
                 yield f"for {self._name(step.counter.buffer)} < {step.iterations}:{comment}"
-                for inner in (*step.body, *step.ending):
+                for inner in (*step.body, *step.latch):
                     yield from _indented(self.step(inner))
             case TopKStep():
-                yield f"{self._flow(step, f'top {step.places.shape[-1]}')}{comment}"
+                yield f"{self._flow(step, f'top {step.indices.shape[-1]}')}{comment}"
             case WinogradRepair():
                 yield f"{self._flow(step, 'winograd repair')}{comment}"
             case Fallback():
@@ -94,13 +94,11 @@ class _Printer:
 
     def _gemm(self, gemm: GemmOp, indices: Sequence[str]) -> str:
         batch, outer = gemm.batch_rank, gemm.batch_rank + gemm.row_rank
-        a_depth, b_depth = gemm.a.shape[outer:], gemm.b.shape[batch:-1]
-        k = _indices("k", a_depth)
+        a_k, b_k = gemm.a.shape[outer:], gemm.b.shape[batch:-1]
+        k = _indices("k", a_k)
         a = self._element(gemm.a, [*indices[:outer], *k])
-        b = self._element(
-            gemm.b, [*indices[:batch], *(k if a_depth == b_depth else _indices("l", b_depth)), indices[-1]]
-        )
-        return f"gemm over {_ranges(k, a_depth)}: {a} @ {b}"
+        b = self._element(gemm.b, [*indices[:batch], *(k if a_k == b_k else _indices("l", b_k)), indices[-1]])
+        return f"gemm over {_ranges(k, a_k)}: {a} @ {b}"
 
     def _flow(self, step: Step, operation: str) -> str:
         written, read = (", ".join(map(self._name, each)) for each in (step.writes(), step.reads()))
@@ -112,8 +110,8 @@ class _Printer:
             for index, stride in zip(indices, tensor.strides, strict=False)
             if stride != 0
         ]
-        place = " + ".join([*terms, str(tensor.offset)] if tensor.offset != 0 or not terms else terms)
-        return place if tensor.buffer is COUNTING else f"{self._name(tensor.buffer)}[{place}]"
+        address = " + ".join([*terms, str(tensor.offset)] if tensor.offset != 0 or not terms else terms)
+        return address if tensor.buffer is COUNTING else f"{self._name(tensor.buffer)}[{address}]"
 
     def _name(self, buffer: Buffer) -> str:
         if buffer not in self._names:

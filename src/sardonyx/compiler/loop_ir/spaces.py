@@ -12,18 +12,21 @@ class IncompatibleSpace(Exception):
 
 
 def change_of_space(source: Tensor, target: Tensor) -> Callable[[Tensor], Tensor]:
-    """The function that turns `source` into `target`, two views that each cover the same buffer.
+    """A function that moves any tensor from the iteration space of `source` to that of `target`.
 
-    Axes along which they move are matched by their order in memory, and axes along which they repeat by their
-    position. If only the target repeats, so does every tensor that is moved to its space.
+    Both must be views that cover the same buffer, and the function turns the one into the other. Strided axes are
+    matched by their order in memory, and broadcast axes by their position. If only `target` has broadcast axes, every
+    tensor that is moved is broadcast along them too.
     """
     if source == target:
         return lambda tensor: tensor
     if not (source.covers_buffer() and target.covers_buffer()):
         raise IncompatibleSpace
     source_order, target_order = _axis_order(source), _axis_order(target)
-    source_repeats = any(size != 1 and stride == 0 for size, stride in source.axes)
-    shape = tuple(size if source_repeats or stride != 0 else 1 for size, stride in target.permuted(target_order).axes)
+    source_broadcasts = any(size != 1 and stride == 0 for size, stride in source.axes)
+    shape = tuple(
+        size if source_broadcasts or stride != 0 else 1 for size, stride in target.permuted(target_order).axes
+    )
     back = sorted(range(len(shape)), key=target_order.__getitem__)
 
     def view(tensor: Tensor) -> Tensor:

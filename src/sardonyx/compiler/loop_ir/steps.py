@@ -6,11 +6,12 @@ with these further operations:
     load       an element of the tensor in `detail`, or with an operand, the element that many bytes further
     count      the value of a view of `COUNTING`: a linear function of the loop's indices
     reduce     its operand, combined over the loop's reduced axes by the operation in `detail`
-    gemm       an element of the product that the loop is the epilogue of
+    gemm       an element of C, in a loop that is the epilogue of a GEMM
     index      its first operand as an index into an axis as long as the second; it traps if that is out of range
     finite     its operand; it traps unless that is finite
 
-A "multiply" whose `detail` is "unrounded" may be fused with the sum over it, or with a difference. No other is.
+A "multiply" whose `detail` is "unrounded" may be contracted into a fused multiply-add, with the sum over it or with
+a subtraction. No other multiplication may.
 
 Two kinds of "reduce" are statistics of floats, and have further operands, which are constant along the reduced axes:
 
@@ -62,8 +63,8 @@ def as_float(dim: Dim, space: Shape, dtype: DType) -> Scalar:
     return scalar.constant(dim, dtype) if isinstance(dim, int) else size(dim, space).astype(dtype)
 
 
-def term(a: Scalar, b: Scalar) -> Scalar:
-    """A product within a contraction. Unlike one that a model spells out, it may be fused with the sum over it."""
+def fusable_multiply(a: Scalar, b: Scalar) -> Scalar:
+    """A multiplication that may be contracted into a fused multiply-add, unlike a Mul node of the model."""
     return Scalar("multiply", a.dtype, (a, b), "unrounded")
 
 
@@ -79,8 +80,8 @@ def root_mean_square(value: Scalar, count: Scalar, epsilon: float) -> Scalar:
     return Scalar("reduce", value.dtype, (value, count, scalar.constant(epsilon, value.dtype)), ROOT_MEAN_SQUARE)
 
 
-def divides(expression: Scalar) -> bool:
-    """Whether its second operand is a divisor."""
+def has_divisor(expression: Scalar) -> bool:
+    """Whether the expression's second operand is a divisor."""
     is_statistic = expression.operation == "reduce" and expression.detail in (MEAN, ROOT_MEAN_SQUARE)
     return is_statistic or expression.operation in ("divide", "remainder")
 
@@ -111,7 +112,8 @@ class GemmTypes(NamedTuple):
     a: DType
     b: DType
     c: DType
-    #: How many neighbouring elements along K are multiplied at once. A tensor's element is the first of its group.
+    #: How many adjacent elements along K are multiplied at once. A and B are viewed with one element for each such
+    #: group: its first.
     group: int = 1
 
 
@@ -122,13 +124,14 @@ BYTE_GEMM = GemmTypes(np.dtype(np.uint8), np.dtype(np.int8), INT32, 4)
 
 @dataclass(frozen=True)
 class GemmOp:
-    """A batched matrix product. Each of batch, M and K may be several axes.
+    """A batched GEMM, C = A @ B. Each of batch, M and K may be several axes.
 
-    `a` has the axes batch, M and K. `b` has batch, K and N, and its epilogue has batch, M and N.
+    `a` has the axes batch, M and K. `b` has batch, K and N, and the epilogue's iteration space has batch, M and N.
     """
 
     a: Tensor
     b: Tensor
+    #: The numbers of batch axes, and of M axes.
     batch_rank: int
     row_rank: int
     types: GemmTypes = FLOAT32_GEMM
@@ -158,7 +161,7 @@ class LoopNest:
         return any(store.offset is not None for store in self.stores)
 
     def expressions(self) -> list[Scalar]:
-        """Each after its operands. The list is cached until the stores change."""
+        """All expressions in topological order. The list is cached until the stores change."""
         roots = [root for store in self.stores for root in (store.value, store.offset) if root is not None]
         if roots != self._ordered[0]:
             self._ordered = roots, ordered(roots)
@@ -218,7 +221,7 @@ class TopKStep:
     """For each row of `source`, which is contiguous, the indices of its top elements in order."""
 
     source: Tensor
-    places: Tensor
+    indices: Tensor
     largest: bool
     nodes: list[Node] = field(default_factory=list)
 
@@ -226,24 +229,24 @@ class TopKStep:
         return [self.source.buffer]
 
     def writes(self) -> list[Buffer]:
-        return [self.places.buffer]
+        return [self.indices.buffer]
 
 
 @dataclass(eq=False)
 class WinogradRepair:
-    """Computes those tiles of a 3x3 convolution again, directly, whose Winograd result cannot be trusted.
+    """Recomputes, by direct convolution, those tiles of a 3x3 convolution whose Winograd result cannot be trusted.
 
     The transforms mix all pixels of a tile. So the rounding error of one very large pixel, and any infinity or NaN,
-    reaches outputs whose own window does not hold it. A tile is repaired if, for any of its outputs, the largest
-    energy in the tile is not finite or exceeds `OUTLIER` times that of the output's window. An output whose window
-    holds a NaN is NaN either way, and does not count.
+    reaches outputs whose own window does not hold it. A tile is repaired if, for any of its outputs, the largest energy
+    in the tile is not finite or exceeds `OUTLIER` times that of the output's window. An output whose window holds a NaN
+    is NaN either way, and does not count.
     """
 
     #: At this ratio the error is about 5e-5 of a typical output.
     OUTLIER: ClassVar[int] = 512
 
-    #: The padded input, with its channels side by side. It and `result` have the axes batch, channel, row and
-    #: column, and cover whole tiles.
+    #: The padded input, channels-last in memory. It and `result` have the axes batch, channel, row and column, and
+    #: cover whole tiles.
     image: Tensor
     #: A pixel's *energy* is the sum of the squares of its channels, each times its scale if there are any.
     scales: Tensor | None
@@ -292,15 +295,16 @@ class ForLoop:
     iterations: Dim
     counter: Tensor
     body: list[Step]
-    #: Copies at the end of each iteration, to the stacked results and to the state. Nothing may fuse with them.
-    ending: list[Step]
+    #: The copies that end each iteration: to the stacked results, and to the loop-carried state. Nothing may fuse with
+    #: them.
+    latch: list[Step]
     nodes: list[Node] = field(default_factory=list)
 
     def reads(self) -> list[Buffer]:
-        return [buffer for step in (*self.body, *self.ending) for buffer in step.reads()]
+        return [buffer for step in (*self.body, *self.latch) for buffer in step.reads()]
 
     def writes(self) -> list[Buffer]:
-        return [self.counter.buffer, *(buffer for step in (*self.body, *self.ending) for buffer in step.writes())]
+        return [self.counter.buffer, *(buffer for step in (*self.body, *self.latch) for buffer in step.writes())]
 
 
 Step: TypeAlias = LoopNest | TopKStep | WinogradRepair | ForLoop | Fallback

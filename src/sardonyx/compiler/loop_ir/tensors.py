@@ -70,7 +70,7 @@ class Tensor(NamedTuple):
 
     @staticmethod
     def of_array(array: Array) -> Tensor:
-        """Axes along which `array` only repeats its elements take no memory."""
+        """A constant tensor. Axes along which `array` is broadcast take no memory."""
         if all(array.strides):
             return Tensor.of_constant(Constant.of(array))
         distinct = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
@@ -129,7 +129,7 @@ class Tensor(NamedTuple):
         return Tensor(self.buffer, shape, strides, self.offset)
 
     def distinct(self) -> Tensor:
-        """With length 1 on the axes along which it only repeats."""
+        """This view with each broadcast axis reduced to length 1."""
         return self.with_axes((1 if stride == 0 else size, stride) for size, stride in self.axes)
 
     def sliced(self, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
@@ -141,7 +141,7 @@ class Tensor(NamedTuple):
         """The same elements in the same order under another shape, if strides can express that."""
         if self.shape == shape:
             return self
-        runs = merged_axes(self.axes)
+        merged = merged_axes(self.axes)
         rest: Dim | None = 1
         stride: Dim = 0
         strides: list[Dim] = []
@@ -149,23 +149,25 @@ class Tensor(NamedTuple):
             if size == 1:
                 strides.append(0)
                 continue
-            if rest == 1 and runs:
-                rest, stride = runs.pop()
+            if rest == 1 and merged:
+                rest, stride = merged.pop()
             assert rest is not None
             if (rest := quotient(rest, size)) is None:
                 return None
             strides.append(stride)
             stride = stride * size
-        return Tensor(self.buffer, tuple(shape), tuple(strides[::-1]), self.offset) if rest == 1 and not runs else None
+        return (
+            Tensor(self.buffer, tuple(shape), tuple(strides[::-1]), self.offset) if rest == 1 and not merged else None
+        )
 
     def memory_order(self) -> list[int]:
-        """The axes from outermost to innermost. One that does not move keeps its place."""
+        """The axes from outermost to innermost. A broadcast axis keeps its position."""
         return list(_memory_order(self.strides))
 
     def covers_buffer(self) -> bool:
-        """Whether the moving axes reach each element of the buffer exactly once."""
-        runs = merged_axes(axis for axis in self.permuted(self.memory_order()).axes if axis[1] != 0)
-        return self.offset == 0 and (runs or [(1, 1)]) == [(self.buffer.size, 1)]
+        """Whether the axes that are not broadcast reach each element of the buffer exactly once."""
+        merged = merged_axes(axis for axis in self.permuted(self.memory_order()).axes if axis[1] != 0)
+        return self.offset == 0 and (merged or [(1, 1)]) == [(self.buffer.size, 1)]
 
 
 def strided_view(array: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
@@ -184,19 +186,19 @@ def _memory_order(strides: Shape) -> tuple[int, ...]:
 
 
 def merged_axes(axes: Iterable[tuple[Dim, Dim]]) -> list[tuple[Dim, Dim]]:
-    """The fewest axes that visit the same places in the same order."""
-    runs: list[tuple[Dim, Dim]] = []
+    """Coalesces adjacent axes: the fewest (size, stride) pairs that visit the same elements in the same order."""
+    merged: list[tuple[Dim, Dim]] = []
     for size, stride in axes:
         if size == 1:
             continue
-        if runs and runs[-1][1] == stride * size:
-            size = runs.pop()[0] * size
-        runs.append((size, stride))
-    return runs
+        if merged and merged[-1][1] == stride * size:
+            size = merged.pop()[0] * size
+        merged.append((size, stride))
+    return merged
 
 
 def nominal(dim: Dim) -> int:
-    """A typical value. Layouts are chosen by this and not by the first run's sizes, which may well be 1."""
+    """A typical value of `dim`, for heuristics. The first run's sizes are a poor guide, since they may well be 1."""
     return dim if isinstance(dim, int) else _nominal(dim)
 
 
@@ -221,5 +223,5 @@ def quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def count_of(shape: Sequence[Dim], start: Dim = 0, axis: int | None = None) -> Tensor:
-    """`start`, plus the index along `axis` if one is given."""
+    """A view of `COUNTING` whose value is `start`, plus the index along `axis` if one is given."""
     return Tensor(COUNTING, (), (), start).with_axes((size, int(each == axis)) for each, size in enumerate(shape))

@@ -12,9 +12,9 @@ from sardonyx.compiler.loop_ir.tensors import Buffer
 
 
 class Uses:
-    """Which steps define and use each buffer. A step that accesses a buffer in several places is listed for each.
+    """Which steps define and use each buffer. A step that accesses a buffer several times is listed once for each.
 
-    A pass that changes what a step reads keeps this up to date with `add_reads`, or makes a new one.
+    A pass that changes what a step reads must call `add_reads`, or build a new `Uses`.
     """
 
     def __init__(self, steps: Sequence[Step]) -> None:

@@ -18,11 +18,11 @@ _REDUCTIONS = {"add": 1, "multiply": 1, "maximum": 1, "minimum": 1, MEAN: 2, ROO
 
 
 class VerificationError(AssertionError):
-    """A bug in the compiler. It is no `sardonyx.Error`, so nothing takes it for a fault of the model."""
+    """A bug in the compiler. It is not a `sardonyx.Error`, so it is never mistaken for a problem with the model."""
 
 
 def verify(plan: Plan, sizes: Mapping[str, int], after: str) -> None:
-    """`sizes` give the symbols values, for which every access must stay within its buffer."""
+    """Raises `VerificationError` for a malformed plan. Bounds are checked with the symbols set to `sizes`."""
     defined = {COUNTING, *(tensor.buffer for tensor in plan.inputs.values())}
     for step in _in_order([*plan.steps, *plan.update_steps], defined):
         for problem in _problems(step, defined, sizes):
@@ -34,11 +34,11 @@ def verify(plan: Plan, sizes: Mapping[str, int], after: str) -> None:
 
 
 def _in_order(steps: Iterable[Step], defined: set[Buffer]) -> Iterator[Step]:
-    """The steps as they first run, with for loops and back-to-back GEMMs taken apart."""
+    """The steps in order of first execution, with for loops and back-to-back GEMMs flattened."""
     for step in steps:
         if isinstance(step, ForLoop):
             defined.add(step.counter.buffer)
-            yield from _in_order([*step.body, *step.ending], defined)
+            yield from _in_order([*step.body, *step.latch], defined)
         else:
             yield from [step.a_producer, step] if isinstance(step, LoopNest) and step.a_producer else [step]
 
@@ -141,10 +141,10 @@ def _moving_axes(tensor: Tensor) -> frozenset[int]:
 
 
 def _accesses(step: Step) -> list[Tensor]:
-    """An access with an offset is judged at offset 0. The offset itself is checked at run time."""
+    """The tensors that a step accesses. A gather or scatter is checked at offset 0 here, and its index at run time."""
     if isinstance(step, LoopNest):
-        factors = (step.gemm.a, step.gemm.b) if step.gemm else ()
-        return [*factors, *(tensor for _, tensor in step.loads()), *(store.tensor for store in step.stores)]
+        matrices = (step.gemm.a, step.gemm.b) if step.gemm else ()
+        return [*matrices, *(tensor for _, tensor in step.loads()), *(store.tensor for store in step.stores)]
     if isinstance(step, Fallback):
         return [*step.inputs.values(), *step.outputs.values()]
     return [each for each in vars(step).values() if isinstance(each, Tensor)]

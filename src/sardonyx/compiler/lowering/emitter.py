@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.compiler.loop_ir.steps import GemmOp, LoopNest, Step, Store, load, reduce, term
+from sardonyx.compiler.loop_ir.steps import GemmOp, LoopNest, Step, Store, fusable_multiply, load, reduce
 from sardonyx.compiler.loop_ir.tensors import Tensor, merged_axes, nominal
 from sardonyx.compiler.lowering.reshaping import Finer, finer_view
 from sardonyx.compiler.options import Capabilities, Tuning
@@ -180,7 +180,7 @@ class Emitter:
         rows = [(size, 0) for size in into.shape[batch_rank:outer]]
         right = right.with_axes([*right.axes[:batch_rank], *rows, columns, *depth])
         working = summing_type(into.dtype, dims.product(size for size, _ in depth))
-        terms = term(load(left).astype(working), load(right).astype(working))
+        terms = fusable_multiply(load(left).astype(working), load(right).astype(working))
         rank, moving = len(into.shape), [axis for axis in range(len(into.shape), len(space)) if space[axis] != 1]
         is_deep = len(moving) > 1 and nominal(dims.product(space[rank:])) > self.tuning.deep_sum
         if is_deep and dims.at_most(dims.product(space[: moving[0] + 1]), 4 * left.buffer.size):

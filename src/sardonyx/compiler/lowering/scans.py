@@ -52,8 +52,8 @@ def lower_scan(emitter: Emitter, primitive: Recurrence, operands: Operands, plan
             first, offset = current_slice(stack, series)
             carry.steps.append(LoopNest(first.shape, [Store(first, load(_matched(result, first)), offset)]))
     # A result that is an old state must be stacked before that is overwritten.
-    ending = sorted(carry.steps, key=lambda step: not (isinstance(step, LoopNest) and step.scatters))
-    emitter.steps.append(ForLoop(length, counter, body.steps, ending))
+    latch = sorted(carry.steps, key=lambda step: not (isinstance(step, LoopNest) and step.scatters))
+    emitter.steps.append(ForLoop(length, counter, body.steps, latch))
     return [*(state if output else None for state, output in zip(states, outputs, strict=False)), *stacks]
 
 

@@ -37,11 +37,11 @@ def split_off_updates(plan: Plan, tuning: Tuning) -> None:
 
 def carry_states_in_place(plan: Plan, tuning: Tuning) -> None:
     for loop in plan.for_loops():
-        for copy in [step for step in loop.ending if isinstance(step, LoopNest) and step.is_map]:
+        for copy in [step for step in loop.latch if isinstance(step, LoopNest) and step.is_map]:
             state, (new,) = copy.stores[0].tensor, (tensor for _, tensor in copy.loads())
-            others = [step for step in (*loop.body, *loop.ending) if step is not copy]
+            others = [step for step in (*loop.body, *loop.latch) if step is not copy]
             if _write_in_place(new.buffer, state.buffer, Uses(others)):
-                loop.ending.remove(copy)
+                loop.latch.remove(copy)
 
 
 def update_inputs_in_place(plan: Plan, tuning: Tuning) -> None:

@@ -1,4 +1,4 @@
-"""Passes that change how a fused loop rounds: more finely where it matters, more cheaply where it cannot."""
+"""Passes that change how a fused loop rounds: more precisely where that matters, and more cheaply where it does not."""
 
 from __future__ import annotations
 
@@ -13,13 +13,16 @@ from sardonyx.compiler.options import Tuning
 from sardonyx.ir.dtypes import FLOAT32, FLOAT64
 from sardonyx.ir.scalar import Scalar, apply, ordered, substitute
 
-#: These are approximations themselves, so nothing exact can depend on their operand.
+#: These functions are approximations, so an extra rounding error in their operand does no harm.
 _INEXACT = frozenset(("exp", "erf", "tanh"))
 _SUMS = ("add", MEAN, ROOT_MEAN_SQUARE)
+#: A sum of at most this many terms is accurate enough in float32, unless another sum depends on it.
 _SHORT_SUM = 32
 
 
 def _for_each_loop(rewrite: Callable[[LoopNest], None]) -> Callable[[Plan, Tuning], None]:
+    """Turns a rewrite of one loop nest into a pass over a plan, with the same name and docstring."""
+
     def on_plan(plan: Plan, tuning: Tuning) -> None:
         for loop in plan.loop_nests():
             rewrite(loop)
@@ -30,21 +33,22 @@ def _for_each_loop(rewrite: Callable[[LoopNest], None]) -> Callable[[Plan, Tunin
 
 @_for_each_loop
 def widen_means(loop: LoopNest) -> None:
-    """Accumulates a sum that may be a mean in float64, because a normalization that subtracts it magnifies its error.
+    """Accumulates in float64 any sum that may be a mean, because a normalization that subtracts it magnifies its error.
 
-    Sums of products and of exponentials stay as they are, unless a second sum in the loop depends on them.
+    Short sums, and sums of products or of exponentials, stay in float32 unless another sum in the loop depends on them,
+    as a variance does on a mean.
     """
     sums = [each for each in loop.expressions() if each.operation == "reduce" and each.detail in _SUMS]
     if not sums:
         return
-    centring = set(ordered(each.operands[0] for each in sums))
+    feeds_a_sum = set(ordered(each.operands[0] for each in sums))
     is_long = math.prod(nominal(loop.space[axis]) for axis in loop.reduced) > _SHORT_SUM
     terms = {
         term
         for each in sums
         if (term := each.operands[0]).dtype == FLOAT32
         and each.detail != ROOT_MEAN_SQUARE
-        and (each in centring or (is_long and term.operation not in ("multiply", "exp")))
+        and (each in feeds_a_sum or (is_long and term.operation not in ("multiply", "exp")))
         and not _has_reduction(term)
     }
 
@@ -52,7 +56,7 @@ def widen_means(loop: LoopNest) -> None:
         if each.operation != "reduce" or each.detail not in ("add", MEAN) or each.operands[0] not in terms:
             return each
         total = reduce("add", each.operands[0].astype(FLOAT64))
-        if each.detail == MEAN:  # The wide sum cannot overflow, and the rounding to float32 hides a reciprocal's error.
+        if each.detail == MEAN:  # A float64 sum cannot overflow, and rounding to float32 hides the reciprocal's error.
             total *= 1 / each.operands[1].astype(FLOAT64)
         return total.astype(FLOAT32)
 
@@ -71,14 +75,16 @@ def _has_reduction(value: Scalar) -> bool:
 
 @_for_each_loop
 def shorten_exponentials(loop: LoopNest) -> None:
-    """Picks shorter code for exp(x - max(x)), which cannot overflow, and 1 / (1 + exp(x)), which hides an underflow."""
+    """Marks each exp that may use cheaper code.
+
+    exp(x - max(x)) cannot overflow, and in 1 / (1 + exp(x)) an underflow makes no difference.
+    """
 
     def marked(each: Scalar) -> Scalar:
         match each:
-            case Scalar("exp", _, (Scalar("subtract", _, (x, Scalar("reduce", _, (term,), "maximum"))),)) if _same(
-                x, term
-            ):
-                return replace(each, detail="not positive")
+            case Scalar("exp", _, (Scalar("subtract", _, (x, Scalar("reduce", _, (term,), "maximum"))),)):
+                if _same(x, term):
+                    return replace(each, detail="not positive")
             case Scalar("divide", _, (Scalar("constant", detail=1), Scalar("add", _, (one, Scalar("exp") as power)))):
                 if (one.operation, one.detail) == ("constant", 1):
                     return one / (one + replace(power, detail="in a sigmoid"))
@@ -99,10 +105,12 @@ def multiply_by_reciprocals(loop: LoopNest) -> None:
     if not any(each.operation in _INEXACT for each in loop.expressions()):
         return
     expressions = ordered(store.value for store in loop.stores)
+    # Find the values that must stay exact: those that are stored, or that feed a discontinuous operation or another
+    # type, without an approximation in between.
     exact = {store.value for store in loop.stores}
     for each in reversed(expressions):
-        decides = each.dtype != FLOAT32 or each.operation in ("floor", "ceil", "round_even", "remainder")
-        if decides or (each in exact and each.operation not in _INEXACT):
+        is_sensitive = each.dtype != FLOAT32 or each.operation in ("floor", "ceil", "round_even", "remainder")
+        if is_sensitive or (each in exact and each.operation not in _INEXACT):
             exact.update(each.operands)
     new: dict[Scalar, Scalar] = {}
     for each in expressions:

@@ -15,16 +15,19 @@ from sardonyx.backends.cpu.codegen.loop_body import LoopBody
 from sardonyx.backends.cpu.codegen.loop_memory import Point
 from sardonyx.compiler.loop_ir.steps import MEAN, ROOT_MEAN_SQUARE, identity
 
-#: Writes the loops of a pass that starts at a point, and yields the points inside them. Across lanes, those
-#: have at most one vector of the target.
+#: Writes the loops of a pass that starts at a point, and yields the points in their bodies. In a reduction across
+#: lanes, each of those is at most one native vector wide.
 Pass: TypeAlias = Callable[[Point], Iterable[Point]]
 
-#: No code, but it makes LLVM move its block out of line, and keep that block's spills out of the loops around it.
+#: Emits no instruction, but marks its block as cold: LLVM moves it out of line, and keeps its spills out of hot loops.
 _COLD = 'call void asm sideeffect "", ""() cold'
 
 
 def accumulator_for(body: LoopBody, index: int, lanes: int, *, across_lanes: bool) -> Accumulator:
-    """For the "reduce" at `index`. If `across_lanes`, the lanes hold parts of one result, and otherwise one each."""
+    """The accumulator for the "reduce" instruction at `index`.
+
+    With `across_lanes`, the lanes hold partial results that are combined at the end. Otherwise each has its own result.
+    """
     kind = {MEAN: _Mean, ROOT_MEAN_SQUARE: _RootMeanSquare}.get(str(body.instructions[index].detail), Accumulator)
     return kind(body, index, lanes, across_lanes)
 
@@ -41,7 +44,7 @@ class Accumulator:
         return str(self._instruction.detail)
 
     def add(self, point: Point) -> None:
-        """Takes in the terms at a point of the pass."""
+        """Accumulates the terms at one point of the pass."""
         term = self._body.instructions[self._instruction.inputs[0]]
         if self.combine == "add" and term.detail == "unrounded" and self._dtype.kind == "f" and not self._across_lanes:
             factors = self._body.evaluate(term.inputs, point)
@@ -50,7 +53,7 @@ class Accumulator:
             self._add(self._term(point), point)
 
     def result(self, point: Point, repeat: Pass) -> IRValue:
-        """After the pass, which started at `point`."""
+        """The result, once the pass that started at `point` has ended. `repeat` writes that pass again, if needed."""
         return self._total()
 
     def _term(self, point: Point) -> IRValue:
@@ -72,7 +75,7 @@ class Accumulator:
         return self._folded(self._totals.value, 1) if self._across_lanes else self._totals.value
 
     def _folded(self, value: IRValue, lanes: int) -> IRValue:
-        """`value`, with its halves combined until it has at most `lanes`."""
+        """A horizontal reduction: combines the halves of `value` until it has at most `lanes` lanes."""
         while value.type.lanes > lanes:
             half = value.type.lanes // 2
             halves = value.shuffle(range(half)), value.shuffle(range(half, 2 * half))
@@ -80,38 +83,40 @@ class Accumulator:
         return value
 
     def _identity(self, lanes: int) -> IRValue:
-        return self._code.constant(identity(self.combine, self._dtype), elements.held(self._dtype).times(lanes))
+        return self._code.constant(
+            identity(self.combine, self._dtype), elements.register_type(self._dtype).times(lanes)
+        )
 
 
 class _RescaledSum(Accumulator, ABC):
-    """A statistic that follows from a sum which may leave its type's range, although the statistic does not.
+    """A statistic whose sum may overflow or underflow, although the statistic itself is in range.
 
-    The terms are first summed as they are, so ordinary data costs one check for each result. Where that fails, the
-    pass is repeated on terms that are multiplied by a power of two, which is exact, and the result is divided by it.
+    The terms are first summed as they are, so ordinary data costs one check for each result. If that check fails, the
+    pass is repeated with the terms scaled by a power of two, which is exact, and the result is scaled back.
     """
 
     combine = "add"
 
     @property
     def _limit(self) -> float:
-        """2^96 for float32. Divided by it, any tensor has a finite sum of squares.
+        """The scale factor: 2^96 for float32. Any finite tensor that is divided by it has a finite sum of squares.
 
-        Beside a sum above its reciprocal, the squares that underflowed are negligible. The terms of a smaller sum are
-        multiplied by it, and then none of their squares underflows.
+        In a sum above 1 / limit, any squares that underflowed are negligible. For a smaller sum, the terms are
+        multiplied by the limit, and then none of their squares underflows.
         """
         return math.ldexp(1, np.finfo(self._dtype).maxexp * 3 // 4)
 
     @abstractmethod
     def _may_be_out_of_range(self, total: IRValue, operands: Sequence[IRValue], point: Point) -> IRValue:
-        """One bit for all lanes. `operands` are those of the "reduce" after the first."""
+        """A scalar condition that covers all lanes. `operands` are those of the "reduce" after the first."""
 
     @abstractmethod
     def _scale(self, total: IRValue, operands: Sequence[IRValue]) -> IRValue:
-        """1 in each lane that is in range, so that no result depends on its neighbours."""
+        """Each lane's scale. It is 1 where the sum was in range, so that no result depends on other lanes."""
 
     @abstractmethod
     def _statistic(self, total: IRValue, operands: Sequence[IRValue], scale: IRValue) -> IRValue:
-        """That of the scaled terms."""
+        """The statistic of the scaled terms, from their `total`."""
 
     def add(self, point: Point) -> None:
         self._add(self._term(point), point)
@@ -151,7 +156,7 @@ class _RootMeanSquare(_RescaledSum):
     def __init__(self, body: LoopBody, index: int, lanes: int, across_lanes: bool) -> None:
         super().__init__(body, index, lanes, across_lanes)
         # Without an epsilon, a sum of zeros looks like one that underflowed. With a result in each lane, sparse data
-        # would nearly always repeat the pass. So the terms' bits are ORed, which tells the two apart.
+        # would nearly always repeat the pass. So OR the terms' bits together, which tells the two cases apart.
         epsilon = body.instructions[self._instruction.inputs[2]]
         self._integers = Type(f"i{8 * self._dtype.itemsize}", lanes)
         is_needed = not across_lanes and (epsilon.operation, epsilon.detail) == ("constant", 0)

@@ -11,12 +11,12 @@ from sardonyx.backends.cpu.codegen.builder import BIT, I64, POINTER, Code, IRVal
 from sardonyx.formats.alignment import ALIGNMENT
 from sardonyx.runtime.sizes import Opcode
 
-#: So many buffers of at least this size are placed first, such as an embedding's gradient. By their turn, no gap
-#: would be wide enough.
-_MOST_EARLY, _EARLY_BYTES = 8, 16 << 20
-#: No machine has more, and sums of such sizes still fit in a word.
-_MOST_BYTES = 1 << 47
-#: Scratch memory for each buffer: a mark, and an entry in the list of placed buffers.
+#: Up to this many buffers of at least this size, such as an embedding's gradient, are placed before all others. In
+#: order of first use, they would find no gap wide enough.
+_MAX_EARLY, _EARLY_BYTES = 8, 16 << 20
+#: The largest buffer. No machine has more memory, and sums of such sizes still fit in 64 bits.
+_MAX_BYTES = 1 << 47
+#: Scratch words for each buffer: a flag for whether it is placed, and an entry in the list of placed buffers.
 SCRATCH_WORDS = 5
 _ENTRY = I64.times(4)
 
@@ -39,33 +39,37 @@ class BinderKernel:
     """`bind(arguments, registers, table, scratch)` gives the arena's size, or -1 if a size overflows."""
 
     def write(self, module: Module, name: str) -> None:
-        place = _write_place(module, f"{name}.place")
-        code, (own, registers, table, scratch) = module.function(name, (POINTER,) * 4, I64)
-        arguments = ArgumentBuffer(own, own, BinderArguments._fields)
+        first_fit = _write_first_fit(module, f"{name}.place")
+        code, (buffer, registers, table, scratch) = module.function(name, (POINTER,) * 4, I64)
+        arguments = ArgumentBuffer(buffer, buffer, BinderArguments._fields)
         for row in _rows(arguments, "instructions", "instruction_count", 5):
             result = _evaluate(code, row[0], *(code.load(registers + each * WORD) for each in row[2:]))
             code.store(registers + row[1] * WORD, result)
-        total = _lay_out(arguments, registers, scratch, place)
+        total = _lay_out(arguments, registers, scratch, first_fit)
         for position, register in _rows(arguments, "patches", "patch_count", 2):
             code.store(word := table + position * WORD, code.load(word) + code.load(registers + register * WORD))
-        code.leave(total)
+        code.ret(total)
 
 
 def _rows(arguments: ArgumentBuffer, field: str, count: str, width: int) -> Iterator[list[IRValue]]:
-    code, start = arguments.start.code, arguments.function(field)
+    """Writes a loop over a matrix of words that has `width` columns, and yields the words of a row."""
+    code, start = arguments.start.code, arguments.pointer(field)
     for index in code.loop(0, arguments[count]):
         yield [code.load(start + (index * width + column) * WORD) for column in range(width)]
 
 
 def _evaluate(code: Code, opcode: IRValue, a: IRValue, b: IRValue, c: IRValue) -> IRValue:
-    """All but division are computed and one is chosen. They go in 128 bits, so that overflow shows."""
+    """Evaluates one instruction. All opcodes but division are computed, and one result is selected.
+
+    Sums and products are computed in 128 bits, and the kernel returns -1 if one overflows 64.
+    """
     wide_a, wide_b = (each.convert("sext", Type("i128")) for each in (a, b))
     wide = code.select(opcode.equals(Opcode.ADD), wide_a + wide_b, wide_a - wide_b)
     wide = code.select(opcode.equals(Opcode.MULTIPLY), wide_a * wide_b, wide)
     result = wide.convert("trunc", I64)
     with code.when((opcode <= Opcode.MULTIPLY) & result.convert("sext", wide.type).differs(wide)):
-        code.leave(code.constant(-1))
-    quotient = code.variable(a * b)  # Right for a divisor of 0 or -1, with which the instruction could trap.
+        code.ret(code.constant(-1))
+    quotient = code.variable(a * b)  # Correct for a divisor of 0 or -1, where `sdiv` could trap.
     with code.when(opcode.equals(Opcode.DIVIDE) & b.differs(0) & b.differs(-1)):
         remainder = a - a / b * b
         quotient.value = a / b - (remainder.differs(0) & ((remainder ^ b) < 0)).convert("zext", I64)
@@ -81,47 +85,47 @@ def _evaluate(code: Code, opcode: IRValue, a: IRValue, b: IRValue, c: IRValue) -
     return result
 
 
-def _lay_out(arguments: ArgumentBuffer, registers: IRValue, scratch: IRValue, place: IRValue) -> IRValue:
-    """Writes each buffer's offset to its register, and gives the total. `scratch` starts as zeros."""
-    code, buffers, count = registers.code, arguments.function("buffers"), arguments["buffer_count"]
+def _lay_out(arguments: ArgumentBuffer, registers: IRValue, scratch: IRValue, first_fit: IRValue) -> IRValue:
+    """Writes each buffer's offset to its register, and returns the arena's size. `scratch` must be zeroed."""
+    code, buffers, count = registers.code, arguments.pointer("buffers"), arguments["buffer_count"]
     total, placed, placed_count = code.variable(arguments["reserved"]), scratch + count * WORD, code.allocate(I64)
     code.store(placed_count, code.constant(0))
 
     def size_of(index: IRValue) -> IRValue:
         return code.load(registers + code.load(buffers + index * (4 * WORD)) * WORD)
 
-    def is_waiting(index: IRValue) -> IRValue:
+    def is_unplaced(index: IRValue) -> IRValue:
         return code.load(scratch + index * WORD).equals(0)
 
     def put(index: IRValue, is_in_order: bool) -> None:
         first, last, register = (code.load(buffers + (index * 4 + column) * WORD) for column in (1, 2, 3))
-        with code.when(size_of(index) > _MOST_BYTES):
-            code.leave(code.constant(-1))
+        with code.when(size_of(index) > _MAX_BYTES):
+            code.ret(code.constant(-1))
         size = (size_of(index) + (ALIGNMENT - 1)) & -ALIGNMENT
         expired = first if is_in_order else 0
-        offset = code.call(place, I64, placed, placed_count, arguments["reserved"], size, first, last, expired)
+        offset = code.call(first_fit, I64, placed, placed_count, arguments["reserved"], size, first, last, expired)
         code.store(registers + register * WORD, offset)
         code.store(scratch + index * WORD, code.constant(1))
         total.value = code.maximum(total.value, offset + size)
 
-    for _ in code.loop(0, _MOST_EARLY):
+    for _ in code.loop(0, _MAX_EARLY):
         largest, size = code.variable(-1), code.variable(_EARLY_BYTES - 1)
         for index in code.loop(0, count):
-            with code.when(is_waiting(index) & (size_of(index) > size.value)):
+            with code.when(is_unplaced(index) & (size_of(index) > size.value)):
                 largest.value, size.value = index, size_of(index)
         with code.when(largest.value >= 0):
             put(largest.value, False)
     for index in code.loop(0, count):
-        with code.when(is_waiting(index)):
+        with code.when(is_unplaced(index)):
             put(index, True)
     return total.value
 
 
-def _write_place(module: Module, name: str) -> IRValue:
-    """Finds the lowest gap that fits, which is likely still cached, and enters a buffer there.
+def _write_first_fit(module: Module, name: str) -> IRValue:
+    """Writes a first-fit allocator, which returns the lowest free offset: that memory is the likeliest to be in cache.
 
-    `placed` holds start, end, first step and last step of buffers, sorted by start. Those whose last step comes before
-    `expired` can collide with no later buffer, and are dropped.
+    `placed` lists the start, end, first step and last step of each buffer so far, sorted by start. The new buffer is
+    inserted. Entries whose last step is before `expired` cannot overlap any later buffer in time, and are dropped.
     """
     parameters = (POINTER, POINTER, I64, I64, I64, I64, I64)
     code, (placed, count, floor, size, first, last, expired) = module.function(name, parameters, I64, internal=True)
@@ -146,5 +150,5 @@ def _write_place(module: Module, name: str) -> IRValue:
         hole.value -= 1
     code.store(entry_at(hole.value), code.vector([offset.value, offset.value + size, first, last]))
     code.store(count, kept.value + 1)
-    code.leave(offset.value)
+    code.ret(offset.value)
     return code.address

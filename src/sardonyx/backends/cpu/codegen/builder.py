@@ -38,6 +38,7 @@ class Type(NamedTuple):
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
     def times(self, lanes: int) -> Type:
+        """The same element type with this number of lanes."""
         return Type(self.element, lanes)
 
 
@@ -47,7 +48,7 @@ HALF, FLOAT, DOUBLE, POINTER, VOID = map(Type, ("half", "float", "double", "ptr"
 
 CACHE_LINE = 64
 
-#: A Python number takes the type of the value that it meets.
+#: A Python number becomes a constant with the type of the other operand.
 IROperand: TypeAlias = "IRValue | float"
 
 
@@ -62,7 +63,7 @@ def _arithmetic(
 
 
 class IRValue:
-    """A typed SSA value. Integers are signed, a scalar widens to meet a vector, and pointers move by bytes."""
+    """A typed SSA value. Integers are signed, a scalar is splatted to match a vector, and pointer offsets are bytes."""
 
     __slots__ = ("code", "name", "type")
 
@@ -125,7 +126,7 @@ class IRValue:
 
 
 class Variable:
-    """A value that changes. LLVM turns it into registers."""
+    """A mutable variable: an `alloca`, which LLVM promotes to registers."""
 
     def __init__(self, initial: IRValue) -> None:
         self._code, self._type = initial.code, initial.type
@@ -141,8 +142,8 @@ class Variable:
         self._code.store(self._slot, new)
 
 
-#: The loader reserves room only for the entries of the global offset table that the code names, and aborts if a
-#: stub needs another. So calls go through that table: ours by `nonlazybind`, and those that LLVM adds by this flag.
+#: LLVM's loader reserves only the GOT entries that the code names, and aborts if a stub needs another. So all calls go
+#: through the GOT: ours because of `nonlazybind`, and those that LLVM adds because of this module flag.
 _CALLS_THROUGH_GOT = '!llvm.module.flags = !{!0}\n!0 = !{i32 7, !"RtLibUseGOT", i32 1}'
 
 
@@ -227,7 +228,7 @@ class Code:
         return result
 
     def matched(self, *operands: IROperand, lanes: int = 1) -> list[IRValue]:
-        """`operands` as values of one type."""
+        """Converts `operands` to one type: numbers become constants, and scalars are splatted."""
         types = [operand.type for operand in operands if isinstance(operand, IRValue)] or [I64]
         lanes = max(lanes, *(each.lanes for each in types))
         return [self.typed(operand, types[0].times(1)).splat(lanes) for operand in operands]
@@ -242,7 +243,7 @@ class Code:
         return self.emit(if_true.type, f"select {condition}, {if_true}, {if_false}")
 
     def minimum(self, left: IRValue, right: IROperand) -> IRValue:
-        """A NaN in `left` comes through, and one in `right` does not; likewise for `maximum`."""
+        """A NaN in `left` propagates, and one in `right` does not; likewise for `maximum`."""
         return self.select(left > right, right, left)
 
     def maximum(self, left: IRValue, right: IROperand) -> IRValue:
@@ -263,7 +264,7 @@ class Code:
         return self.call(f"llvm.{name}.{values[0].type.suffix}", values[0].type, *values)
 
     def opaque(self, value: IRValue) -> IRValue:
-        """The same integer, or x86 vector, but LLVM no longer knows how it came about."""
+        """An optimization barrier: passes an integer or an x86 vector through empty inline assembly."""
         register = "r" if value.type.lanes == 1 else "v"
         return self.emit(value.type, f'call {value.type} asm "", "={register},0"({value})')
 
@@ -281,14 +282,14 @@ class Code:
         return Variable(self.typed(initial, I64))
 
     def load(self, address: IRValue, of: Type = I64, mask: IRValue | None = None) -> IRValue:
-        """A vector of addresses gathers."""
+        """A load, or a gather if `address` is a vector."""
         if mask is None and address.type.lanes == 1:
             return self.emit(of, f"load {of}, {address}, align 1")
         name = f"llvm.masked.{'load' if address.type.lanes == 1 else 'gather'}.{of.suffix}.{address.type.suffix}"
         return self.call(name, of, address, mask or self.constant(1, BIT.times(of.lanes)), self.constant(0, of))
 
     def store(self, address: IRValue, value: IRValue, mask: IRValue | None = None) -> None:
-        """A vector of addresses scatters."""
+        """A store, or a scatter if `address` is a vector."""
         if mask is None and address.type.lanes == 1:
             self.emit(VOID, f"store {value}, {address}, align 1")
             return
@@ -297,7 +298,7 @@ class Code:
         self.call(f"llvm.masked.{kind}.{value.type.suffix}.{address.type.suffix}", VOID, value, address, mask)
 
     def prefetch(self, address: IRValue, level: int) -> None:
-        """Ask for a line to be brought into the cache of that level."""
+        """Prefetches a cache line into the L1 or the L2 cache, as `level` says."""
         self.call("llvm.prefetch.p0", VOID, address, *(self.constant(flag, I32) for flag in (0, 4 - level, 1)))
 
     # Control flow
@@ -325,7 +326,7 @@ class Code:
             yield (index := counter.value)
             counter.value = index + step
 
-    def leave(self, result: IRValue | None = None) -> None:
+    def ret(self, result: IRValue | None = None) -> None:
         self._lines += [f"ret {result or 'void'}", f"{self._labels(1)[0]}:"]
 
     def _labels(self, count: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""The operations of the scalar language, on vectors of any width. No flag lets LLVM assume away NaN."""
+"""The operations of the scalar language, on vectors of any width. No fast-math flags are set, so NaNs propagate."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from sardonyx.backends.cpu.codegen import transcendental
 from sardonyx.backends.cpu.codegen.builder import BIT, DOUBLE, FLOAT, HALF, I8, I16, I32, I64, Code, IRValue, Type
 from sardonyx.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 
-#: The element types that generated code handles, with their form in memory. float16 is only bits to it.
+#: The element types that kernels handle, with their LLVM type in memory. float16 is kept as its bits, in an i16.
 STORED: dict[DType, Type] = {
     np.dtype(bool): I8,
     FLOAT16: I16,
@@ -35,13 +35,13 @@ _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round_even": "
 _C_NAMES = {"power": "pow", "remainder": "fmod"}
 
 
-def held(dtype: DType) -> Type:
-    """The form of an element in a register."""
+def register_type(dtype: DType) -> Type:
+    """The LLVM type of an element in a register."""
     return BIT if dtype.kind == "b" else STORED[dtype]
 
 
 def constant(code: Code, number: float, dtype: DType) -> IRValue:
-    return code.constant(int(np.float16(number).view(np.int16)) if dtype == FLOAT16 else number, held(dtype))
+    return code.constant(int(np.float16(number).view(np.int16)) if dtype == FLOAT16 else number, register_type(dtype))
 
 
 def from_memory(value: IRValue, dtype: DType) -> IRValue:
@@ -71,7 +71,7 @@ def cast(value: IRValue, source: DType, to: DType) -> IRValue:
     if to == FLOAT16:
         value = _rounded_to_odd(value) if source == FLOAT64 else cast(value, source, FLOAT32)
         return value.convert("fptrunc", HALF).convert("bitcast", I16)
-    result = held(to)
+    result = register_type(to)
     if to.kind == "b":
         return value.differs(0)
     if source.kind == "f" and to.kind == "f":
@@ -91,7 +91,7 @@ def is_not_finite(value: IRValue) -> IRValue:
 
 
 def _rounded_to_odd(value: IRValue) -> IRValue:
-    """A double as a float that rounds to the same float16: truncated, with the lowest bit set if that was inexact."""
+    """Narrows a double to a float by rounding to odd, so that a further rounding to float16 is correct."""
     code, nearest = value.code, value.convert("fptrunc", FLOAT)
     back = nearest.convert("fpext", DOUBLE)
     is_rounded_up = code.intrinsic("fabs", back) > code.intrinsic("fabs", value)
@@ -110,7 +110,8 @@ def _on_floats(code: Code, operation: str, *operands: IRValue) -> IRValue:
             return left <= right
         case "maximum" | "minimum":
             extreme = code.maximum if operation == "maximum" else code.minimum
-            # All ones is a NaN. Against a constant that part folds away, and one instruction is left.
+            # Propagate a NaN in `right` by ORing with all ones, which is a NaN. If `right` is a constant, that folds
+            # away and leaves one instruction.
             bits = Type(f"i{left.type.bits}")
             is_nan = code.binary("fcmp uno", right, right).convert("sext", bits)
             return (extreme(left, right).convert("bitcast", bits) | is_nan).convert("bitcast", left.type)

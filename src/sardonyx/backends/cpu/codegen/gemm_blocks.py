@@ -1,4 +1,4 @@
-"""Multiplying a block of rows with a block of panels, one line of tiles after another."""
+"""A GEMM's macro-kernel: the loops over tiles that multiply an M block of A by panels of B, for one K block."""
 
 from __future__ import annotations
 
@@ -7,109 +7,128 @@ from typing import NamedTuple
 
 from sardonyx.backends.cpu.codegen.arguments import WORD
 from sardonyx.backends.cpu.codegen.builder import CACHE_LINE, VOID, IRValue, Module
-from sardonyx.backends.cpu.codegen.gemm_tiles import UNROLL, Line, Tiles, parameter_types, tile_height
+from sardonyx.backends.cpu.codegen.gemm_tiles import UNROLL, TileConfig, TileLoopArguments, parameter_types, tile_height
 
-_JUST_AHEAD = 8 * CACHE_LINE
+#: The prefetch distance within a panel, for a block that is only one tile high.
+_SHORT_PREFETCH_DISTANCE = 8 * CACHE_LINE
 
 
-class Block(NamedTuple):
-    """The parameters of `MultiplyKernel`. Strides are in bytes."""
+class MacroKernelArguments(NamedTuple):
+    """The parameters of `MacroKernel`. Offsets and strides are in bytes; `gemm_tiles` explains how A is addressed."""
 
-    left: IRValue
+    #: A: its base address, a table with the offset of each row, and the number of rows.
+    a: IRValue
     row_offsets: IRValue
     rows: IRValue
-    run_offsets: IRValue
-    runs: IRValue
-    length: IRValue
-    step: IRValue
-    right: IRValue
+    #: The K block: a table with the offset of each segment, their number and length, and A's stride within one.
+    segment_offsets: IRValue
+    segments: IRValue
+    segment_length: IRValue
+    k_stride: IRValue
+    #: Packed B: the first panel, the number of panels, and the stride between them.
+    b: IRValue
     panels: IRValue
     panel_stride: IRValue
-    result: IRValue
-    result_stride: IRValue
+    #: C and its row stride. If `accumulate` is not 0, the product is added to C, and otherwise overwrites it.
+    c: IRValue
+    c_stride: IRValue
     accumulate: IRValue
-    #: Pairs of an address and a row stride: what the epilogue will touch for this block.
-    streams: IRValue
-    stream_count: IRValue
-    #: 0 if each panel is to meet all rows in turn. Otherwise each row of tiles meets all panels, and meanwhile they
-    #: fetch the next one: each panel starts so many bytes further than the one before, and moves at this pace.
-    fetch_stride: IRValue
-    fetch_pace: IRValue
-    #: The rows in the table, which may go on beyond the block.
-    listed_rows: IRValue
-    #: The panel that comes after the last.
-    next_right: IRValue
-    #: A recurrence's turn, or -1. Every other turn takes the panels backwards, to begin with those still cached.
-    turn: IRValue
+    #: The epilogue's operands to prefetch: a table with an address and a row stride for each, and their number.
+    operands: IRValue
+    operand_count: IRValue
+    #: If the first is 0, the outer loop is over panels. Otherwise it is over rows of tiles, and each of those
+    #: prefetches the next rows of A, from an address that advances by these amounts for each panel, and for each
+    #: iteration of the unrolled loop over K.
+    a_prefetch_per_panel: IRValue
+    a_prefetch_per_iteration: IRValue
+    #: The length of `row_offsets`. It may exceed `rows`, so that the next M block can be prefetched.
+    rows_in_table: IRValue
+    #: The panel that is needed after this call, for prefetching.
+    next_b: IRValue
+    #: The iteration of the enclosing for loop, or -1. Odd iterations visit the panels in reverse, and so begin with
+    #: those that are still in cache.
+    iteration: IRValue
 
 
 @dataclass(frozen=True)
-class MultiplyKernel:
-    tiles: Tiles
+class MacroKernel:
+    config: TileConfig
 
     def write(self, module: Module, name: str) -> None:
-        height = tile_height(module.target, self.tiles.vectors, self.tiles.weight_format)
-        c_row_bytes = self.tiles.vectors * module.target.vector_bytes
-        row_bytes = self.tiles.vectors * module.target.lanes * self.tiles.weight_format.b_bytes
-        most = 1 if self.tiles.short_runs else -(-UNROLL * row_bytes // CACHE_LINE)
+        height = tile_height(module.target, self.config.vectors, self.config.weight_format)
+        c_row_bytes = self.config.vectors * module.target.vector_bytes
+        b_row_bytes = self.config.vectors * module.target.lanes * self.config.weight_format.b_bytes
+        # The cache lines of B that one iteration of the unrolled loop reads, and so the most that it need prefetch.
+        max_prefetches = 1 if self.config.unrolled_length else -(-UNROLL * b_row_bytes // CACHE_LINE)
         full = {
-            fetches: self.tiles.write_line(module, f"{name}.full.{fetches}", height, fetches, is_full=True)
-            for fetches in sorted({1, min(4, most), most})
+            prefetches: self.config.write_tile_loop(
+                module, f"{name}.full.{prefetches}", height, prefetches, is_full=True
+            )
+            for prefetches in sorted({1, min(4, max_prefetches), max_prefetches})
         }
-        short = {rows: self.tiles.write_line(module, f"{name}.{rows}", rows, most) for rows in range(1, height)}
-        code, parameters = module.function(name, parameter_types(Block._fields))
-        block = Block(*parameters)
+        edge = {
+            rows: self.config.write_tile_loop(module, f"{name}.{rows}", rows, max_prefetches)
+            for rows in range(1, height)
+        }
+        code, parameters = module.function(name, parameter_types(MacroKernelArguments._fields))
+        block = MacroKernelArguments(*parameters)
         tiles = block.rows // height
         full_rows, zero = tiles * height, code.constant(0)
-        shared = {field: getattr(block, field) for field in Line._fields if field in Block._fields}
-        line = Line(**dict.fromkeys(Line._fields, zero) | shared)
+        shared = {
+            field: getattr(block, field) for field in TileLoopArguments._fields if field in MacroKernelArguments._fields
+        }
+        common = TileLoopArguments(**dict.fromkeys(TileLoopArguments._fields, zero) | shared)
 
-        def finish(last: Line) -> None:
-            for rows, function in short.items():
+        def edge_tiles(last: TileLoopArguments) -> None:
+            """Computes the rows that are left over after the full tiles."""
+            for rows, function in edge.items():
                 with code.when((block.rows - full_rows).equals(rows)):
                     code.call(function, VOID, *last._replace(row=full_rows))
 
-        with code.when(block.fetch_stride.differs(0)):
-            across = line._replace(
+        # Rows outermost: the panels stay in cache, and the next rows of A are prefetched.
+        with code.when(block.a_prefetch_per_panel.differs(0)):
+            across = common._replace(
                 tiles=block.panels,
                 column_advance=code.constant(c_row_bytes),
-                right_advance=block.panel_stride,
-                upcoming_advance=block.fetch_stride,
-                upcoming_pace=block.fetch_pace,
+                b_advance=block.panel_stride,
+                prefetch_per_tile=block.a_prefetch_per_panel,
+                prefetch_per_iteration=block.a_prefetch_per_iteration,
             )
-            # Of a convolution's runs, the last is the one that is new to the cache.
-            last_run = block.left + code.load(block.run_offsets + (block.runs - 1) * WORD)
+            # In a convolution only the last segment, the window's bottom row, is not yet in cache.
+            last_segment = block.a + code.load(block.segment_offsets + (block.segments - 1) * WORD)
             for row in code.loop(0, full_rows, height):
-                next_row = code.load(block.row_offsets + code.minimum(row + height, block.listed_rows - 1) * WORD)
-                code.call(full[1], VOID, *across._replace(row=row, upcoming=last_run + next_row))
-            finish(across._replace(upcoming=last_run, upcoming_advance=zero, upcoming_pace=zero))
-            code.leave()
+                next_row = code.load(block.row_offsets + code.minimum(row + height, block.rows_in_table - 1) * WORD)
+                code.call(full[1], VOID, *across._replace(row=row, prefetch_start=last_segment + next_row))
+            edge_tiles(
+                across._replace(prefetch_start=last_segment, prefetch_per_tile=zero, prefetch_per_iteration=zero)
+            )
+            code.ret()
 
-        # The tiles share the work of fetching the next panel.
+        # Panels outermost: A stays in cache, and each tile prefetches a share of the next panel.
         all_tiles = (block.rows + height - 1) // height
-        pace = (all_tiles + (UNROLL * row_bytes - 1)) // all_tiles
-        # A lone tile is done with a panel too soon for that. It looks just ahead if the panels are likely to be in some
-        # cache, and otherwise leaves it to the processor.
-        is_lone = all_tiles.equals(1)
-        pace = code.select(is_lone & (block.turn < 0), 0, pace)
-        full_line, advance = full[most], block.runs * block.length // UNROLL * pace
-        for fetches, function in reversed(full.items()):
-            full_line = code.select(pace <= fetches * CACHE_LINE, function, full_line)
-        backwards = (block.turn > 0) & (block.turn & 1).differs(0)
-        onwards = code.select(backwards, -block.panel_stride, block.panel_stride)
+        per_iteration = (all_tiles + (UNROLL * b_row_bytes - 1)) // all_tiles
+        # A single tile finishes a panel too quickly for that. In a for loop, where the panels are probably in some
+        # cache, it prefetches a short way ahead. Otherwise it leaves that to the hardware prefetcher.
+        is_one_tile = all_tiles.equals(1)
+        per_iteration = code.select(is_one_tile & (block.iteration < 0), 0, per_iteration)
+        full_loop, per_tile = full[max_prefetches], block.segments * block.segment_length // UNROLL * per_iteration
+        for prefetches, function in reversed(full.items()):
+            full_loop = code.select(per_iteration <= prefetches * CACHE_LINE, function, full_loop)
+        backwards = (block.iteration > 0) & (block.iteration & 1).differs(0)
+        to_next_panel = code.select(backwards, -block.panel_stride, block.panel_stride)
         for done in code.loop(0, block.panels):
             panel = code.select(backwards, block.panels - 1 - done, done)
-            right = block.right + panel * block.panel_stride
-            next_panel = code.select(done + 1 < block.panels, right + onwards, block.next_right)
-            down = line._replace(
+            b = block.b + panel * block.panel_stride
+            next_panel = code.select(done + 1 < block.panels, b + to_next_panel, block.next_b)
+            down = common._replace(
                 tiles=tiles,
-                right=right,
+                b=b,
                 column=panel * c_row_bytes,
                 row_advance=code.constant(height),
-                upcoming=code.select(is_lone, right + _JUST_AHEAD, next_panel),
-                upcoming_advance=advance,
-                upcoming_pace=pace,
+                prefetch_start=code.select(is_one_tile, b + _SHORT_PREFETCH_DISTANCE, next_panel),
+                prefetch_per_tile=per_tile,
+                prefetch_per_iteration=per_iteration,
             )
             with code.when(tiles > 0):
-                code.call(full_line, VOID, *down)
-            finish(down._replace(tiles=code.constant(1), upcoming=down.upcoming + tiles * advance))
+                code.call(full_loop, VOID, *down)
+            edge_tiles(down._replace(tiles=code.constant(1), prefetch_start=down.prefetch_start + tiles * per_tile))

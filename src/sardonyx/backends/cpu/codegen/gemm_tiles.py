@@ -1,9 +1,12 @@
-"""The heart of matrix products and convolutions: a tile of the result, held in registers.
+"""The innermost loops of a GEMM, which accumulate a tile of C in registers: what BLIS calls the micro-kernel.
 
-The right side is packed into panels, each a few vectors wide and stored row after row. The left side is read
-where it lies, one broadcast element at a time: a table gives each row's offset, and the depth is a series of
-evenly strided *runs* whose offsets another table gives. A convolution is such a product, with a row for each
-pixel and a run for each row of the window.
+B is packed into panels, each a few vectors wide and stored row after row. A needs no packing: its elements are
+broadcast one at a time from
+
+    a + row_offsets[row] + segment_offsets[segment] + k * k_stride
+
+A *segment* is a piece of K along which A has a constant stride, and a plain matrix has only one. The two offset tables
+make a convolution an implicit GEMM, with a row for each output pixel and a segment for each row of the window.
 """
 
 from __future__ import annotations
@@ -13,55 +16,53 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sardonyx.backends.cpu.codegen.arguments import WORD
-from sardonyx.backends.cpu.codegen.builder import (
-    CACHE_LINE,
-    I64,
-    POINTER,
-    Code,
-    IRValue,
-    Module,
-    Type,
-    Variable,
-)
+from sardonyx.backends.cpu.codegen.builder import CACHE_LINE, I64, POINTER, Code, IRValue, Module, Type, Variable
 from sardonyx.backends.cpu.target import Target
 from sardonyx.backends.cpu.weight_formats import MicroKernel, WeightFormat
 
-#: Steps of depth in each turn of the innermost loop.
+#: The unroll factor of the loop over K.
 UNROLL = 4
+#: The prefetch distance within a panel of B.
 _ROWS_AHEAD = 8
-#: Independent sums that keep two multiply-add units with a latency of four cycles busy.
-_SUMS_IN_FLIGHT = 8
+#: It takes this many independent accumulators to keep two FMA units with a latency of four cycles busy.
+_MIN_ACCUMULATORS = 8
 
 
-class Line(NamedTuple):
-    """The parameters of the function that multiplies a line of tiles: down one panel, or across all."""
+class TileLoopArguments(NamedTuple):
+    """The parameters of a function that computes a series of tiles: down one panel, or across all panels.
 
+    Those from `a` to `operand_count` are as in `MacroKernelArguments`.
+    """
+
+    #: The number of tiles.
     tiles: IRValue
-    left: IRValue
+    a: IRValue
     row_offsets: IRValue
-    run_offsets: IRValue
-    runs: IRValue
-    length: IRValue
-    step: IRValue
-    right: IRValue
-    result: IRValue
-    result_stride: IRValue
+    segment_offsets: IRValue
+    segments: IRValue
+    segment_length: IRValue
+    k_stride: IRValue
+    b: IRValue
+    c: IRValue
+    c_stride: IRValue
     accumulate: IRValue
-    streams: IRValue
-    stream_count: IRValue
-    #: Where the first tile lies in the block, in rows and in bytes, and how far each next one does.
+    operands: IRValue
+    operand_count: IRValue
+    #: The first tile's position in the block of C. The column is in bytes.
     row: IRValue
     column: IRValue
+    #: What is added to `row`, `column` and `b` from one tile to the next.
     row_advance: IRValue
     column_advance: IRValue
-    right_advance: IRValue
-    #: What to fetch meanwhile, since it is needed next and may come from far away; its bytes by tile and by turn.
-    upcoming: IRValue
-    upcoming_advance: IRValue
-    upcoming_pace: IRValue
+    b_advance: IRValue
+    #: Where to prefetch the data that is needed after this call, and the bytes by which that address advances for
+    #: each tile, and for each iteration of the unrolled loop over K.
+    prefetch_start: IRValue
+    prefetch_per_tile: IRValue
+    prefetch_per_iteration: IRValue
 
 
-_POINTERS = {"left", "row_offsets", "run_offsets", "right", "result", "next_right", "upcoming", "streams"}
+_POINTERS = {"a", "row_offsets", "segment_offsets", "b", "c", "next_b", "prefetch_start", "operands"}
 
 
 def parameter_types(fields: Sequence[str]) -> list[Type]:
@@ -69,12 +70,12 @@ def parameter_types(fields: Sequence[str]) -> list[Type]:
 
 
 def widest_panel(target: Target) -> int:
-    """In vectors. Six rows of them, the panel's row and a broadcast fill the registers."""
+    """The widest panel in vectors: six rows of accumulators, a row of B and a broadcast of A still fit in registers."""
     return target.vector_registers // 8
 
 
 def tile_height(target: Target, vectors: int, weight_format: WeightFormat) -> int:
-    """Each row needs a general register for its address, and x86 can spare eight."""
+    """MR, the rows of a tile. It is at most 8, since each row's address takes a general register, and x86 has few."""
     return min((target.vector_registers - _microkernel(weight_format, target).temporaries) // vectors - 1, 8)
 
 
@@ -85,105 +86,115 @@ def _microkernel(weight_format: WeightFormat, target: Target) -> MicroKernel:
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """What the code for a product's tiles depends on."""
+class TileConfig:
+    """The compile-time parameters of a GEMM's tiles."""
 
+    #: The width of a tile, and of a panel, in vectors.
     vectors: int
-    #: The bytes between two steps of depth on the left side, or None if only the run can tell.
-    step: int | None
+    #: A's stride along K in bytes, or None if it is a run-time argument.
+    k_stride: int | None
     weight_format: WeightFormat
-    #: The length of every run, if they are so short that a loop over one would mostly be getting started.
-    short_runs: int = 0
+    #: The length of a segment if it is short enough to be unrolled completely, which saves the loop's overhead; else 0.
+    unrolled_length: int = 0
 
-    def write_line(self, module: Module, name: str, rows: int, fetches: int, *, is_full: bool = False) -> IRValue:
-        """`fetches` is how many upcoming cache lines each turn of the unrolled loop asks for."""
-        code, parameters = module.function(name, parameter_types(Line._fields), internal=True)
-        line, target = Line(*parameters), module.target
+    def write_tile_loop(
+        self, module: Module, name: str, rows: int, prefetches: int, *, is_full: bool = False
+    ) -> IRValue:
+        """Writes a function that computes a series of tiles of `rows` rows each, and returns its address.
+
+        Each iteration of the unrolled loop over K prefetches `prefetches` cache lines. Only tiles of the full height
+        (`is_full`) also prefetch the epilogue's operands.
+        """
+        code, parameters = module.function(name, parameter_types(TileLoopArguments._fields), internal=True)
+        arguments, target = TileLoopArguments(*parameters), module.target
         vector = self.weight_format.accumulator.times(target.lanes)
-        # A short tile has too few sums to hide their latency, so it keeps several sets and adds them at the end.
-        ways = next(ways for ways in (1, 2, 4) if ways == 4 or ways * rows * self.vectors >= _SUMS_IN_FLIGHT)
-        if ways * rows * self.vectors + self.vectors + 2 > target.vector_registers:
-            ways = max(ways // 2, 1)
+        # A tile of few rows has too few accumulators to hide the FMA latency. It uses several sets of them, on
+        # alternate steps of K, and adds the sets at the end.
+        sets = next(sets for sets in (1, 2, 4) if sets == 4 or sets * rows * self.vectors >= _MIN_ACCUMULATORS)
+        if sets * rows * self.vectors + self.vectors + 2 > target.vector_registers:
+            sets = max(sets // 2, 1)
 
-        for tile in code.loop(0, line.tiles):
-            top, column = line.row + tile * line.row_advance, line.column + tile * line.column_advance
+        for tile in code.loop(0, arguments.tiles):
+            top = arguments.row + tile * arguments.row_advance
+            column = arguments.column + tile * arguments.column_advance
             if is_full:
-                self._fetch_streams(line, top, column, rows)
-            sums = [[code.variable(code.constant(0, vector)) for _ in range(rows * self.vectors)] for _ in range(ways)]
-            right = code.variable(line.right + tile * line.right_advance)
-            upcoming = code.variable(line.upcoming + tile * line.upcoming_advance)
-            for turn, places in self._steps_of_depth(line, top, rows, upcoming, fetches):
-                self._add_products(code, sums[turn % ways], places, right)
+                self._prefetch_operands(arguments, top, column, rows)
+            sums = [[code.variable(code.constant(0, vector)) for _ in range(rows * self.vectors)] for _ in range(sets)]
+            b = code.variable(arguments.b + tile * arguments.b_advance)
+            prefetch_at = code.variable(arguments.prefetch_start + tile * arguments.prefetch_per_tile)
+            for step, addresses in self._k_loop(arguments, top, rows, prefetch_at, prefetches):
+                self._rank_one_update(code, sums[step % sets], addresses, b)
 
-            first_row = line.result + (top * line.result_stride + column)
-            places = [
-                first_row + (row * line.result_stride + part * target.vector_bytes)
+            first_row = arguments.c + (top * arguments.c_stride + column)
+            addresses = [
+                first_row + (row * arguments.c_stride + part * target.vector_bytes)
                 for row in range(rows)
                 for part in range(self.vectors)
             ]
             for other in sums[1:]:
                 for total, part in zip(sums[0], other, strict=True):
                     total.value += part.value
-            with code.when(line.accumulate.differs(0)):
-                for total, place in zip(sums[0], places, strict=True):
-                    total.value += code.load(place, vector)
-            for total, place in zip(sums[0], places, strict=True):
-                code.store(place, total.value)
+            with code.when(arguments.accumulate.differs(0)):
+                for total, address in zip(sums[0], addresses, strict=True):
+                    total.value += code.load(address, vector)
+            for total, address in zip(sums[0], addresses, strict=True):
+                code.store(address, total.value)
         return code.address
 
-    def _steps_of_depth(
-        self, line: Line, top: IRValue, rows: int, upcoming: Variable, fetches: int
+    def _k_loop(
+        self, arguments: TileLoopArguments, top: IRValue, rows: int, prefetch_at: Variable, prefetches: int
     ) -> Iterator[tuple[int, list[IRValue]]]:
-        """The loops over the depth. For each step in their bodies: its number there, and each row's element."""
+        """Writes the loops over K. Yields each step's unroll index, and each row's address in A at that step."""
         code = top.code
-        offsets = [code.load(line.row_offsets + (top + row) * WORD) for row in range(rows)]
-        if self.short_runs:
-            lefts = [line.left + offset for offset in offsets]
-            for run in code.loop(0, line.runs):
-                start = code.load(line.run_offsets + run * WORD)
-                for turn in range(self.short_runs):
-                    yield turn, [left + start + turn * self.weight_format.a_bytes for left in lefts]
+        offsets = [code.load(arguments.row_offsets + (top + row) * WORD) for row in range(rows)]
+        if self.unrolled_length:
+            a_rows = [arguments.a + offset for offset in offsets]
+            for segment in code.loop(0, arguments.segments):
+                start = code.load(arguments.segment_offsets + segment * WORD)
+                for step in range(self.unrolled_length):
+                    yield step, [a + start + step * self.weight_format.a_bytes for a in a_rows]
             return
-        for run in code.loop(0, line.runs):
-            start = line.left + code.load(line.run_offsets + run * WORD)
-            lefts = [start + offset for offset in offsets]
-            unrolled, walked = line.length & -UNROLL, code.variable(0)
-            for first, stop, count in ((0, unrolled, UNROLL), (unrolled, line.length, 1)):
-                for depth in code.loop(first, stop, count):
-                    for turn in range(count):
-                        offset = (depth + turn) * self.step if self.step else walked.value
-                        yield turn, [left + offset for left in lefts]
-                        if not self.step:  # LLVM would work out every place ahead, and spill them all.
-                            walked.value = code.opaque(offset + line.step)
+        for segment in code.loop(0, arguments.segments):
+            start = arguments.a + code.load(arguments.segment_offsets + segment * WORD)
+            a_rows = [start + offset for offset in offsets]
+            unrolled, k_offset = arguments.segment_length & -UNROLL, code.variable(0)
+            for first, stop, count in ((0, unrolled, UNROLL), (unrolled, arguments.segment_length, 1)):
+                for k in code.loop(first, stop, count):
+                    for step in range(count):
+                        offset = (k + step) * self.k_stride if self.k_stride else k_offset.value
+                        yield step, [a + offset for a in a_rows]
+                        # Hide the offset from LLVM, which would precompute every address and spill them all.
+                        if not self.k_stride:
+                            k_offset.value = code.opaque(offset + arguments.k_stride)
                     if count == UNROLL:
-                        for fetch in range(fetches):
-                            code.prefetch(upcoming.value + fetch * CACHE_LINE, level=2)
-                        upcoming.value += line.upcoming_pace
+                        for line in range(prefetches):
+                            code.prefetch(prefetch_at.value + line * CACHE_LINE, level=2)
+                        prefetch_at.value += arguments.prefetch_per_iteration
 
-    def _fetch_streams(self, line: Line, top: IRValue, column: IRValue, rows: int) -> None:
-        """Asked for a tile at a time, these lines arrive during the arithmetic, and the epilogue does not wait."""
+    def _prefetch_operands(self, arguments: TileLoopArguments, top: IRValue, column: IRValue, rows: int) -> None:
+        """Prefetches this tile's part of each epilogue operand, so that it arrives while the tile is computed."""
         code = top.code
-        for stream in code.loop(0, line.stream_count * (2 * WORD), 2 * WORD):
-            stride = code.load(line.streams + (stream + WORD))
-            start = code.load(line.streams + stream, POINTER) + (top * stride + column)
+        for entry in code.loop(0, arguments.operand_count * (2 * WORD), 2 * WORD):
+            stride = code.load(arguments.operands + (entry + WORD))
+            start = code.load(arguments.operands + entry, POINTER) + (top * stride + column)
             for row in range(rows):
                 for offset in range(0, self.vectors * code.target.vector_bytes, CACHE_LINE):
                     code.prefetch(start + (stride * row + offset), level=2)
 
-    def _add_products(self, code: Code, sums: Sequence[Variable], lefts: Sequence[IRValue], right: Variable) -> None:
-        """One step of depth: the outer product of a column of the left side and a row of the panel."""
-        form, lanes = self.weight_format, code.target.lanes
-        size, multiply_add = lanes * form.b_bytes, _microkernel(form, code.target).multiply_add
+    def _rank_one_update(self, code: Code, sums: Sequence[Variable], a_rows: Sequence[IRValue], b: Variable) -> None:
+        """One step along K: adds the outer product of a column of A and a row of the panel, and advances `b`."""
+        weight_format, lanes = self.weight_format, code.target.lanes
+        size, multiply_add = lanes * weight_format.b_bytes, _microkernel(weight_format, code.target).multiply_add
         panel_row = [
-            code.load(right.value + column * size, form.b_group.times(lanes)) for column in range(self.vectors)
+            code.load(b.value + column * size, weight_format.b_group.times(lanes)) for column in range(self.vectors)
         ]
-        if self.vectors * size >= 2 * CACHE_LINE:  # The processor's own prefetcher does not keep up with wider rows.
-            for line in range(0, self.vectors * size, CACHE_LINE):
-                code.prefetch(right.value + (_ROWS_AHEAD * self.vectors * size + line), level=1)
-        right.value += self.vectors * size
+        if self.vectors * size >= 2 * CACHE_LINE:  # The hardware prefetcher does not keep up with rows this wide.
+            for offset in range(0, self.vectors * size, CACHE_LINE):
+                code.prefetch(b.value + (_ROWS_AHEAD * self.vectors * size + offset), level=1)
+        b.value += self.vectors * size
         totals = iter(sums)
-        for left in lefts:
-            element = code.load(left, form.a_group).splat(lanes)
+        for a in a_rows:
+            element = code.load(a, weight_format.a_group).splat(lanes)
             for column in panel_row:
                 total = next(totals)
                 total.value = multiply_add(total.value, element, column)

@@ -35,6 +35,8 @@ class Instruction(NamedTuple):
 
 
 class Write(NamedTuple):
+    """A store of the instruction numbered `value`, to a `Location`."""
+
     operand: int
     displacement: int
     value: int
@@ -50,16 +52,16 @@ class Write(NamedTuple):
 
 
 class LoopBody:
-    """Writes instructions at points of the loop nest. A "reduce" must already be among the point's values."""
+    """Emits instructions at points of the loop nest. The result of a "reduce" must already be in the point's values."""
 
     def __init__(self, instructions: Sequence[Instruction], memory: LoopMemory, parameters: IRValue) -> None:
-        """`parameters` is their address in the argument buffer."""
+        """`parameters` is the address of the "parameter" values in the argument buffer."""
         self.instructions, self.memory = instructions, memory
         self.code = code = memory.code
         traps = {_TRAPS[each.operation] for each in instructions if each.operation in _TRAPS}
         self._trapped = {status: code.variable(code.constant(0, BIT)) for status in sorted(traps)}
         self._parameters = {
-            position: code.load(parameters + position * WORD, elements.held(dtype))
+            position: code.load(parameters + position * WORD, elements.register_type(dtype))
             for operation, dtype, _, position in instructions
             if operation == "parameter" and isinstance(position, int)
         }
@@ -95,7 +97,7 @@ class LoopBody:
             self.memory.store(write.location, value, dtype, point, offset)
 
     def raise_traps(self, frame: IRValue) -> None:
-        """Ends the run if any instruction trapped. Until then the kernel went on with harmless values."""
+        """Ends the run if any instruction trapped. Until this point, the kernel continued with a safe substitute."""
         for status, has_happened in self._trapped.items():
             with self.code.when(has_happened.value):
                 end_run(frame, status)

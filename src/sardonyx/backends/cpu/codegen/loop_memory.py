@@ -20,15 +20,22 @@ _PREFETCH_DISTANCE = 16
 
 
 class Operand(NamedTuple):
-    """Something whose address is linear in the loop's indices. For a "count", the address itself is the value."""
+    """Something whose address is an affine function of the loop's indices. Its `kind` is one of:
 
-    kind: Literal["memory", "count", "tile read", "tile written"]
+    memory        a tensor
+    count         no memory: the "address" itself is the value
+    gemm result   in an epilogue, the GEMM's C buffer
+    next a        in the first epilogue of a back-to-back GEMM, the scratch memory that the second reads as its A
+    """
+
+    kind: Literal["memory", "count", "gemm result", "next a"]
     #: Bytes from one column to the next, or None if that is a run-time argument.
-    step: int | None
+    column_stride: int | None
+    #: Whether it has a stride other than 0 along any middle axis.
     moves_in_middle: bool = False
-    #: False only in a kernel that takes several rows at once, which then share one load of it.
+    #: False if the kernel takes several rows at once, and they all have the same address and so share one load.
     moves_by_row: bool = True
-    #: True only in such a kernel, if the elements of those rows lie side by side and have four bytes.
+    #: True if the kernel takes several rows at once, and their elements are adjacent in memory and four bytes wide.
     is_transposed: bool = False
 
 
@@ -46,7 +53,7 @@ class Point:
         return self.copy(addresses=addresses, **changes)
 
     def copy(self, **changes: Any) -> Point:
-        """A point for a nested block, whose values the code after that block cannot use."""
+        """A point for a nested block. Values computed there stay in the copy, since later code cannot use them."""
         return replace(self, values=dict(self.values), **changes)
 
     def unless_masked(self, condition: IRValue) -> IRValue:
@@ -55,28 +62,28 @@ class Point:
 
 @dataclass(frozen=True)
 class LoopMemory:
-    """An `offset` is in bytes, and may differ from lane to lane."""
+    """Emits loads and stores. An `offset` is in bytes, and may be a vector with one for each lane."""
 
     code: Code
     operands: Sequence[Operand]
     column_strides: Strides
-    #: Those of the axis along which to prefetch, if there is one.
+    #: The strides of the axis along which to prefetch, if there is one.
     prefetch_strides: Strides | None
 
     def address(self, location: Location, point: Point, offset: IRValue | None = None, *, contiguous: int) -> IRValue:
         """One address if the lanes lie `contiguous` bytes apart or coincide; otherwise a vector of addresses."""
         operand, displacement = location
-        address, step = point.addresses[operand] + displacement, self.column_strides[operand]
+        address, column_stride = point.addresses[operand] + displacement, self.column_strides[operand]
         is_scattered = offset is not None and offset.type.lanes > 1
-        if point.lanes > 1 and step != 0 and (is_scattered or step != contiguous):
-            apart = self.code.lane_numbers(point.lanes) * step
-            offset = apart if offset is None else apart + offset
+        if point.lanes > 1 and column_stride != 0 and (is_scattered or column_stride != contiguous):
+            lane_offsets = self.code.lane_numbers(point.lanes) * column_stride
+            offset = lane_offsets if offset is None else lane_offsets + offset
         return address if offset is None else address + offset
 
     def strided_addresses(self, location: Location, point: Point, offset: IRValue | None = None) -> list[IRValue]:
-        """Each lane's address, if they lie evenly apart. Scalar accesses to those are faster than a gather."""
+        """Each lane's address if the access is strided and unmasked, where scalar accesses beat a gather; or none."""
         operand, displacement = location
-        if self.operands[operand].step is not None or point.mask or (offset and offset.type.lanes > 1):
+        if self.operands[operand].column_stride is not None or point.mask or (offset and offset.type.lanes > 1):
             return []
         first = point.addresses[operand] + displacement + (offset or 0)
         return [first + self.column_strides[operand] * lane for lane in range(point.lanes)]

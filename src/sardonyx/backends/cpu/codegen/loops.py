@@ -24,8 +24,8 @@ from sardonyx.backends.cpu.codegen.loop_body import Instruction, LoopBody, Write
 from sardonyx.backends.cpu.codegen.loop_memory import LoopMemory, Operand, Point
 from sardonyx.backends.cpu.codegen.transposing import SIDE, load_rows, store_rows
 
-#: Argument buffer, frame, first row, row after the last, the same for columns, tile read, tile written, and the tiles'
-#: row stride.
+#: The kernel's parameters: argument buffer, frame, first row, end row, first column, end column; and for an epilogue
+#: the GEMM's C buffer, the next A of a back-to-back GEMM, and the row stride of both.
 _SIGNATURE = (POINTER, POINTER, I64, I64, I64, I64, POINTER, POINTER, I64)
 
 _VECTORS_PER_POLL = 4096
@@ -33,7 +33,7 @@ _COSTLY = frozenset(("exp", "expm1", "log", "log1p", "erf", "tanh", "sin", "cos"
 
 
 class LoopArguments(NamedTuple):
-    #: Of the outer axes, then the middle ones.
+    #: The sizes of the outer axes, and then of the middle axes.
     sizes: Sequence[Any]
     #: For each operand in memory: its address, then its strides in bytes, the inner one last.
     operands: Sequence[Any]
@@ -54,12 +54,12 @@ class LoopKernel:
     main_lanes: int
     tail_lanes: int
     masks_tail: bool
-    #: Whether a pass goes so far down its columns that it should prefetch. The processor cannot predict those rows.
+    #: Whether a pass walks down so many rows that it should prefetch them, which the hardware prefetcher would not.
     prefetches: bool = False
-    #: If above 1, so many neighbouring rows go together: to share one pass, as in a depthwise convolution, or to
-    #: transpose operands in registers.
+    #: If above 1, this many adjacent rows are computed together (unroll and jam): to share one pass, as in a depthwise
+    #: convolution, or to transpose operands in registers.
     rows_at_once: int = 1
-    #: Whether a task may be so long that it must check by itself if the run should stop.
+    #: Whether a task may run so long that it must poll for a time limit or Ctrl-C by itself.
     polls: bool = False
 
     def write(self, module: Module, name: str) -> None:
@@ -92,21 +92,22 @@ class _NestWriter:
         self.sizes = [sizes[axis] for axis in range(rank)]
 
         self.origins: list[IRValue] = []
-        #: For each operand: its stride by row number (for tiles), along each axis, and by column.
+        #: For each operand: its stride by flat row number (only in a GEMM's scratch memory), along each axis, and by
+        #: column.
         strides: list[list[IRValue | int]] = []
         for index, operand in enumerate(kernel.operands):
-            if operand.kind.startswith("tile"):
-                tile, row_stride = parameters[6 if operand.kind == "tile read" else 7], parameters[8]
-                self.origins.append(tile + -(self.first_row * row_stride + self.first_column * 4))
+            if operand.kind in ("gemm result", "next a"):
+                scratch, row_stride = parameters[6 if operand.kind == "gemm result" else 7], parameters[8]
+                self.origins.append(scratch + -(self.first_row * row_stride + self.first_column * 4))
                 strides.append([row_stride, *[0] * rank, 4])
             else:
-                own = operands.nested(index)
-                self.origins.append(own[0] if operand.kind == "count" else own.address(0))
-                step = own[rank + 1] if operand.step is None else operand.step
-                along: list[IRValue | int] = [own[axis + 1] for axis in range(rank)]
+                fields = operands.nested(index)
+                self.origins.append(fields[0] if operand.kind == "count" else fields.address(0))
+                column_stride = fields[rank + 1] if operand.column_stride is None else operand.column_stride
+                along: list[IRValue | int] = [fields[axis + 1] for axis in range(rank)]
                 if not operand.moves_by_row:
                     along[kernel.outer_rank - 1] = 0
-                strides.append([0, *along, step])
+                strides.append([0, *along, column_stride])
         self.row_strides, *self.axis_strides, self.column_strides = zip(*strides, strict=True)
         self.to_next_row = [each[0] + each[kernel.outer_rank] for each in strides]
 
@@ -136,14 +137,14 @@ class _NestWriter:
             with self.code.when(self.countdown.value.equals(0)):
                 self.countdown.value = self.code.constant(_VECTORS_PER_POLL)
                 with self.code.when(should_stop(self.frame)):
-                    self.code.leave()
+                    self.code.ret()
 
     # The loops
 
     def rows(self) -> Iterator[tuple[Point, int]]:
-        """Each row that starts a group, and the group's size.
+        """Writes the loop over rows. Yields the first row of each group that is computed together, and their number.
 
-        Divisions find where each stretch of the last outer axis starts, and additions do the rest.
+        The flat row number is split into indices by division only when the last outer axis starts over.
         """
         code, last = self.code, self.kernel.outer_rank - 1
         row = code.variable(self.first_row)
@@ -165,7 +166,10 @@ class _NestWriter:
             row.value += count
 
     def columns(self, point: Point, *, is_cold: bool = False) -> Iterator[Point]:
-        """Cold code is kept short, so that it compiles quickly: one vector at a time, and in one loop if possible."""
+        """Writes the loops over columns.
+
+        Cold code is kept short, so that it compiles quickly: one vector at a time, and in one loop if possible.
+        """
         code, kernel, start = self.code, self.kernel, self.first_column
         if (lanes := kernel.main_lanes) and not (is_cold and kernel.masks_tail):
             lanes = min(lanes, code.target.lanes) if is_cold else lanes
@@ -182,15 +186,15 @@ class _NestWriter:
         if self.kernel.tail_lanes or not self.kernel.reduces_columns:
             yield from code.loop(self.first_column, self.tail_column, lanes)
             return
-        # Whole rows of whole vectors. Testing at the end of each iteration spares short rows a test before each pass.
-        column, goes_on = code.variable(self.first_column), code.variable(code.constant(1, BIT))
-        with code.repeat_while(lambda: goes_on.value):
+        # A row is a whole number of vectors, and not empty. A do-while loop saves short rows a test before each pass.
+        column, continues = code.variable(self.first_column), code.variable(code.constant(1, BIT))
+        with code.repeat_while(lambda: continues.value):
             yield column.value
             column.value += lanes
-            goes_on.value = column.value < self.end_column
+            continues.value = column.value < self.end_column
 
     def reduced_axes(self, point: Point, depth: int = 0, *, is_cold: bool = False) -> Iterator[Point]:
-        """The loops of one pass. Cold ones are not unrolled."""
+        """Writes the loops of one pass. Cold ones are not unrolled."""
         if depth == len(self.kernel.middle):
             for inner in self.columns(point, is_cold=is_cold) if self.kernel.reduces_columns else [point]:
                 self.poll()
@@ -204,7 +208,7 @@ class _NestWriter:
     # What runs at one point of the axes that are not reduced
 
     def compute(self, point: Point) -> None:
-        """All the passes, and then the writes that belong to none."""
+        """Emits all passes, and then the stores that are outside any pass."""
         in_passes = [write for write in self.kernel.writes if self.moves_in_pass(self.kernel.operands[write.operand])]
         for number in range(self.last_pass + 1):
             reductions = [index for index in self.reductions if self.dependences[index].passes == number + 1]
@@ -214,15 +218,15 @@ class _NestWriter:
         self.body.store([write for write in self.kernel.writes if write not in in_passes], point)
 
     def compute_rows_together(self, point: Point, rows: int) -> None:
-        """As `compute`, for one reduction. The rows' sums do not wait for each other, and share their common loads."""
+        """As `compute`, for one reduction on several rows. Their sums are independent, and they share common loads."""
         (index,) = self.reductions
         accumulators = [accumulator_for(self.body, index, point.lanes, across_lanes=False) for _ in range(rows)]
         for inner in self.reduced_axes(point):
             for row, accumulator in enumerate(accumulators):
                 accumulator.add(inner.moved(self.to_next_row, row))
         for row, accumulator in enumerate(accumulators):
-            self.finish(accumulator, own := point.moved(self.to_next_row, row))
-            self.body.store(self.kernel.writes, own)
+            self.finish(accumulator, row_point := point.moved(self.to_next_row, row))
+            self.body.store(self.kernel.writes, row_point)
 
     def compute_transposing(self, point: Point, rows: int) -> None:
         """As `compute`, without reductions. Transposed operands go through registers in square blocks."""
@@ -236,14 +240,14 @@ class _NestWriter:
             for index, (operation, dtype, _, location) in enumerate(self.instructions):
                 if operation == "load" and isinstance(location, tuple) and operands[location[0]].is_transposed:
                     loaded = load_rows(self.memory.strided_addresses(location, points[0]), elements.STORED[dtype])
-                    for own, value in zip(points, loaded, strict=True):
-                        own.values[index] = value
-            for own in points:
-                self.body.evaluate((write.value for write in writes), own)
-                self.body.store([write for write in writes if not operands[write.operand].is_transposed], own)
+                    for row_point, value in zip(points, loaded, strict=True):
+                        row_point.values[index] = value
+            for row_point in points:
+                self.body.evaluate((write.value for write in writes), row_point)
+                self.body.store([write for write in writes if not operands[write.operand].is_transposed], row_point)
             for write in writes:
                 if operands[write.operand].is_transposed:
-                    values = [own.values[write.value].splat(point.lanes) for own in points]
+                    values = [row_point.values[write.value].splat(point.lanes) for row_point in points]
                     store_rows(self.memory.strided_addresses(write.location, points[0]), values)
 
     def run_pass(self, point: Point, number: int, reductions: Sequence[int], writes: list[Write]) -> None:
@@ -275,7 +279,7 @@ class _NestWriter:
     # What varies where
 
     def moves_in_pass(self, operand: Operand) -> bool:
-        return operand.moves_in_middle or (self.kernel.reduces_columns and operand.step != 0)
+        return operand.moves_in_middle or (self.kernel.reduces_columns and operand.column_stride != 0)
 
     @cached_property
     def dependences(self) -> list[_Dependence]:
@@ -284,7 +288,7 @@ class _NestWriter:
             sources = [_Dependence(False, False, 0), *(found[index] for index in instruction.inputs)]
             if instruction.operation in ("load", "count"):
                 operand = self.kernel.operands[instruction.detail[0]]  # type: ignore[index]
-                sources.append(_Dependence(operand.step != 0, self.moves_in_pass(operand), 0))
+                sources.append(_Dependence(operand.column_stride != 0, self.moves_in_pass(operand), 0))
             dependence = _Dependence(*map(max, zip(*sources, strict=True)))
             if instruction.operation == "reduce":
                 dependence = _Dependence(not self.kernel.reduces_columns, False, dependence.passes + 1)
@@ -297,7 +301,7 @@ class _NestWriter:
 
     @cached_property
     def spill(self) -> Write | None:
-        """A costly value that the last pass would compute again is stored in that pass's output until then."""
+        """A store of a costly value into the last pass's output, which that pass reloads instead of recomputing it."""
         terms = {self.instructions[index].inputs[0] for index in self.reductions}
         for write, index in itertools.product(self.kernel.writes, sorted(terms, reverse=True)):
             instruction, dependence = self.instructions[index], self.dependences[index]

@@ -1,8 +1,9 @@
-"""Finding the top elements of each row.
+"""The top-k kernel.
 
-A heap holds the best so far, with the worst of them at its root. Most elements do not beat that one, and are
-passed over in whole vectors. An *entry* of the heap is one integer: an element's *key*, which orders elements as
-they are wanted, above its place counted backwards. So no two entries are equal, and the earlier element wins a tie.
+A min-heap holds the best k elements so far, so the worst of them is at its root. Most elements do not beat that one,
+and are rejected a whole vector at a time. An *entry* of the heap is one integer. Its high bits are a *key*, which is
+larger for a better element, and its low bits are the complement of the element's index. So no two entries are equal,
+and the earlier element wins a tie.
 """
 
 from __future__ import annotations
@@ -16,21 +17,24 @@ from sardonyx.backends.cpu.codegen.builder import BIT, I64, IRValue, Module, Typ
 from sardonyx.backends.cpu.codegen.tasks import split_block
 from sardonyx.ir.dtypes import DType
 
-_PLACE_BITS = 32
-LONGEST_ROW = 2**_PLACE_BITS - 1
-#: The room for an entry, of which a heap needs one more than it holds.
+_INDEX_BITS = 32
+MAX_ROW_LENGTH = 2**_INDEX_BITS - 1
+#: The size of the widest entry. A heap of k entries takes k + 1, with its sentinel.
 ENTRY_BYTES = 16
 
 
 class TopKArguments(NamedTuple):
+    #: The input's address, the `axes_buffer` that gives a row's offset, and the length of a row.
     source: Any
-    source_rows: Any
+    row_axes: Any
     length: Any
-    #: A matrix of int64, with `count` columns.
-    places: Any
+    #: The output, a matrix of int64, and its number of columns: k.
+    indices: Any
     count: Any
+    #: The rows in all, and in each task.
     rows: Any
     row_block: Any
+    #: The address of the heaps, and each thread's share of that memory.
     scratch: Any
     scratch_bytes: Any
 
@@ -41,48 +45,49 @@ class TopKTask:
     largest: bool
 
     def write(self, module: Module, name: str) -> None:
-        code, (record, frame, task, thread, _) = module.function(name, TASK)
-        arguments = ArgumentBuffer(record, frame, TopKArguments._fields)
+        code, (buffer, frame, task, thread, _) = module.function(name, TASK)
+        arguments = ArgumentBuffer(buffer, frame, TopKArguments._fields)
         count, length = arguments["count"], arguments["length"]
         entry_type = I64 if self.dtype.itemsize <= 4 else Type("i128")
         heap = _Heap(arguments.address("scratch") + thread * arguments["scratch_bytes"], entry_type)
         for row in code.loop(*split_block(task, arguments["rows"], arguments["row_block"])[1:]):
-            source = arguments.address("source") + arguments.offset("source_rows", row)
-            for place in code.loop(0, count):
-                heap[place] = self._entry(source, place, entry_type)
-            heap.arrange(count)
-            self._sift(source, count, length, heap)
+            source = arguments.address("source") + arguments.offset("row_axes", row)
+            for index in code.loop(0, count):
+                heap[index] = self._entry(source, index, entry_type)
+            heap.heapify(count)
+            self._scan(source, count, length, heap)
             for done in code.loop(0, count):
                 rank = count - 1 - done
-                place = ~heap.pop(rank).convert("trunc", I64) & LONGEST_ROW
-                code.store(arguments.address("places") + (row * count + rank) * WORD, place)
+                index = ~heap.pop(rank).convert("trunc", I64) & MAX_ROW_LENGTH
+                code.store(arguments.address("indices") + (row * count + rank) * WORD, index)
 
-    def _sift(self, source: IRValue, count: IRValue, length: IRValue, heap: _Heap) -> None:
-        """Offers the heap every element after its first `count`."""
+    def _scan(self, source: IRValue, count: IRValue, length: IRValue, heap: _Heap) -> None:
+        """Scans the elements after the first `count`, and puts each that beats the heap's root in its place."""
         code = source.code
         lanes = min(4 * code.target.vector_bytes // self.dtype.itemsize, 32)
         for start in code.loop(count, length, lanes):
-            left = length - start
-            candidates = code.variable((code.constant(1) << code.minimum(left, lanes)) - 1)
-            with code.when(left >= lanes):
+            remaining = length - start
+            candidates = code.variable((code.constant(1) << code.minimum(remaining, lanes)) - 1)
+            with code.when(remaining >= lanes):
                 keys = self._keys(source, start, lanes)
-                beats = keys > (heap[0] >> _PLACE_BITS).convert("trunc", keys.type)
+                beats = keys > (heap[0] >> _INDEX_BITS).convert("trunc", keys.type)
                 candidates.value = code.emit(Type(f"i{lanes}"), f"bitcast {beats} to i{lanes}").convert("zext", I64)
             with code.repeat_while(lambda: candidates.value.differs(0)):  # noqa: B023
                 lane = code.call("llvm.cttz.i64", I64, candidates.value, code.constant(1, BIT))
                 candidates.value &= candidates.value - 1
                 entry = self._entry(source, start + lane, heap.entry_type)
                 with code.when(entry > heap[0]):
-                    heap.sink(entry, 0, count)
+                    heap.sift_down(entry, 0, count)
 
-    def _entry(self, source: IRValue, place: IRValue, entry_type: Type) -> IRValue:
-        key = self._keys(source, place, 1).convert("sext", entry_type)
-        backwards: IRValue = LONGEST_ROW - place
-        return key << _PLACE_BITS | backwards.convert("zext", entry_type)
+    def _entry(self, source: IRValue, index: IRValue, entry_type: Type) -> IRValue:
+        key = self._keys(source, index, 1).convert("sext", entry_type)
+        complement: IRValue = MAX_ROW_LENGTH - index
+        return key << _INDEX_BITS | complement.convert("zext", entry_type)
 
-    def _keys(self, source: IRValue, place: IRValue, lanes: int) -> IRValue:
+    def _keys(self, source: IRValue, index: IRValue, lanes: int) -> IRValue:
+        """Signed integers that are larger for better elements. NaN counts as the largest value, and -0 equals 0."""
         code, bits = source.code, self.dtype.itemsize * 8
-        x = code.load(source + place * self.dtype.itemsize, elements.STORED[self.dtype].times(lanes))
+        x = code.load(source + index * self.dtype.itemsize, elements.STORED[self.dtype].times(lanes))
         keys, highest = x.convert("bitcast", Type(f"i{bits}")), 2 ** (bits - 1) - 1
         if self.dtype.kind == "f":
             keys = code.select(x.equals(x), code.select(keys < 0, -(keys & highest), keys), highest)
@@ -92,7 +97,7 @@ class TopKTask:
 
 
 class _Heap:
-    """The least entry is at the root. After the last comes one that is larger than any, so none has an only child."""
+    """A binary min-heap. A sentinel, larger than any entry, follows the last, so no node has only one child."""
 
     def __init__(self, start: IRValue, entry_type: Type) -> None:
         self.code, self.start, self.entry_type = start.code, start, entry_type
@@ -103,20 +108,21 @@ class _Heap:
     def __setitem__(self, index: IRValue | int, entry: IRValue) -> None:
         self.code.store(self.start + index * (self.entry_type.bits // 8), entry)
 
-    def arrange(self, size: IRValue) -> None:
-        self._end_at(size)
+    def heapify(self, size: IRValue) -> None:
+        self._put_sentinel(size)
         for done in self.code.loop(0, size // 2):
             index = size // 2 - 1 - done
-            self.sink(self[index], index, size)
+            self.sift_down(self[index], index, size)
 
     def pop(self, remaining: IRValue) -> IRValue:
+        """Removes and returns the least entry, which leaves `remaining` entries."""
         least, last = self[0], self[remaining]
-        self._end_at(remaining)
-        self.sink(last, 0, remaining)
+        self._put_sentinel(remaining)
+        self.sift_down(last, 0, remaining)
         return least
 
-    def sink(self, entry: IRValue, index: IRValue | int, size: IRValue) -> None:
-        """Puts `entry` in place of the one at `index`, or as far below that as it belongs."""
+    def sift_down(self, entry: IRValue, index: IRValue | int, size: IRValue) -> None:
+        """Replaces the entry at `index` by `entry`, and moves that down until the heap is in order."""
         code = self.code
         hole, end = code.variable(index), code.variable(size)
         with code.repeat_while(lambda: hole.value * 2 + 1 < end.value):
@@ -130,5 +136,5 @@ class _Heap:
                 hole.value = first + (right < left).convert("zext", I64)
         self[hole.value] = entry
 
-    def _end_at(self, size: IRValue) -> None:
+    def _put_sentinel(self, size: IRValue) -> None:
         self[size] = self.code.constant(2 ** (self.entry_type.bits - 1) - 1, self.entry_type)

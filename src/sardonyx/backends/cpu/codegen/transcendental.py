@@ -27,42 +27,45 @@ _TANH = (
 #: ln(2) in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-#: Likewise pi / 2, for float64 and up to so many radians. The last term is what math.pi / 2 lacks.
-_QUARTER_HIGH, _MOST_RADIANS = round(math.pi * 2**31) / 2**32, 2**20
-_QUARTER_TURN = _QUARTER_HIGH, math.pi / 2 - _QUARTER_HIGH + 6.123233995736766e-17
+#: pi / 2 in two parts, in float64, for arguments up to `_MAX_RADIANS`. The last term is the error of math.pi / 2.
+_HALF_PI_HIGH, _MAX_RADIANS = round(math.pi * 2**31) / 2**32, 2**20
+_HALF_PI = _HALF_PI_HIGH, math.pi / 2 - _HALF_PI_HIGH + 6.123233995736766e-17
 #: Adding this rounds a float, or a double, to an integer, which is then found in its lowest bits.
 _ROUNDER, _WIDE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
-#: What float32 adds to an exponent, and the point below which exp is 0.
-_BIAS, _VANISHES = 127, -103.98
+#: The exponent bias of float32, and the argument below which exp rounds to 0.
+_BIAS, _UNDERFLOW = 127, -103.98
 _BELOW_ONE = 1 - 2**-24
 
 
 def exp(x: IRValue) -> IRValue:
-    # Masked attention scores are mostly here, and computing their underflow is slow on many processors.
-    vanishes = x < _VANISHES
-    exponent, rest = _reduced(x.code.minimum(x.code.select(vanishes, 0, x), 89), 2 * _BIAS)
+    # Masked attention scores are this low. Avoid computing their underflow, which is slow on many processors.
+    underflows = x < _UNDERFLOW
+    exponent, rest = _reduced(x.code.minimum(x.code.select(underflows, 0, x), 89), 2 * _BIAS)
     # The power of two is applied in two halves, each a normal number, so overflow and underflow happen as they should.
     half = (exponent << 22) & -(1 << 23)
     first, second = (part.convert("bitcast", FLOAT) for part in (half, (exponent << 23) - half))
-    return x.code.select(vanishes, 0, _polynomial(rest, _EXP) * first * second)
+    return x.code.select(underflows, 0, _polynomial(rest, _EXP) * first * second)
 
 
 def exp_of_negative(x: IRValue) -> IRValue:
-    """For x at most 0, as in softmax. Nothing overflows, so one power of two will do, a fixed step too large."""
-    vanishes, step = x < _VANISHES, 32
-    exponent, rest = _reduced(x.code.select(vanishes, 0, x), _BIAS + step)
+    """For x <= 0, as in softmax. Nothing overflows, so one power of two is enough.
+
+    It is made 2^32 too large, so that it is never subnormal, and the polynomial is scaled down to match.
+    """
+    underflows, step = x < _UNDERFLOW, 32
+    exponent, rest = _reduced(x.code.select(underflows, 0, x), _BIAS + step)
     power = (exponent << 23).convert("bitcast", FLOAT)
-    return x.code.select(vanishes, 0, _polynomial(rest, [each / 2**step for each in _EXP]) * power)
+    return x.code.select(underflows, 0, _polynomial(rest, [each / 2**step for each in _EXP]) * power)
 
 
-def exp_beside_one(x: IRValue) -> IRValue:
-    """For 1 / (1 + exp(x)), where underflow does not matter, nor that it overflows from 88.4 and not from 88.7."""
+def exp_in_sigmoid(x: IRValue) -> IRValue:
+    """For 1 / (1 + exp(x)). It does not underflow, and overflows from 88.4 and not 88.7; the sigmoid hides both."""
     exponent, rest = _reduced(x.code.minimum(x.code.maximum(x, -80), 89), _BIAS)
     return _polynomial(rest, _EXP) * (exponent << 23).convert("bitcast", FLOAT)
 
 
 def _reduced(x: IRValue, bias: int) -> tuple[IRValue, IRValue]:
-    """x as n ln(2) + r: an integer whose lowest bits are n + bias, and r."""
+    """Range reduction, x = n ln(2) + r. Returns an integer whose lowest bits are n + bias, and r."""
     code = x.code
     shifted = code.intrinsic("fmuladd", x, 1 / math.log(2), _ROUNDER + bias)
     steps = shifted - (_ROUNDER + bias)
@@ -106,25 +109,25 @@ def tanh(x: IRValue) -> IRValue:
 
 
 def sin(x: IRValue) -> IRValue:
-    return _circular(x, 0, "sinf")
+    return _shifted_sine(x, 0, "sinf")
 
 
 def cos(x: IRValue) -> IRValue:
-    return _circular(x, 1, "cosf")
+    return _shifted_sine(x, 1, "cosf")
 
 
 INLINE: dict[str, Callable[[IRValue], IRValue]] = {
     function.__name__: function for function in (exp, expm1, log, log1p, erf, tanh, sin, cos)
 }
-#: Shorter ways, by the `detail` that says where they apply.
-EXPONENTIALS = {"not positive": exp_of_negative, "in a sigmoid": exp_beside_one}
+#: Cheaper versions of exp, by the `detail` with which `passes.numerics` marks where they are valid.
+EXPONENTIALS = {"not positive": exp_of_negative, "in a sigmoid": exp_in_sigmoid}
 
 
-def _circular(x: IRValue, quarters: int, library: str) -> IRValue:
-    """The sine, so many quarter turns further on. Whole quarters are taken out in float64."""
+def _shifted_sine(x: IRValue, quarters: int, library: str) -> IRValue:
+    """sin(x + quarters * pi / 2). The range is reduced in float64, and `library` takes very large arguments."""
     code, wide = x.code, x.convert("fpext", DOUBLE)
     shifted = code.intrinsic("fmuladd", wide, 2 / math.pi, _WIDE_ROUNDER)
-    for part in _QUARTER_TURN:
+    for part in _HALF_PI:
         wide = code.intrinsic("fmuladd", shifted - _WIDE_ROUNDER, -part, wide)
     rest, quadrant = wide.convert("fptrunc", FLOAT), shifted.convert("bitcast", I64).convert("trunc", I32) + quarters
     cosine, sine = (
@@ -132,7 +135,7 @@ def _circular(x: IRValue, quarters: int, library: str) -> IRValue:
     )
     magnitude = code.select((quadrant & 1).equals(0), sine * rest, cosine).convert("bitcast", I32)
     result = code.variable((magnitude ^ (quadrant & 2) << 30).convert("bitcast", FLOAT))
-    is_far = code.intrinsic("fabs", x) > _MOST_RADIANS
+    is_far = code.intrinsic("fabs", x) > _MAX_RADIANS
     with code.when(code.any(is_far)):
         result.value = code.select(is_far, from_library(library, x), result.value)
     return result.value

@@ -1,4 +1,4 @@
-"""Transposing in registers, so that memory which lies the other way round is still read and written in vectors."""
+"""Transposes in registers, so that an operand which is contiguous across rows is still accessed in vectors."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from sardonyx.backends.cpu.codegen.builder import IRValue, Type
 
-#: Rows that are transposed together. Every processor shuffles four lanes quickly, and all such groups at once.
+#: The side of a square that is transposed. Every processor shuffles quickly within each group of four lanes.
 SIDE = 4
 
 
 def transposed(rows: Sequence[IRValue]) -> Sequence[IRValue]:
-    """Each of the squares that lie side by side in `rows`. Off-diagonal blocks are swapped, at every size in turn."""
+    """Transposes each of the squares that lie side by side in `rows`, by swapping off-diagonal blocks of each size."""
     size, result = rows[0].type.lanes, list(rows)
     for block in (1 << power for power in range(len(rows).bit_length() - 1)):
         for top in (row for row in range(len(rows)) if not row & block):
@@ -24,16 +24,17 @@ def transposed(rows: Sequence[IRValue]) -> Sequence[IRValue]:
 
 
 def load_rows(columns: Sequence[IRValue], element: Type) -> Sequence[IRValue]:
-    """`SIDE` rows, given where each column's elements lie side by side. The columns are a power of two."""
-    pieces = [place.code.load(place, element.times(SIDE)) for place in columns]
+    """Loads `SIDE` rows from the addresses of contiguous columns. The number of columns is a power of two."""
+    pieces = [address.code.load(address, element.times(SIDE)) for address in columns]
     return transposed([_joined(pieces[first::SIDE]) for first in range(SIDE)])
 
 
 def store_rows(columns: Sequence[IRValue], rows: Sequence[IRValue]) -> None:
+    """The inverse of `load_rows`."""
     vectors = transposed(rows)
-    for column, place in enumerate(columns):
+    for column, address in enumerate(columns):
         start = column - column % SIDE
-        place.code.store(place, vectors[column % SIDE].shuffle(range(start, start + SIDE)))
+        address.code.store(address, vectors[column % SIDE].shuffle(range(start, start + SIDE)))
 
 
 def _joined(pieces: Sequence[IRValue]) -> IRValue:

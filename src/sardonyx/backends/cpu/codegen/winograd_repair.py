@@ -28,24 +28,26 @@ class RepairArguments(NamedTuple):
     #: An address, if the kernel has scales.
     scales: Any
     padded_width: Any
+    #: The numbers of input and output channels.
     inputs: Any
     outputs: Any
     #: The rows and columns of the result that are used.
     height: Any
     width: Any
-    #: A *line* is a row of tiles, in one phase of one image. Each task takes some.
-    lines_per_image: Any
-    lines: Any
-    line_block: Any
-    #: For each thread: the energies of a line's pixels, and then the windows of one tile.
+    #: A *tile row* is a row of tiles in one image, and in one phase of the dilation. Their number in each image, in
+    #: all, and in each task.
+    tile_rows_per_image: Any
+    tile_rows: Any
+    tile_rows_per_task: Any
+    #: For each thread: the energies of a tile row's pixels, and then the input patches of one tile.
     scratch: Any
     scratch_bytes: Any
 
 
 class _Strided:
     def __init__(self, arguments: ArgumentBuffer, field: str, rank: int) -> None:
-        own = arguments.nested(field)
-        self._start, self.strides = own.address(0), [own[1 + axis] for axis in range(rank)]
+        fields = arguments.nested(field)
+        self._start, self.strides = fields.address(0), [fields[1 + axis] for axis in range(rank)]
 
     def at(self, *indices: IRValue | int) -> IRValue:
         return sum((stride * index for stride, index in zip(self.strides, indices, strict=False)), start=self._start)
@@ -59,26 +61,30 @@ class RepairTask:
 
     def write(self, module: Module, name: str) -> None:
         convolve = self._write_convolution(module, f"{name}.convolve")
-        code, (own, frame, task, thread, _) = module.function(name, TASK)
-        arguments = ArgumentBuffer(own, frame, RepairArguments._fields)
-        pixels, (tall, wide) = _Strided(arguments, "image", 4), self.dilations
+        code, (buffer, frame, task, thread, _) = module.function(name, TASK)
+        arguments = ArgumentBuffer(buffer, frame, RepairArguments._fields)
+        pixels, (y_dilation, x_dilation) = _Strided(arguments, "image", 4), self.dilations
         energies, row_stride = (
             arguments.address("scratch") + thread * arguments["scratch_bytes"],
             arguments["padded_width"] * 4,
         )
-        height, width, lines_per_image = arguments["height"], arguments["width"], arguments["lines_per_image"]
-        for line in code.loop(*split_block(task, arguments["lines"], arguments["line_block"])[1:]):
-            image, within = line // lines_per_image, line % lines_per_image
-            top = within // tall * (self.tile * tall) + within % tall
+        height, width, tile_rows_per_image = arguments["height"], arguments["width"], arguments["tile_rows_per_image"]
+        for tile_row in code.loop(*split_block(task, arguments["tile_rows"], arguments["tile_rows_per_task"])[1:]):
+            image, within = tile_row // tile_rows_per_image, tile_row % tile_rows_per_image
+            top = within // y_dilation * (self.tile * y_dilation) + within % y_dilation
             for row in code.loop(0, self.tile + 2):
                 self._measure(
-                    arguments, pixels.at(image, 0, top + row * tall), pixels.strides[3], energies + row * row_stride
+                    arguments,
+                    pixels.at(image, 0, top + row * y_dilation),
+                    pixels.strides[3],
+                    energies + row * row_stride,
                 )
-            for start in code.loop(0, width, self.tile * wide):
-                for left in code.loop(start, start + wide):
-                    rows, columns = (height - top + (tall - 1)) / tall, (width - left + (wide - 1)) / wide
+            for start in code.loop(0, width, self.tile * x_dilation):
+                for left in code.loop(start, start + x_dilation):
+                    rows = (height - top + (y_dilation - 1)) / y_dilation
+                    columns = (width - left + (x_dilation - 1)) / x_dilation
                     with code.when(self._is_suspect(energies + left * 4, row_stride, rows, columns)):
-                        code.call(convolve, VOID, own, frame, thread, image, top, left)
+                        code.call(convolve, VOID, buffer, frame, thread, image, top, left)
 
     def _measure(self, arguments: ArgumentBuffer, row: IRValue, pixel_stride: IRValue, energies: IRValue) -> None:
         """Writes the energies of a row of pixels. Four go together, so that one transpose sums all their lanes."""
@@ -100,22 +106,22 @@ class RepairTask:
             code.store(energies + first * 4, reduce(operator.add, parts))
 
     def _is_suspect(self, corner: IRValue, row_stride: IRValue, rows: IRValue, columns: IRValue) -> IRValue:
-        """Of the tile's outputs, only so many `rows` and `columns` are used."""
-        code, tile, wide = corner.code, self.tile, self.dilations[1]
+        """Whether the tile must be recomputed. Only the first `rows` and `columns` of its outputs count."""
+        code, tile, x_dilation = corner.code, self.tile, self.dilations[1]
 
         def energies(row: IRValue | int, first: int) -> IRValue:
-            start = corner + (row_stride * row + first * wide * 4)
-            if wide == 1:
+            start = corner + (row_stride * row + first * x_dilation * 4)
+            if x_dilation == 1:
                 return code.load(start, FLOAT.times(tile))
-            return code.vector([code.load(start + column * wide * 4, FLOAT) for column in range(tile)])
+            return code.vector([code.load(start + column * x_dilation * 4, FLOAT) for column in range(tile)])
 
         def extreme(which: str, vectors: Iterable[IRValue]) -> IRValue:
-            """Energies are not negative, so their bits order them, with NaN above infinity."""
+            """The maximum or minimum. Energies are not negative, so they compare as integers, NaN above infinity."""
             bits = reduce(partial(code.intrinsic, which), (each.convert("bitcast", I32) for each in vectors))
             return code.call(f"llvm.vector.reduce.{which}.{bits.type.suffix}", I32, bits).convert("bitcast", FLOAT)
 
         peak = extreme("umax", (energies(row, first) for row in range(tile + 2) for first in (0, 2)))
-        # A window's energy is at least that of its centre, which clears nearly all tiles.
+        # A quick test that nearly all tiles pass: a window's energy is at least that of its centre.
         least_centre = extreme("umin", (energies(row + 1, 1) for row in range(tile)))
         suspect = code.variable(code.constant(0, BIT))
         with code.when(~(peak < least_centre * WinogradRepair.OUTLIER)):
@@ -128,11 +134,11 @@ class RepairTask:
         return suspect.value
 
     def _write_convolution(self, module: Module, name: str) -> IRValue:
-        """Vectors run across the tile's pixels, so the weights may lie in any layout."""
-        code, (own, frame, thread, batch, top, left) = module.function(
+        """Writes the direct convolution of one tile. It is vectorised over pixels, so weights may have any layout."""
+        code, (buffer, frame, thread, batch, top, left) = module.function(
             name, (POINTER, POINTER, *[I64] * 4), internal=True
         )
-        arguments, (tall, wide) = ArgumentBuffer(own, frame, RepairArguments._fields), self.dilations
+        arguments, (y_dilation, x_dilation) = ArgumentBuffer(buffer, frame, RepairArguments._fields), self.dilations
         image, weights, result = (_Strided(arguments, field, 4) for field in ("image", "weights", "result"))
         pixels = FLOAT.times(self.tile**2)
         patches = arguments.address("scratch") + (
@@ -147,14 +153,17 @@ class RepairTask:
                         yield channel, row, column, patches + ((channel * 3 + row) * 3 + column) * (4 * pixels.lanes)
 
         def positions() -> Iterator[tuple[IRValue, IRValue, IRValue]]:
-            """Each output's row and column, and the bytes to its lane."""
+            """Each output's row and column, and the byte offset of its lane."""
             for row in code.loop(0, self.tile):
                 for column in code.loop(0, self.tile):
-                    yield top + row * tall, left + column * wide, (row * self.tile + column) * 4
+                    yield top + row * y_dilation, left + column * x_dilation, (row * self.tile + column) * 4
 
         for channel, row, column, patch in taps():
             for y, x, lane in positions():
-                code.store(patch + lane, code.load(image.at(batch, channel, y + row * tall, x + column * wide), FLOAT))
+                code.store(
+                    patch + lane,
+                    code.load(image.at(batch, channel, y + row * y_dilation, x + column * x_dilation), FLOAT),
+                )
         finished = code.allocate(pixels)
         for first in code.loop(0, arguments["outputs"], _CHANNELS):
             outputs = [code.minimum(first + each, arguments["outputs"] - 1) for each in range(_CHANNELS)]

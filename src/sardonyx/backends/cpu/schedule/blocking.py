@@ -1,6 +1,6 @@
-"""Cutting work into tasks that fit the caches and keep every thread busy. No machine code depends on these choices.
+"""Splits work into tasks that fit the caches and keep every thread busy. No machine code depends on these choices.
 
-The functions here and in `gemm_blocking` have no branches on sizes, so that they can become part of a size program.
+The functions here and in `gemm_blocking` never branch on a size, so that they can be traced into a size program.
 """
 
 from __future__ import annotations
@@ -23,23 +23,34 @@ class Machine(NamedTuple):
 
 
 class LoopBlocks(NamedTuple):
+    """The number of tasks, and the rows and columns of each."""
+
     tasks: Integer
     rows: Integer
     columns: Integer
 
 
 class PackBlocks(NamedTuple):
+    """The number of tasks, and the panels and steps of K that each packs."""
+
     tasks: Integer
     panels: Integer
-    depth: Integer
+    k: Integer
 
 
 def loop_blocks(
-    machine: Machine, rows: Integer, columns: Integer, cost: Integer, granule: int, widest: int, together: int = 1
+    machine: Machine,
+    rows: Integer,
+    columns: Integer,
+    cost: Integer,
+    granule: int,
+    max_columns: int,
+    rows_at_once: int = 1,
 ) -> LoopBlocks:
-    """`cost` is in operations for each element.
+    """Splits a loop, whose `cost` is the vector operations for each vector of a row.
 
-    Columns are cut at multiples of `granule`, or not at all if that is 0; rows at multiples of `together`.
+    A task's columns are a multiple of `granule`, and are not split if that is 0. They are at most `max_columns`, unless
+    that is 0. Its rows are a multiple of `rows_at_once`.
     """
     has_work = minimum(rows, columns) > 0
     rows, columns = maximum(rows, 1), maximum(columns, 1)
@@ -47,26 +58,26 @@ def loop_blocks(
     tasks = maximum(task_count(machine, cycles), cycles // machine.tuning.max_task_cycles)
     column_block = columns
     if granule:
-        column_block = round_up(ceil(columns, ceil(tasks, ceil(rows, together))), granule)
-        column_block = minimum(column_block, widest) if widest else column_block
-    row_block = round_up(ceil(rows, ceil(tasks, ceil(columns, column_block))), together)
+        column_block = round_up(ceil(columns, ceil(tasks, ceil(rows, rows_at_once))), granule)
+        column_block = minimum(column_block, max_columns) if max_columns else column_block
+    row_block = round_up(ceil(rows, ceil(tasks, ceil(columns, column_block))), rows_at_once)
     return LoopBlocks(has_work * ceil(rows, row_block) * ceil(columns, column_block), row_block, column_block)
 
 
 def pack_blocks(
-    machine: Machine, batches: Integer, panels: Integer, depth: Integer, width: int, along_rows: bool
+    machine: Machine, batches: Integer, panels: Integer, k: Integer, width: int, along_rows: bool
 ) -> PackBlocks:
     """Blocks are long in the direction in which the source is contiguous."""
-    is_shared = maximum(task_count(machine, batches * panels * depth * width // machine.lanes * 4), batches) > 1
-    depth_block = minimum(depth, 32 if along_rows else 2048)
-    panel_block = minimum(panels, maximum(_PACK_BLOCK // (depth_block * width), 1))
-    depth_block = minimum(depth, maximum(round_up(_PACK_BLOCK // (panel_block * width), 32), depth_block))
-    panel_block, depth_block = select(is_shared, panel_block, panels), select(is_shared, depth_block, depth)
-    return PackBlocks(batches * ceil(panels, panel_block) * ceil(depth, depth_block), panel_block, depth_block)
+    is_split = maximum(task_count(machine, batches * panels * k * width // machine.lanes * 4), batches) > 1
+    k_block = minimum(k, 32 if along_rows else 2048)
+    panel_block = minimum(panels, maximum(_PACK_BLOCK // (k_block * width), 1))
+    k_block = minimum(k, maximum(round_up(_PACK_BLOCK // (panel_block * width), 32), k_block))
+    panel_block, k_block = select(is_split, panel_block, panels), select(is_split, k_block, k)
+    return PackBlocks(batches * ceil(panels, panel_block) * ceil(k, k_block), panel_block, k_block)
 
 
 def task_count(machine: Machine, cycles: Integer) -> Integer:
-    """A multiple of the threads, unless the work is too little for all of them."""
+    """How many tasks to use: a multiple of the thread count, unless there is too little work for all threads."""
     threads, tuning = machine.threads, machine.tuning
     if threads == 1:
         return 1

@@ -13,18 +13,20 @@ from sardonyx.backends.cpu.codegen.runner import Command
 from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor, merged_axes
 from sardonyx.ir.dims import Dim, Shape
 from sardonyx.ir.graph import Node
-from sardonyx.runtime.sizes import Integer, Size
+from sardonyx.runtime.sizes import Integer, SymbolicInt
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
-    """The address of a kernel's code."""
+class KernelAddress:
+    """An argument that becomes the address of a kernel's code when the artifact is loaded."""
 
     kernel: Kernel
 
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """An argument that points `bytes` into a buffer."""
+
     buffer: Buffer
     bytes: Dim
 
@@ -33,17 +35,17 @@ class Address:
 class KernelCall:
     kernel: Kernel
     tasks: Integer
-    #: Nested tuples of numbers, dimensions, `Size`s, `Entry`s and `Address`es.
+    #: Nested tuples of numbers, dimensions, `SymbolicInt`s, `KernelAddress`es and `Address`es.
     arguments: tuple[Any, ...]
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
-    #: For people: what kind of step this is, over which sizes, for which nodes, and how much arithmetic it does.
+    #: For `explain` and `profile`: the kind of step, its sizes, its nodes, and how much arithmetic it does.
     kind: str
     sizes: Shape
     nodes: Sequence[Node]
     operations: Dim = 0
     #: Memory that only this call uses, with sizes in bytes.
-    scratch: Mapping[Buffer, Dim | Size] = field(default_factory=dict)
+    scratch: Mapping[Buffer, Dim | SymbolicInt] = field(default_factory=dict)
 
     def reads(self) -> Sequence[Buffer]:
         return self.inputs
@@ -53,7 +55,7 @@ class KernelCall:
 
     def command(self, *, may_stop: bool = True) -> Command:
         """`may_stop` says whether a time limit or Ctrl-C may skip its tasks."""
-        return Command(Entry(self.kernel), self.tasks, self.arguments, may_stop)
+        return Command(KernelAddress(self.kernel), self.tasks, self.arguments, may_stop)
 
 
 def address(tensor: Tensor) -> Address:
@@ -61,7 +63,7 @@ def address(tensor: Tensor) -> Address:
 
 
 def scratch_memory() -> Tensor:
-    """Its size is for its call to give."""
+    """A buffer of no size yet. The call that uses it gives the size, in `KernelCall.scratch`."""
     return Tensor(Buffer(np.dtype(np.uint8), 0), (), ())
 
 

@@ -1,4 +1,4 @@
-"""What the scheduling of every kind of step shares."""
+"""The state that the schedulers of all kinds of step share."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ class Context:
     machine: Machine
     sizes: SizeBuilder
     example: Example
-    #: Makes a function of a call, which runs it at compile time on arrays for its inputs and outputs.
+    #: Turns a call into a function of its input and output arrays, so that it can run at compile time.
     standalone: Callable[[KernelCall, Target, int], Callable[..., None]]
     #: Memory for packed weights.
     slabs: Slabs
     #: The matrices that were packed so far, by their source, its batch rank and the panels' width.
     packed: dict[tuple[Tensor, int, int], Tensor] = field(default_factory=dict)
-    #: Such functions for packing weights, by all that they depend on.
+    #: The `standalone` functions that pack weights, by format and geometry.
     packers: dict[Hashable, Callable[..., None]] = field(default_factory=dict)
     unpackings: list[Unpacking] = field(default_factory=list)
     #: In a for loop: its counter, and the buffers that change from one iteration to the next.
@@ -51,6 +51,6 @@ class Context:
         return replace(self, machine=self.machine._replace(threads=1))
 
     def exceeds(self, size: Dim, limit: int) -> bool:
-        """For a choice of code. Unlike one of blocks, that needs a guard."""
+        """Whether `size` is above `limit`. It adds a guard, as a choice of code needs one and a block size does not."""
         with self.example:
             return not dims.at_most(size, limit)

@@ -1,4 +1,7 @@
-"""Cutting a GEMM into blocks for the caches and tasks for the threads. Conditions are integers that are 1 or 0."""
+"""Cache blocking for a GEMM, and its split into tasks; `codegen.gemm_tasks` has the loops that use the results.
+
+Sizes may be symbolic, so conditions are integers that are 1 or 0, and multiplying two of them means "and".
+"""
 
 from __future__ import annotations
 
@@ -7,61 +10,65 @@ from typing import NamedTuple
 
 from sardonyx.backends.cpu.codegen.arguments import C_BYTES
 from sardonyx.backends.cpu.codegen.builder import CACHE_LINE
-from sardonyx.backends.cpu.codegen.gemm_tasks import MOST_ROWS, MOST_RUNS, TABLE_BYTES
+from sardonyx.backends.cpu.codegen.gemm_tasks import MAX_ROWS, MAX_SEGMENTS, TABLE_BYTES
 from sardonyx.backends.cpu.codegen.gemm_tiles import UNROLL
 from sardonyx.backends.cpu.schedule.blocking import Machine, task_count
 from sardonyx.runtime.sizes import Integer, ceil, maximum, minimum, round_up, select
 
-#: A GEMM with fewer rows takes no less time, since it waits for B.
-_FEWEST_ROWS = 3
+#: With fewer rows a GEMM is bound by loading B, so its cost is estimated as if it had this many.
+_MIN_COSTED_ROWS = 3
 
 
 class Tiling(NamedTuple):
-    #: The rows and columns of a tile.
+    #: The rows (MR) and columns (NR) of a tile.
     height: int
     width: int
     #: The bytes of A for each row, and of B for each column, in one step along K.
     a_bytes: int
     b_bytes: int
     #: Whether each task packs its own block of B.
-    packs: bool
-    #: Whether the batches lie side by side within each row of A, as a convolution's groups do.
+    packs_b: bool
+    #: Whether the batches are interleaved within each row of A, as the groups of a convolution are.
     has_groups: bool
 
 
 class GemmBlocks(NamedTuple):
-    """All but `tasks` and the scratch sizes are described in `GemmTaskArguments`."""
+    """Fields without a comment are described in `GemmTaskArguments`."""
 
+    #: The number of tasks.
     tasks: Integer
-    rows: Integer
-    columns: Integer
-    strip_rows: Integer
-    fetch_stride: Integer
-    fetch_pace: Integer
-    rows_first: Integer
-    interleaved: Integer
-    fetches_streams: Integer
-    tile_stride: Integer
-    #: Where in a thread's scratch memory each packed B lies, and how much of K the first holds.
-    room: Integer
-    room_depth: Integer
-    second_room: Integer
+    task_rows: Integer
+    task_columns: Integer
+    m_block: Integer
+    a_prefetch_per_panel: Integer
+    a_prefetch_per_iteration: Integer
+    m_innermost: Integer
+    interleaved_batches: Integer
+    prefetches_operands: Integer
+    c_stride: Integer
+    #: As in `GemmArguments`: two for the first GEMM, and one for the second of a back-to-back pair.
+    packed_b_offset: Integer
+    packed_b_k: Integer
+    second_packed_b_offset: Integer
+    #: Bytes of scratch memory for one thread, and for all.
     scratch_per_thread: Integer
     scratch: Integer
 
 
 class KBlock(NamedTuple):
-    runs: Integer
+    """The most segments in a K block, and the most steps of each."""
+
+    segments: Integer
     length: Integer
 
 
-def k_block(machine: Machine, runs: Integer, length: Integer) -> KBlock:
-    """K is a number of evenly strided runs. A block is a piece of one long run, or several whole ones."""
-    most = machine.tuning.max_k_block
-    is_long = length > most
-    most_runs = maximum(minimum(most // length, MOST_RUNS), 1)
-    piece = round_up(ceil(length, ceil(length, most)), 16)
-    return KBlock(select(is_long, 1, ceil(runs, ceil(runs, most_runs))), select(is_long, piece, length))
+def k_block(machine: Machine, segments: Integer, length: Integer) -> KBlock:
+    """Splits a K of `segments * length` into even blocks: each a part of one long segment, or several whole ones."""
+    limit = machine.tuning.max_k_block
+    is_long = length > limit
+    max_segments = maximum(minimum(limit // length, MAX_SEGMENTS), 1)
+    piece = round_up(ceil(length, ceil(length, limit)), 16)
+    return KBlock(select(is_long, 1, ceil(segments, ceil(segments, max_segments))), select(is_long, piece, length))
 
 
 def block_gemm(
@@ -70,71 +77,72 @@ def block_gemm(
     batches: Integer,
     rows: Integer,
     columns: Integer,
-    runs: Integer,
+    segments: Integer,
     length: Integer,
     row_stride: Integer,
-    step: Integer,
+    k_stride: Integer,
 ) -> GemmBlocks:
-    """A block of one matrix stays in the second-level cache, while the other streams by.
+    """Chooses blocks so that a block of one operand stays in the L2 cache, while the other operand streams through.
 
-    Each row of A has `runs` of `length`, with `step` bytes between their elements and `row_stride` between rows.
+    Each row of A has `segments` of `length` steps, `k_stride` bytes apart. Rows are `row_stride` bytes apart.
     """
     has_work = minimum(batches, rows, columns) > 0
     batches, rows, columns = (maximum(each, 1) for each in (batches, rows, columns))
-    tuning, cache, (height, width, a_bytes, b_bytes, packs, has_groups) = machine.tuning, machine.cache_bytes, tiling
-    tiles, panels, depth = ceil(rows, height), ceil(columns, width), runs * length
-    block = k_block(machine, runs, length)
-    block_depth, wanted = block.runs * block.length, _wanted_tasks(machine, tiling, batches, rows, panels, depth)
-    b_stays = rows >= (tuning.many_rows // 2 if packs else tuning.many_rows)
+    tuning, cache, (height, width, a_bytes, b_bytes, packs_b, has_groups) = machine.tuning, machine.cache_bytes, tiling
+    tiles, panels, k = ceil(rows, height), ceil(columns, width), segments * length
+    block = k_block(machine, segments, length)
+    block_k, wanted = block.segments * block.length, _wanted_tasks(machine, tiling, batches, rows, panels, k)
+    b_stays = rows >= (tuning.many_rows // 2 if packs_b else tuning.many_rows)
 
-    # The numbers of blocks of M and of N if B stays,
-    m_for_b = ceil(tiles, MOST_ROWS // height)
-    n_for_b = ceil(panels, maximum(cache * 3 // 8 // (maximum(block_depth, 64) * width * b_bytes), 1))
-    if packs:  # With several K blocks, each block of M would pack all over again.
+    # How many ways to split M and N into tasks, if B is the operand that stays in cache.
+    m_for_b = ceil(tiles, MAX_ROWS // height)
+    n_for_b = ceil(panels, maximum(cache * 3 // 8 // (maximum(block_k, 64) * width * b_bytes), 1))
+    if packs_b:  # With several K blocks, every task packs its B anew. Prefer splitting N, which repeats no packing.
         split = minimum(ceil(wanted, m_for_b), panels // tuning.min_prefetch_panels)
-        n_for_b = maximum(n_for_b, split * (block_depth < depth))
-    # and if A stays.
-    m_for_a = ceil(tiles, maximum(cache // 2 // (block_depth * a_bytes) // height, 1))
-    most_panels = cache // 8 // (ceil(tiles, m_for_a) * height * width * C_BYTES)
-    if packs:
-        most_panels = minimum(most_panels, cache // 4 // (block_depth * width * b_bytes))
-    n_for_a = minimum(maximum(ceil(panels, maximum(most_panels, 1)), ceil(wanted, m_for_a)), panels)
+        n_for_b = maximum(n_for_b, split * (block_k < k))
+    # The same, if A stays in cache.
+    m_for_a = ceil(tiles, maximum(cache // 2 // (block_k * a_bytes) // height, 1))
+    max_panels = cache // 8 // (ceil(tiles, m_for_a) * height * width * C_BYTES)
+    if packs_b:
+        max_panels = minimum(max_panels, cache // 4 // (block_k * width * b_bytes))
+    n_for_a = minimum(maximum(ceil(panels, maximum(max_panels, 1)), ceil(wanted, m_for_a)), panels)
 
-    n_blocks = select(b_stays, n_for_b, n_for_a)
-    m_blocks = maximum(select(b_stays, m_for_b, m_for_a), ceil(wanted, n_blocks))
-    # Narrow groups share their cache lines. So all take a few rows, while those are in cache, before any goes on.
-    interleaves = batches * depth * columns * b_bytes <= cache // 2 if has_groups and not packs else 0
-    m_blocks = maximum(m_blocks, interleaves * ceil(rows * row_stride, cache // 4))
+    n_splits = select(b_stays, n_for_b, n_for_a)
+    m_splits = maximum(select(b_stays, m_for_b, m_for_a), ceil(wanted, n_splits))
+    # Narrow groups share cache lines of A. Run all groups on a few rows, while those are in cache, before moving on.
+    interleaves = batches * k * columns * b_bytes <= cache // 2 if has_groups and not packs_b else 0
+    m_splits = maximum(m_splits, interleaves * ceil(rows * row_stride, cache // 4))
+    # A few more splits may balance the threads better.
     if machine.threads > 1:
-        more_m = select(wanted > 1, select((n_blocks > 2) * (1 - b_stays), 0, 2), 0)
+        more_m = select(wanted > 1, select((n_splits > 2) * (1 - b_stays), 0, 2), 0)
         more_n = select((wanted > 1) * (1 - b_stays), 3, 0)
-        options = [(m_blocks + minimum(m, more_m), n_blocks + minimum(n, more_n)) for m in range(3) for n in range(4)]
-        m_blocks, n_blocks = _most_even(machine, batches, tiles, panels, options)
+        options = [(m_splits + minimum(m, more_m), n_splits + minimum(n, more_n)) for m in range(3) for n in range(4)]
+        m_splits, n_splits = _best_balanced(machine, batches, tiles, panels, options)
 
-    row_block, column_block = ceil(tiles, m_blocks) * height, ceil(panels, n_blocks) * width
-    stride = _tile_stride(column_block)
-    strip_tiles = minimum(ceil(tuning.m_block_work, block_depth), tuning.m_block_bytes // (height * stride))
-    strip_rows = select(b_stays, minimum(maximum(strip_tiles, 1) * height, row_block), row_block)
-    fetch_stride, fetch_pace = _a_prefetch(tiling, column_block // width, block, row_stride, step)
-    prefetches = b_stays * (column_block // width >= tuning.min_prefetch_panels)
-    room = TABLE_BYTES + select(block_depth < depth, row_block, strip_rows) * stride
-    room_depth = block_depth if packs else depth
-    scratch = round_up(room + column_block * room_depth * (packs * b_bytes), 128)
-    tasks = has_work * batches * ceil(rows, row_block) * ceil(columns, column_block)
+    task_rows, task_columns = ceil(tiles, m_splits) * height, ceil(panels, n_splits) * width
+    stride = _c_stride(task_columns)
+    m_block_tiles = minimum(ceil(tuning.m_block_work, block_k), tuning.m_block_bytes // (height * stride))
+    m_block = select(b_stays, minimum(maximum(m_block_tiles, 1) * height, task_rows), task_rows)
+    per_panel, per_iteration = _a_prefetch(tiling, task_columns // width, block, row_stride, k_stride)
+    prefetches = b_stays * (task_columns // width >= tuning.min_prefetch_panels)
+    packed_b_offset = TABLE_BYTES + select(block_k < k, task_rows, m_block) * stride
+    packed_b_k = block_k if packs_b else k
+    scratch = round_up(packed_b_offset + task_columns * packed_b_k * (packs_b * b_bytes), 128)
+    tasks = has_work * batches * ceil(rows, task_rows) * ceil(columns, task_columns)
     return GemmBlocks(
         tasks=tasks,
-        rows=row_block,
-        columns=column_block,
-        strip_rows=strip_rows,
-        fetch_stride=prefetches * fetch_stride,
-        fetch_pace=prefetches * fetch_pace,
-        rows_first=maximum(columns > rows, b_stays),
-        interleaved=select(interleaves, batches, 1),
-        fetches_streams=_outgrows_cache(machine, batches * rows * columns),
-        tile_stride=stride,
-        room=room,
-        room_depth=room_depth,
-        second_room=0,
+        task_rows=task_rows,
+        task_columns=task_columns,
+        m_block=m_block,
+        a_prefetch_per_panel=prefetches * per_panel,
+        a_prefetch_per_iteration=prefetches * per_iteration,
+        m_innermost=maximum(columns > rows, b_stays),
+        interleaved_batches=select(interleaves, batches, 1),
+        prefetches_operands=_outgrows_cache(machine, batches * rows * columns),
+        c_stride=stride,
+        packed_b_offset=packed_b_offset,
+        packed_b_k=packed_b_k,
+        second_packed_b_offset=0,
         scratch_per_thread=scratch,
         scratch=scratch * minimum(machine.threads, tasks),
     )
@@ -146,72 +154,78 @@ def block_whole_rows(
     batches: Integer,
     rows: Integer,
     columns: Integer,
-    depth: Integer,
+    k: Integer,
     row_length: Integer,
-    second_room: Integer,
+    second_b_bytes: Integer,
 ) -> GemmBlocks:
-    """For an epilogue that needs whole rows, in tiles of `row_length`. A second GEMM needs so much room to pack."""
+    """Blocks for an epilogue that needs whole rows, as a reduction or a second GEMM does. N is not split.
+
+    `row_length` is the columns of the C buffer, and `second_b_bytes` the scratch memory in which a second GEMM packs B.
+    """
     has_work = minimum(batches, rows, columns) > 0
     batches, rows, columns, row_length = (maximum(each, 1) for each in (batches, rows, columns, row_length))
-    height, width, a_bytes, b_bytes, packs, _ = tiling
+    height, width, a_bytes, b_bytes, packs_b, _ = tiling
     tiles, panels = ceil(rows, height), ceil(columns, width)
-    wanted = _wanted_tasks(machine, tiling, batches, rows, panels, depth)
-    most_rows = minimum(
-        machine.cache_bytes // 2 // (minimum(depth, machine.tuning.max_k_block) * a_bytes),
+    wanted = _wanted_tasks(machine, tiling, batches, rows, panels, k)
+    max_rows = minimum(
+        machine.cache_bytes // 2 // (minimum(k, machine.tuning.max_k_block) * a_bytes),
         maximum(machine.cache_bytes // 32 // row_length, 4 * height),
-        MOST_ROWS // 2,
+        MAX_ROWS // 2,
     )
-    m_blocks = maximum(ceil(tiles, maximum(most_rows // height, 1)), wanted)
-    m_blocks, _ = _most_even(machine, batches, tiles, panels, [(m_blocks + (wanted > 1) * m, 1) for m in range(3)])
-    row_block, stride = ceil(tiles, m_blocks) * height, _tile_stride(row_length)
-    room = TABLE_BYTES + 2 * row_block * stride
-    after_first = room + panels * depth * (packs * width * b_bytes)
-    scratch = round_up(after_first + second_room, 128)
-    tasks = has_work * batches * ceil(rows, row_block)
+    m_splits = maximum(ceil(tiles, maximum(max_rows // height, 1)), wanted)
+    m_splits, _ = _best_balanced(machine, batches, tiles, panels, [(m_splits + (wanted > 1) * m, 1) for m in range(3)])
+    task_rows, stride = ceil(tiles, m_splits) * height, _c_stride(row_length)
+    packed_b_offset = TABLE_BYTES + 2 * task_rows * stride
+    after_first = packed_b_offset + panels * k * (packs_b * width * b_bytes)
+    scratch = round_up(after_first + second_b_bytes, 128)
+    tasks = has_work * batches * ceil(rows, task_rows)
     return GemmBlocks(
         tasks=tasks,
-        rows=row_block,
-        columns=panels * width,
-        strip_rows=row_block,
-        fetch_stride=0,
-        fetch_pace=0,
-        rows_first=False,
-        interleaved=1,
-        fetches_streams=_outgrows_cache(machine, batches * rows * columns),
-        tile_stride=stride,
-        room=room,
-        room_depth=depth,
-        second_room=after_first,
+        task_rows=task_rows,
+        task_columns=panels * width,
+        m_block=task_rows,
+        a_prefetch_per_panel=0,
+        a_prefetch_per_iteration=0,
+        m_innermost=False,
+        interleaved_batches=1,
+        prefetches_operands=_outgrows_cache(machine, batches * rows * columns),
+        c_stride=stride,
+        packed_b_offset=packed_b_offset,
+        packed_b_k=k,
+        second_packed_b_offset=after_first,
         scratch_per_thread=scratch,
         scratch=scratch * minimum(machine.threads, tasks),
     )
 
 
 def _wanted_tasks(
-    machine: Machine, tiling: Tiling, batches: Integer, rows: Integer, panels: Integer, depth: Integer
+    machine: Machine, tiling: Tiling, batches: Integer, rows: Integer, panels: Integer, k: Integer
 ) -> Integer:
-    """For each batch."""
-    vectors = maximum(rows, _FEWEST_ROWS) * panels * depth * (tiling.width // machine.lanes)
+    """How many tasks to aim for in each batch."""
+    vectors = maximum(rows, _MIN_COSTED_ROWS) * panels * k * (tiling.width // machine.lanes)
     return ceil(task_count(machine, batches * vectors // 2), batches)
 
 
 def _a_prefetch(
-    tiling: Tiling, panels: Integer, block: KBlock, row_stride: Integer, step: Integer
+    tiling: Tiling, panels: Integer, block: KBlock, row_stride: Integer, k_stride: Integer
 ) -> tuple[Integer, Integer]:
-    """How the panels share the prefetching of A's next rows: the bytes between their shares, and in each iteration."""
-    rows_lie_apart = row_stride > block.length * step
-    share = ceil(maximum(tiling.height * row_stride, block.length * step), panels)
-    pace = minimum(ceil(share * UNROLL, block.runs * block.length), CACHE_LINE)
-    return select(rows_lie_apart, row_stride, share), select(rows_lie_apart, UNROLL * tiling.a_bytes, pace)
+    """`a_prefetch_per_panel` and `a_prefetch_per_iteration`, which spread the prefetching of A over the panels.
+
+    If A's rows have gaps between them, each panel prefetches one row. Otherwise each takes an equal share of the bytes.
+    """
+    has_gaps = row_stride > block.length * k_stride
+    share = ceil(maximum(tiling.height * row_stride, block.length * k_stride), panels)
+    per_iteration = minimum(ceil(share * UNROLL, block.segments * block.length), CACHE_LINE)
+    return select(has_gaps, row_stride, share), select(has_gaps, UNROLL * tiling.a_bytes, per_iteration)
 
 
-def _most_even(
+def _best_balanced(
     machine: Machine, batches: Integer, tiles: Integer, panels: Integer, options: Sequence[tuple[Integer, Integer]]
 ) -> tuple[Integer, Integer]:
-    """Of several numbers of blocks of M and of N, the first with which the threads finish soonest."""
+    """Of several pairs of M splits and N splits, the first with which the threads finish soonest."""
 
-    def finish_time(m_blocks: Integer, n_blocks: Integer) -> Integer:
-        height, width = ceil(tiles, m_blocks), ceil(panels, n_blocks)
+    def finish_time(m_splits: Integer, n_splits: Integer) -> Integer:
+        height, width = ceil(tiles, m_splits), ceil(panels, n_splits)
         return ceil(batches * ceil(tiles, height) * ceil(panels, width), machine.threads) * height * width
 
     (best_m, best_n), *others = dict.fromkeys(options)
@@ -222,8 +236,8 @@ def _most_even(
     return best_m, best_n
 
 
-def _tile_stride(columns: Integer) -> Integer:
-    """An odd number of cache lines, so that the rows of a tile do not compete for the same sets."""
+def _c_stride(columns: Integer) -> Integer:
+    """The C buffer's row stride: an odd number of cache lines, so that its rows map to different cache sets."""
     return (ceil(columns * C_BYTES, CACHE_LINE) // 2 * 2 + 1) * CACHE_LINE
 
 

@@ -1,4 +1,4 @@
-"""Fitting a loop to the loop kernel: its operands, how wide its vectors are, and what is left to run time."""
+"""Schedules a loop nest: the kernel's operands and vector widths, and which values are run-time arguments."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from sardonyx.backends.cpu.codegen import transcendental
-from sardonyx.backends.cpu.codegen.arguments import WORD
+from sardonyx.backends.cpu.codegen.arguments import C_BYTES, WORD
 from sardonyx.backends.cpu.codegen.loop_body import Instruction, Write
 from sardonyx.backends.cpu.codegen.loop_memory import Operand
 from sardonyx.backends.cpu.codegen.loops import LoopArguments, LoopKernel
 from sardonyx.backends.cpu.codegen.tasks import LoopTask, LoopTaskArguments
 from sardonyx.backends.cpu.codegen.transposing import SIDE
 from sardonyx.backends.cpu.options import ScheduleTuning
-from sardonyx.backends.cpu.schedule.axes import Axis, across, arrange
+from sardonyx.backends.cpu.schedule.axes import Axis, arrange, contiguous_across_rows
 from sardonyx.backends.cpu.schedule.blocking import LoopBlocks, loop_blocks
-from sardonyx.backends.cpu.schedule.calls import Entry, KernelCall, address
+from sardonyx.backends.cpu.schedule.calls import KernelAddress, KernelCall, address
 from sardonyx.backends.cpu.schedule.context import Context
-from sardonyx.compiler.loop_ir.steps import LoopNest, divides
+from sardonyx.compiler.loop_ir.steps import LoopNest, has_divisor
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Tensor, nominal
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
@@ -38,49 +38,55 @@ _LITERALS = frozenset((1, -1, 2, -2, 0.5, math.inf, -math.inf))
 
 
 @dataclass(frozen=True)
-class FittedLoop:
+class ScheduledLoop:
     kernel: LoopKernel
     arguments: LoopArguments
     rows: Dim
     columns: Dim
-    #: Operations for each column of each row.
+    #: Vector operations for each vector of a row, over all middle axes.
     cost: Dim
 
 
 def loop_call(loop: LoopNest, context: Context) -> KernelCall:
     granule = 4 * context.machine.lanes
-    fitted = fit(loop, context, granule)
-    if loop.scatters:  # The order of the writes decides which is the last.
-        rows, columns = map(context.sizes.of, (fitted.rows, fitted.columns))
+    scheduled = schedule_loop(loop, context, granule)
+    if loop.scatters:  # One task, because the last write to an element must win.
+        rows, columns = map(context.sizes.of, (scheduled.rows, scheduled.columns))
         blocks = LoopBlocks(minimum(rows, columns) > 0, rows, columns)
     else:
-        transposes = any(operand.step is None for operand in fitted.kernel.operands)
+        transposes = any(operand.column_stride is None for operand in scheduled.kernel.operands)
         blocks = context.blocks(
             loop_blocks,
-            fitted.rows,
-            fitted.columns,
-            fitted.cost,
-            0 if fitted.kernel.reduces_columns else granule,
+            scheduled.rows,
+            scheduled.columns,
+            scheduled.cost,
+            0 if scheduled.kernel.reduces_columns else granule,
             context.tuning.transposing_columns if transposes else 0,
-            fitted.kernel.rows_at_once,
+            scheduled.kernel.rows_at_once,
         )
-    arguments = LoopTaskArguments(Entry(fitted.kernel), fitted.arguments, fitted.rows, fitted.columns, *blocks[1:])
-    title = "scatter" if loop.scatters else "reduction" if loop.reduced else "loop"
-    arithmetic = sum(1 for each in fitted.kernel.instructions if each.inputs)
+    arguments = LoopTaskArguments(
+        KernelAddress(scheduled.kernel), scheduled.arguments, scheduled.rows, scheduled.columns, *blocks[1:]
+    )
+    kind = "scatter" if loop.scatters else "reduction" if loop.reduced else "loop"
+    arithmetic = sum(1 for each in scheduled.kernel.instructions if each.inputs)
     operations = dims.product(loop.space) * arithmetic
     return KernelCall(
-        LoopTask(), blocks.tasks, arguments, loop.reads(), loop.writes(), title, loop.space, loop.nodes, operations
+        LoopTask(), blocks.tasks, arguments, loop.reads(), loop.writes(), kind, loop.space, loop.nodes, operations
     )
 
 
-def fit(loop: LoopNest, context: Context, granule: int, *, writes_tile: bool = False) -> FittedLoop:
-    """`granule` divides each block of columns but the last. With `writes_tile`, the one store goes to a tile."""
+def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next_a: bool = False) -> ScheduledLoop:
+    """Chooses the kernel for a loop, which will be called on blocks whose columns are a multiple of `granule`.
+
+    Only the last block may have other widths. With `writes_next_a`, the loop is the first epilogue of a back-to-back
+    GEMM, and its one store goes to scratch memory.
+    """
     expressions, lanes, tuning = loop.expressions(), context.machine.lanes, context.tuning
-    stored = [] if writes_tile else [store.tensor for store in loop.stores]
-    places = _shared_places([*stored, *(each.detail for each in expressions if isinstance(each.detail, Tensor))])
-    tensors = list(dict.fromkeys(tensor for tensor, _ in places.values()))
+    stored = [] if writes_next_a else [store.tensor for store in loop.stores]
+    displaced = _common_bases([*stored, *(each.detail for each in expressions if isinstance(each.detail, Tensor))])
+    tensors = list(dict.fromkeys(tensor for tensor, _ in displaced.values()))
     cost = sum(map(_cost, expressions)) + len(loop.stores)
-    outer, middle, inner = arrange(loop, Counter(base for base, _ in places.values()), lanes, cost)
+    outer, middle, inner = arrange(loop, Counter(base for base, _ in displaced.values()), lanes, cost)
 
     transposed = _transposed_operands(loop, tensors, outer, inner) if cost <= tuning.max_transposing_cost else set()
     rows_at_once = (
@@ -89,35 +95,39 @@ def fit(loop: LoopNest, context: Context, granule: int, *, writes_tile: bool = F
         else _rows_at_once(loop, outer, middle, inner, context)
     )
 
-    operands, records = [], []
+    operands, operand_arguments = [], []
     for index, tensor in enumerate(tensors):
         is_count = tensor.buffer is COUNTING
         unit = 1 if is_count else tensor.dtype.itemsize
-        step = {0: 0, 1: unit}.get(inner.strides[index])  # type: ignore[arg-type]
+        column_stride = {0: 0, 1: unit}.get(inner.strides[index])  # type: ignore[arg-type]
         moves = any(axis.strides[index] != 0 for axis in middle)
         moves_by_row = rows_at_once == 1 or outer[-1].strides[index] != 0
-        operands.append(Operand("count" if is_count else "memory", step, moves, moves_by_row, index in transposed))
+        operands.append(
+            Operand("count" if is_count else "memory", column_stride, moves, moves_by_row, index in transposed)
+        )
         strides = (axis.strides[index] * unit for axis in (*outer, *middle, inner))
-        records.append((tensor.offset if is_count else address(tensor), *strides))
-    tile_read, tile_written = len(operands), len(operands) + 1
-    operands += [Operand("tile read", 4), Operand("tile written", 4)][: 2 if writes_tile else int(bool(loop.gemm))]
-    where = {tensor: (tensors.index(base), displacement) for tensor, (base, displacement) in places.items()}
+        operand_arguments.append((tensor.offset if is_count else address(tensor), *strides))
+    gemm_result, next_a = len(operands), len(operands) + 1
+    operands += [Operand("gemm result", C_BYTES), Operand("next a", C_BYTES)][
+        : 2 if writes_next_a else int(bool(loop.gemm))
+    ]
+    locations = {tensor: (tensors.index(base), displacement) for tensor, (base, displacement) in displaced.items()}
 
-    # Equal expressions get one number, so that work which two fused nodes share is done once.
+    # Value numbering: equal expressions get one number, so that work which two fused nodes share is done once.
     numbers: dict[Scalar, int] = {}
     instructions: dict[Instruction, int] = {}
     parameters: dict[tuple[DType, int], int] = {}
-    divisors = {each.operands[1] for each in expressions if divides(each)}
+    divisors = {each.operands[1] for each in expressions if has_divisor(each)}
     for each in expressions:
-        operation, detail = ("load", (tile_read, 0)) if each.operation == "gemm" else (each.operation, each.detail)
+        operation, detail = ("load", (gemm_result, 0)) if each.operation == "gemm" else (each.operation, each.detail)
         if operation == "constant" and not _is_literal(each, each in divisors):
             operation, detail = "parameter", parameters.setdefault(_bits(each), len(parameters))
-        detail = where[detail] if isinstance(detail, Tensor) else detail
+        detail = locations[detail] if isinstance(detail, Tensor) else detail
         instruction = Instruction(operation, each.dtype, tuple(numbers[operand] for operand in each.operands), detail)
         numbers[each] = instructions.setdefault(instruction, len(instructions))
     writes = tuple(
         Write(
-            *((tile_written, 0) if writes_tile else where[store.tensor]),
+            *((next_a, 0) if writes_next_a else locations[store.tensor]),
             numbers[store.value],
             None if store.offset is None else numbers[store.offset],
             store.combine,
@@ -126,10 +136,10 @@ def fit(loop: LoopNest, context: Context, granule: int, *, writes_tile: bool = F
         for store in loop.stores
     )
 
-    if inner.size == 1 or (loop.scatters and not _scatters_whole_rows(loop, where, inner)):
+    if inner.size == 1 or (loop.scatters and not _scatters_whole_rows(loop, locations, inner)):
         widths = 1, 0, False
     else:
-        is_plain = all(operand.step is not None for operand in operands) and cost < _LIBRARY_CALL
+        is_plain = all(operand.column_stride is not None for operand in operands) and cost < _LIBRARY_CALL
         widths = _widths(
             inner.size,
             lanes,
@@ -147,19 +157,19 @@ def fit(loop: LoopNest, context: Context, granule: int, *, writes_tile: bool = F
         _unrolled([axis.size for axis in middle], cost, inner.is_reduced),
         inner.is_reduced,
         *widths,
-        _sweeps_far(loop, middle, inner, tuning),
+        _should_prefetch(loop, middle, inner, tuning),
         rows_at_once,
         not loop.gemm and context.exceeds(dims.product(indivisible), tuning.max_uninterrupted_work // cost),
     )
     arguments = LoopArguments(
-        tuple(axis.size for axis in (*outer, *middle)), tuple(records), tuple(bits for _, bits in parameters)
+        tuple(axis.size for axis in (*outer, *middle)), tuple(operand_arguments), tuple(bits for _, bits in parameters)
     )
-    rows, sweep = (dims.product(axis.size for axis in axes) for axes in (outer, middle))
-    return FittedLoop(kernel, arguments, rows, inner.size, sweep * cost)
+    rows, pass_length = (dims.product(axis.size for axis in axes) for axes in (outer, middle))
+    return ScheduledLoop(kernel, arguments, rows, inner.size, pass_length * cost)
 
 
 def _is_literal(constant: Scalar, is_divisor: bool) -> bool:
-    """Whether code that knows the number is much faster, or the number so common that kernels will repeat anyway."""
+    """Whether to compile a constant in: if that is much faster, or it is so common that kernels are still shared."""
     value = constant.detail
     assert isinstance(value, int | float)
     if value == 0 or value != value:
@@ -175,35 +185,39 @@ def _bits(constant: Scalar) -> tuple[DType, int]:
     return constant.dtype, int.from_bytes(data.ljust(WORD, b"\0"), "little", signed=True)
 
 
-def _shared_places(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Tensor, int]]:
-    """For each tensor, an operand and a fixed displacement from it. Many taps on one buffer share a register."""
+def _common_bases(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Tensor, int]]:
+    """For each tensor, a base tensor and a constant displacement in bytes. Many taps on one buffer share a register."""
     distinct = list(dict.fromkeys(tensors))
     counts = Counter((tensor.buffer, tensor.strides) for tensor in distinct)
     bases: dict[Any, list[Tensor]] = {}
-    places = {}
+    displaced = {}
     for tensor in distinct:
         key = tensor.buffer, tensor.strides
         known = bases.setdefault(key, []) if counts[key] > 3 and tensor.buffer is not COUNTING else []
         for base in known:
             if isinstance(distance := tensor.offset - base.offset, int):
-                places[tensor] = base, distance * tensor.dtype.itemsize
+                displaced[tensor] = base, distance * tensor.dtype.itemsize
                 break
         else:
             known.append(tensor)
-            places[tensor] = tensor, 0
-    return places
+            displaced[tensor] = tensor, 0
+    return displaced
 
 
 def _transposed_operands(loop: LoopNest, tensors: Sequence[Tensor], outer: Sequence[Axis], inner: Axis) -> set[int]:
+    """The operands to transpose in registers, by their numbers."""
     if loop.reduced or loop.scatters or min(nominal(outer[-1].size), nominal(inner.size)) < SIDE:
         return set()
-    unfit = {COUNTING, *(tensor.buffer for expression, tensor in loop.loads() if expression.operands)}
-    found = across(outer[-1], inner)
-    return {index for index in found if tensors[index].dtype.itemsize == 4 and tensors[index].buffer not in unfit}
+    excluded = {COUNTING, *(tensor.buffer for expression, tensor in loop.loads() if expression.operands)}
+    found = contiguous_across_rows(outer[-1], inner)
+    return {index for index in found if tensors[index].dtype.itemsize == 4 and tensors[index].buffer not in excluded}
 
 
 def _transposing_rows(loop: LoopNest, rows: Axis, cost: int, tuning: ScheduleTuning) -> int:
-    """Enough for whole cache lines, if that leaves few rows over and the code short. A product's strips are low."""
+    """How many rows to transpose at once: enough for whole cache lines, if few are left over and the code stays short.
+
+    An epilogue takes the minimum, because an M block has few rows.
+    """
     size = nominal(rows.size)
     fitting = (
         each
@@ -219,7 +233,7 @@ def _widths(
     """The lanes of the main loop and of the tail, and whether the tail needs a mask."""
     if not isinstance(columns, int):
         return lanes * min(most_vectors, 2), lanes, True
-    if columns < lanes:  # A sum across lanes halves its vector again and again.
+    if columns < lanes:  # A horizontal reduction needs a power of two.
         return (0, lanes, True) if is_reduced and columns.bit_count() > 1 else (columns, 0, False)
     if columns < tuning.short_row and columns % lanes:
         return lanes, columns % lanes, False
@@ -233,7 +247,7 @@ def _widths(
 
 
 def _unrolled(sizes: Sequence[Dim], cost: int, reduces_columns: bool) -> tuple[int | None, ...]:
-    """Small windows are unrolled, from the innermost axis out."""
+    """The size of each middle axis that is unrolled, or None. Small windows are, from the innermost axis outwards."""
     result: list[int | None] = []
     budget = 0 if reduces_columns else 9 if cost < 48 else 1
     for size in reversed(sizes):
@@ -247,7 +261,10 @@ def _unrolled(sizes: Sequence[Dim], cost: int, reduces_columns: bool) -> tuple[i
 
 
 def _rows_at_once(loop: LoopNest, outer: Sequence[Axis], middle: Sequence[Axis], inner: Axis, context: Context) -> int:
-    """A sum of products loads two vectors for each step, and in a short row it also waits for the step before."""
+    """How many rows of a sum of products to compute together.
+
+    A single row needs two loads for each multiply-add, and if it is short, it is also bound by their latency.
+    """
     sums = [each for each in loop.expressions() if each.operation == "reduce"]
     is_one_sum = len(sums) == 1 and sums[0].operands[0].detail == "unrounded" and not inner.is_reduced
     if not is_one_sum or any(store.tensor.strides[axis] != 0 for store in loop.stores for axis in loop.reduced):
@@ -257,17 +274,17 @@ def _rows_at_once(loop: LoopNest, outer: Sequence[Axis], middle: Sequence[Axis],
     return together if gains and nominal(outer[-1].size) >= 2 * together else 1
 
 
-def _sweeps_far(loop: LoopNest, middle: Sequence[Axis], inner: Axis, tuning: ScheduleTuning) -> bool:
+def _should_prefetch(loop: LoopNest, middle: Sequence[Axis], inner: Axis, tuning: ScheduleTuning) -> bool:
     is_long = bool(middle) and not inner.is_reduced and nominal(middle[-1].size) >= tuning.prefetch_rows
     return is_long and nominal(dims.product(loop.space)) >= tuning.prefetch_elements
 
 
-def _scatters_whole_rows(loop: LoopNest, where: dict[Tensor, tuple[int, int]], inner: Axis) -> bool:
-    """Whether the lanes of a vector are sure to go to different places."""
+def _scatters_whole_rows(loop: LoopNest, locations: dict[Tensor, tuple[int, int]], inner: Axis) -> bool:
+    """Whether a scatter can be vectorised: the lanes of a vector are sure to go to different addresses."""
     offsets = ordered(store.offset for store in loop.stores if store.offset is not None)
     indices = (each.detail for each in offsets if isinstance(each.detail, Tensor))
-    return all(inner.strides[where[tensor][0]] == 0 for tensor in indices) and all(
-        inner.strides[where[store.tensor][0]] != 0 for store in loop.stores
+    return all(inner.strides[locations[tensor][0]] == 0 for tensor in indices) and all(
+        inner.strides[locations[store.tensor][0]] != 0 for store in loop.stores
     )
 
 

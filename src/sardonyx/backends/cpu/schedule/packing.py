@@ -1,4 +1,4 @@
-"""Packing a matrix into panels: within a GEMM's tasks, by a call ahead of it, or for a weight at compile time."""
+"""Schedules the packing of a matrix: inside a GEMM's tasks, as a call before it, or for a weight at compile time."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from sardonyx.backends.cpu.codegen.arguments import axes_buffer
 from sardonyx.backends.cpu.codegen.packing import Contiguous, PackArguments, PackKernel
 from sardonyx.backends.cpu.codegen.tasks import PackTask, PackTaskArguments
 from sardonyx.backends.cpu.schedule.blocking import pack_blocks
-from sardonyx.backends.cpu.schedule.calls import Entry, KernelCall, address, in_bytes
+from sardonyx.backends.cpu.schedule.calls import KernelAddress, KernelCall, address, in_bytes
 from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.backends.cpu.weight_formats import FORMATS, WeightFormat
 from sardonyx.compiler.loop_ir.steps import GemmTypes
@@ -26,64 +26,66 @@ from sardonyx.runtime.artifact import Unpacking
 
 
 def packer(
-    source: Tensor, batch_rank: int, width: int, form: WeightFormat, lanes: int
+    source: Tensor, batch_rank: int, width: int, weight_format: WeightFormat, lanes: int
 ) -> tuple[PackKernel, PackArguments]:
-    """`source` has the axes batch, K and N."""
-    *depth_axes, (columns, column_stride) = source.axes[batch_rank:]
-    *run_axes, (length, step) = in_bytes(source, depth_axes) or [(1, 0)]
-    column_step = column_stride * source.dtype.itemsize
-    contiguous: Contiguous = "columns" if column_step == form.b_bytes else "depth" if step == form.b_bytes else None
-    return form.pack(width, lanes, contiguous), PackArguments(
+    """The kernel that packs `source`, whose axes are batch, K and N, and its arguments."""
+    *k_axes, (columns, stride) = source.axes[batch_rank:]
+    *segment_axes, (length, k_stride) = in_bytes(source, k_axes) or [(1, 0)]
+    column_stride = stride * source.dtype.itemsize
+    contiguous: Contiguous = (
+        "columns" if column_stride == weight_format.b_bytes else "k" if k_stride == weight_format.b_bytes else None
+    )
+    return weight_format.pack(width, lanes, contiguous), PackArguments(
         source=address(source),
-        batches=axes_buffer(in_bytes(source, source.axes[:batch_rank])),
-        run_offsets=axes_buffer(run_axes),
-        run_length=length,
-        step=step,
+        batch_axes=axes_buffer(in_bytes(source, source.axes[:batch_rank])),
+        segment_axes=axes_buffer(segment_axes),
+        segment_length=length,
+        k_stride=k_stride,
         columns=columns,
-        column_step=column_step,
+        column_stride=column_stride,
     )
 
 
 def pack(
-    context: Context, source: Tensor, batch_rank: int, width: int, form: WeightFormat
+    context: Context, source: Tensor, batch_rank: int, width: int, weight_format: WeightFormat
 ) -> tuple[Tensor, KernelCall | None]:
-    """The result has the axes batch, panel, K and column. If it is no constant, it comes with the call that fills it.
+    """The packed tensor, with the axes batch, panel, K and column, and the call that fills it unless it is a constant.
 
-    A batch that only repeats another is packed once.
+    A matrix that is broadcast along a batch axis is packed only once.
     """
     distinct = [(1 if stride == 0 else size, stride) for size, stride in source.axes[:batch_rank]]
     matrices = source.with_axes([*distinct, *source.axes[batch_rank:]])
-    depth, panels = dims.product(source.shape[batch_rank:-1]), dims.ceil_divide(source.shape[-1], width)
-    whole = Tensor.fresh(source.dtype, (*matrices.shape[:batch_rank], panels, depth, width, form.types.group))
+    k, panels = dims.product(source.shape[batch_rank:-1]), dims.ceil_divide(source.shape[-1], width)
+    whole = Tensor.fresh(source.dtype, (*matrices.shape[:batch_rank], panels, k, width, weight_format.types.group))
     packed = whole.with_axes(whole.axes[:-1])
     call = None
     if source.is_constant:
-        whole.buffer.constant = _packed_weight(context, matrices, whole, form)
+        whole.buffer.constant = _packed_weight(context, matrices, whole, weight_format)
     else:
-        call = _pack_call(context, matrices, packed, form)
+        call = _pack_call(context, matrices, packed, weight_format)
     return packed._replace(shape=(*source.shape[:batch_rank], *packed.shape[batch_rank:])), call
 
 
-def _pack_call(context: Context, source: Tensor, packed: Tensor, form: WeightFormat) -> KernelCall:
-    *batch_axes, panels, depth, width = packed.shape
+def _pack_call(context: Context, source: Tensor, packed: Tensor, weight_format: WeightFormat) -> KernelCall:
+    *batch_axes, panels, k, width = packed.shape
     batches, width = dims.product(batch_axes), static(width)
-    kernel, arguments = packer(source, len(batch_axes), width, form, context.machine.lanes)
-    blocks = context.blocks(pack_blocks, batches, panels, depth, width, kernel.contiguous == "columns")
+    kernel, arguments = packer(source, len(batch_axes), width, weight_format, context.machine.lanes)
+    blocks = context.blocks(pack_blocks, batches, panels, k, width, kernel.contiguous == "columns")
     task = PackTaskArguments(
-        Entry(kernel), arguments, address(packed), panels, depth, width * form.b_bytes, *blocks[1:]
+        KernelAddress(kernel), arguments, address(packed), panels, k, width * weight_format.b_bytes, *blocks[1:]
     )
-    sizes = (*([] if batches == 1 else [batches]), depth, source.shape[-1])
+    sizes = (*([] if batches == 1 else [batches]), k, source.shape[-1])
     return KernelCall(PackTask(), blocks.tasks, task, [source.buffer], [packed.buffer], "pack", sizes, [])
 
 
-def _packed_weight(context: Context, source: Tensor, packed: Tensor, form: WeightFormat) -> Constant:
-    """It is packed only if no specialization, and no artifact in the cache, has it already."""
+def _packed_weight(context: Context, source: Tensor, packed: Tensor, weight_format: WeightFormat) -> Constant:
+    """A lazy constant. It is evaluated only if no other specialization and no cached artifact has it already."""
     weight, shape = source.buffer.constant, tuple(map(static, packed.shape))
     assert weight is not None
-    recipe = "pack", form.name, *map(tuple, source.geometry[:2]), source.offset, shape
+    recipe = "pack", weight_format.name, *map(tuple, source.geometry[:2]), source.offset, shape
     if (run := context.packers.get(recipe)) is None:  # Most weights have the shape of an earlier one.
         inputs, outputs = (each._replace(buffer=Buffer(each.dtype, each.buffer.size)) for each in (source, packed))
-        call = _pack_call(context, inputs, outputs.with_axes(outputs.axes[:-1]), form)
+        call = _pack_call(context, inputs, outputs.with_axes(outputs.axes[:-1]), weight_format)
         run = context.packers[recipe] = context.standalone(call, context.target, context.machine.threads)
 
     def compute(elements: Array) -> Array:
@@ -98,10 +100,10 @@ def _packed_weight(context: Context, source: Tensor, packed: Tensor, form: Weigh
     is_large = weight.size * weight.dtype.itemsize >= LARGE_BYTES
     if (
         is_large
-        and (groups := source.with_axes([*source.axes, (form.types.group, 1)])).covers_buffer()
+        and (groups := source.with_axes([*source.axes, (weight_format.types.group, 1)])).covers_buffer()
         and groups.size == weight.size
     ):
-        decode = partial(_unpack, form.types, groups.geometry, weight.shape)
+        decode = partial(_unpack, weight_format.types, groups.geometry, weight.shape)
         context.unpackings.append(Unpacking(weight.key, result.key, decode))
     return result
 
@@ -109,6 +111,7 @@ def _packed_weight(context: Context, source: Tensor, packed: Tensor, form: Weigh
 def _unpack(
     types: GemmTypes, geometry: tuple[list[int], list[int], int], shape: tuple[int, ...], packed: Array
 ) -> Array:
+    """Recovers a weight from its packed form."""
     sizes, strides, _ = geometry
     weight = np.empty(shape, packed.dtype)
     view = np.lib.stride_tricks.as_strided(weight, sizes, [stride * weight.itemsize for stride in strides])

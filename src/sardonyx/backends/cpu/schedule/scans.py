@@ -1,8 +1,9 @@
-"""Calls for a group of independent for loops. Threads either share every step, or each run a part by themselves.
+"""Schedules a group of independent for loops, which can use threads in two ways.
 
-An iteration is often over in microseconds, so threads that share each of its steps spend much of that time waiting for
-each other. They do better apart: on the two directions of a layer, or on different rows of a batch. Which is faster
-depends on the batch. If only the run can tell that, both ways get calls, and one gets no tasks.
+Either all threads share each step of each iteration, or each thread runs a *part* by itself: one direction of a layer,
+or some rows of the batch. An iteration often takes only microseconds, so sharing spends much of its time on
+synchronization. Which way is faster depends on the batch size. If that is only known at run time, both ways get calls,
+and the size program gives one of them no tasks.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from sardonyx.backends.cpu.codegen.tasks import PackTask
 from sardonyx.backends.cpu.schedule.blocking import Machine, task_count
 from sardonyx.backends.cpu.schedule.calls import KernelCall, address
 from sardonyx.backends.cpu.schedule.context import Context
-from sardonyx.backends.cpu.schedule.scan_rows import independent_rows, some_rows
+from sardonyx.backends.cpu.schedule.scan_rows import independent_rows, slice_rows
 from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, LoopNest, Step
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
@@ -25,10 +26,10 @@ from sardonyx.runtime.sizes import Integer, maximum, minimum
 
 
 class _Tasks(NamedTuple):
-    """Of each call whose steps are shared, and of the one call whose parts run apart."""
+    """The tasks of each call whose steps the threads share, and of the one call that runs the parts separately."""
 
     shared: Integer
-    apart: Integer
+    separate: Integer
 
 
 class ScanScheduler:
@@ -36,7 +37,7 @@ class ScanScheduler:
         self, schedule: Callable[[Sequence[Step], Context], Sequence[KernelCall | Fallback]], context: Context
     ) -> None:
         self._schedule, self._context = schedule, context
-        #: Weights that are trained are no constants, but they still need packing only once for all iterations.
+        #: Packing calls that are hoisted out of the loops. Trained weights are not constants, but are loop-invariant.
         self._packing: list[KernelCall] = []
 
     def calls(self, group: Sequence[ForLoop]) -> list[KernelCall]:
@@ -49,10 +50,10 @@ class ScanScheduler:
         work = sum(map(_work, group[0].body))
         tasks = context.blocks(_tasks, len(group), splits, rows, weights, work, group[0].iterations)
         calls = [self._call([each], tasks.shared, context) for each in group] if tasks.shared != 0 else []
-        if tasks.apart != 0 and len(group) * splits > 1 and threads > 1:
+        if tasks.separate != 0 and len(group) * splits > 1 and threads > 1:
             bounds = list(itertools.pairwise(rows * part // splits for part in range(splits + 1)))
-            parts = [some_rows(each, start, end - start) for each in group for start, end in bounds if splits > 1]
-            calls.append(self._call(parts or group, tasks.apart, context.on_one_thread()))
+            parts = [slice_rows(each, start, end - start) for each in group for start, end in bounds if splits > 1]
+            calls.append(self._call(parts or group, tasks.separate, context.on_one_thread()))
         return [*self._packing, *calls]
 
     def _call(self, parts: Sequence[ForLoop], tasks: Integer, context: Context) -> KernelCall:
@@ -84,7 +85,7 @@ class ScanScheduler:
         changing = frozenset(loop.writes())
         inner = replace(context, counter=loop.counter, changing=changing | context.changing)
         body: list[KernelCall] = []
-        for call in self._schedule([*loop.body, *loop.ending], inner):
+        for call in self._schedule([*loop.body, *loop.latch], inner):
             assert isinstance(call, KernelCall)
             is_invariant = isinstance(call.kernel, PackTask) and changing.isdisjoint(call.inputs)
             (self._packing if is_invariant else body).append(call)
@@ -92,24 +93,24 @@ class ScanScheduler:
 
 
 def _work(step: Step) -> Dim:
-    """In operations on single elements."""
+    """The cost of a step, in scalar operations."""
     if not isinstance(step, LoopNest):
         return 0
-    depth = dims.product(step.gemm.b.shape[step.gemm.batch_rank : -1]) if step.gemm else 0
-    return dims.product(step.space) * (depth + len(step.expressions()))
+    k = dims.product(step.gemm.b.shape[step.gemm.batch_rank : -1]) if step.gemm else 0
+    return dims.product(step.space) * (k + len(step.expressions()))
 
 
 def _tasks(
     machine: Machine, count: int, splits: int, rows: Integer, weights: Integer, work: Integer, iterations: Integer
 ) -> _Tasks:
-    """For `count` loops that may each be split into `splits` parts. `weights` and `work` are those of an iteration."""
+    """Chooses how to run `count` loops of up to `splits` parts each. `weights` and `work` are for one iteration."""
     cycles = maximum(work, 3 * weights) // (2 * machine.lanes)
     parts = minimum(splits, rows)
     reads_too_much = (
         (parts > 1) * (weights * 4 > machine.cache_bytes) * (rows < machine.tuning.enough_scan_rows * splits)
     )
     is_worth_it = (count * parts > 1) * (task_count(machine, count * iterations * cycles) > 1)
-    apart = (
+    separate = (
         is_worth_it * (1 - reads_too_much) * (count * parts >= minimum(task_count(machine, cycles), machine.threads))
     )
-    return _Tasks(1 - apart, apart * (count * splits))
+    return _Tasks(1 - separate, separate * (count * splits))

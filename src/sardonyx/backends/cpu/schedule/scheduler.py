@@ -1,4 +1,4 @@
-"""Calls for each kind of step."""
+"""Turns each step of a plan into kernel calls."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The call for a selection: each task takes some rows, and each thread has a heap."""
+"""Schedules a top-k: each task takes some rows, and each thread has a heap."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.compiler.loop_ir.steps import TopKStep
 from sardonyx.ir import dims
 
-#: In vector operations: what each vector of a row costs, and what the heap does for each element that is kept.
-_PASSING, _KEEPING = 8, 400
+#: Costs in vector operations: of scanning one vector of a row, and of the heap's work for each of the k results.
+_SCAN_COST, _HEAP_COST = 8, 400
 
 
 def top_k_call(step: TopKStep, context: Context) -> KernelCall:
     machine = context.machine
-    source, count = step.source, step.places.shape[-1]
+    source, count = step.source, step.indices.shape[-1]
     rows, length = dims.product(source.shape[:-1]), source.shape[-1]
-    cost = dims.ceil_divide(length, machine.lanes) * _PASSING + count * _KEEPING
+    cost = dims.ceil_divide(length, machine.lanes) * _SCAN_COST + count * _HEAP_COST
     blocks = context.blocks(loop_blocks, rows, 1, cost, 0, 0)
     scratch, heap_bytes = scratch_memory(), (count + 1) * ENTRY_BYTES + 2 * CACHE_LINE
     arguments = TopKArguments(
         source=address(source),
-        source_rows=axes_buffer(in_bytes(source, source.axes[:-1])),
+        row_axes=axes_buffer(in_bytes(source, source.axes[:-1])),
         length=length,
-        places=address(step.places),
+        indices=address(step.indices),
         count=count,
         rows=rows,
         row_block=blocks.rows,
@@ -42,6 +42,6 @@ def top_k_call(step: TopKStep, context: Context) -> KernelCall:
         kind="top-k",
         sizes=(rows, length, count),
         nodes=step.nodes,
-        operations=rows * (length + count * _KEEPING),
+        operations=rows * (length + count * _HEAP_COST),
         scratch={scratch.buffer: heap_bytes * machine.threads},
     )

@@ -1,4 +1,4 @@
-"""The call that repairs Winograd tiles: each task takes some rows of them."""
+"""Schedules the repair of Winograd tiles: each task takes some rows of tiles."""
 
 from __future__ import annotations
 
@@ -16,18 +16,19 @@ from sardonyx.compiler.loop_ir.tensors import Tensor
 from sardonyx.ir import dims
 from sardonyx.ir.dtypes import FLOAT32
 
-#: In vector operations: for each vector of a pixel, and for a pixel. They are generous, so that threads share repairs.
+#: Costs in vector operations: for each vector of a pixel's channels, and for each pixel. They are set high, so that the
+#: work is split between threads, which then share any repairs.
 _VECTOR_COST, _PIXEL_COST = 6, 16
 
 
 def repair_call(step: WinogradRepair, context: Context) -> KernelCall:
     batch, outputs, height, _ = step.result.shape
-    inputs, lines_per_image = step.weights.shape[1], height // step.tile
+    inputs, tile_rows_per_image = step.weights.shape[1], height // step.tile
     padded_width = step.image.shape[3]
-    line_pixels = (step.tile + 2) * padded_width
-    cost = line_pixels * (dims.ceil_divide(inputs, context.machine.lanes) * _VECTOR_COST + _PIXEL_COST)
-    blocks = context.blocks(loop_blocks, batch * lines_per_image, 1, cost, 0, 0)
-    scratch, scratch_bytes = scratch_memory(), (inputs * 9 * step.tile**2 + line_pixels) * 4 + 2 * CACHE_LINE
+    tile_row_pixels = (step.tile + 2) * padded_width
+    cost = tile_row_pixels * (dims.ceil_divide(inputs, context.machine.lanes) * _VECTOR_COST + _PIXEL_COST)
+    blocks = context.blocks(loop_blocks, batch * tile_rows_per_image, 1, cost, 0, 0)
+    scratch, scratch_bytes = scratch_memory(), (inputs * 9 * step.tile**2 + tile_row_pixels) * 4 + 2 * CACHE_LINE
     arguments = RepairArguments(
         image=_strided(step.image),
         scales=address(step.scales) if step.scales else 0,
@@ -39,9 +40,9 @@ def repair_call(step: WinogradRepair, context: Context) -> KernelCall:
         outputs=outputs,
         height=step.extent[0],
         width=step.extent[1],
-        lines_per_image=lines_per_image,
-        lines=batch * lines_per_image,
-        line_block=blocks.rows,
+        tile_rows_per_image=tile_rows_per_image,
+        tile_rows=batch * tile_rows_per_image,
+        tile_rows_per_task=blocks.rows,
         scratch=address(scratch),
         scratch_bytes=scratch_bytes,
     )
