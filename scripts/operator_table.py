@@ -7,14 +7,15 @@ import onnx
 
 from sardonyx.ops.elementwise.family import Elementwise, Unary
 from sardonyx.ops.operator import Operator
-from sardonyx.ops.registry import built_ins
+from sardonyx.ops.registry import built_ins, early_forms
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 
 INTRODUCTION = f"""# Operators
 
 Every operator here runs on both devices and has a shape rule. `python -m scripts.operator_table` writes this page from
-the registry, with the versions that onnx {onnx.__version__} defines.
+the registry, with the versions that onnx {onnx.__version__} defines, and version 1 of the retired and early
+operators that ONNX Runtime keeps.
 
 | column | entry | meaning |
 |---|---|---|
@@ -80,7 +81,8 @@ def page():
                 "|---|---|---|---|",
             ]
         own = schemas[domain, name]
-        versions = ", ".join(map(str, sorted(each.since_version for each in own))) or "1"
+        early = [1] if not own or (domain, name) in early_forms() else []
+        versions = ", ".join(map(str, early + sorted(each.since_version for each in own)))
         lines.append(f"| {name} | {versions} | {compiled(definition, own)} | {gradient(definition)} |")
     return "\n".join(lines) + "\n"
 

@@ -121,6 +121,7 @@ FAILURES = {
     "not a function": lambda new: new(CHAIN.graph, {"": 18}, [3]),
     "domain not imported": lambda new: new(CHAIN.graph, {"other": 1}),
     "unknown operator": lambda new: new(one_node("Nothing(a)")),
+    "retired operator": lambda new: new(one_node("Affine(a)")),
     "unknown function": lambda new: new(one_node("local.Nothing(a)")),
     "required attribute": lambda new: new(one_node("Cast(a)")),
     "unknown attribute": lambda new: new(one_node("Identity <size = 1> (a)")).run(None, {"a": X}),

@@ -144,6 +144,17 @@ def test_strict_mode_refuses_what_other_modes_leave_without_a_shape(module, name
     assert shapes(module.infer_shapes(model).graph)["y"] in (None, [1])
 
 
+def test_the_first_grid_sample_takes_a_volume(module):
+    model = parse("(float[1, 2, 3, 4, 5] x, float[1, 2, 2, 2, 3] grid) => (y) { y = GridSample(x, grid) }", 16)
+    assert shapes(module.infer_shapes(model, strict_mode=True).graph)["y"] == [1, 2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("call", ["LayerNormalization(x, x)", "Scale(x)"])
+def test_early_and_retired_operators_stay_unknown(module, call):
+    model = parse(f"(float[2] x) => (y) {{ y = {call} }}", 14)
+    assert shapes(module.infer_shapes(model, strict_mode=True).graph).get("y") is None
+
+
 @pytest.mark.parametrize("version", [-1, 2**31, 2**32 + 13])
 def test_an_opset_number_out_of_range_is_refused(module, version):
     model = parse("(float[2] x) => (y) { y = Relu(x) }")

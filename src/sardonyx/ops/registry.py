@@ -20,6 +20,9 @@ from sardonyx.ops.schema import find_schema
 Definition = TypeVar("Definition", bound=type[Operator])
 
 _BUILT_IN: dict[tuple[str, str], type[Operator]] = {}
+_EARLY: dict[tuple[str, str], type[Operator]] = {}
+#: The domain of the operators that ONNX Runtime saves at its highest level of optimization.
+_BLOCKED_LAYOUTS = "com.microsoft.nchwc"
 
 
 def register(definition: Definition) -> Definition:
@@ -30,6 +33,12 @@ def register(definition: Definition) -> Definition:
     return definition
 
 
+def register_early(definition: Definition) -> Definition:
+    """Class decorator for what a standard operator's name means in the opsets before the standard had it."""
+    _EARLY[definition.domain, definition.op_type] = definition
+    return definition
+
+
 @cache
 def built_ins() -> Mapping[tuple[str, str], type[Operator]]:
     """Every built-in by domain and name. A new file of operators is found without being listed."""
@@ -37,6 +46,11 @@ def built_ins() -> Mapping[tuple[str, str], type[Operator]]:
     for module in pkgutil.walk_packages(package.__path__, "sardonyx.ops."):
         importlib.import_module(module.name)
     return _BUILT_IN
+
+
+def early_forms() -> Mapping[tuple[str, str], type[Operator]]:
+    built_ins()
+    return _EARLY
 
 
 class _Extent(NamedTuple):
@@ -70,13 +84,13 @@ class Registry:
             find_schema(node.domain, node.op_type, node.version) is None
             and find_schema(node.domain, node.op_type, NEWEST.get(node.domain, 1)) is not None
         )
-        return None if too_early else built_ins().get((node.domain, node.op_type))
+        return (early_forms() if too_early else built_ins()).get((node.domain, node.op_type))
 
     def bind(self, node: Node) -> Operator:
         """The operator for `node`, with its attributes checked."""
         definition = self.find(node)
         if definition is None:
-            raise UnsupportedError(f"{node}: {self._why_missing(node)}")
+            raise UnsupportedError(f"{node}: {self._why_missing(node)}{self._hint(node)}")
         try:
             return definition(node)
         except ModelError as error:
@@ -85,10 +99,11 @@ class Registry:
     def check(self, graph: Graph) -> None:
         """Refuse a graph in which any node, at any depth or in any function it calls, is unknown or malformed.
 
-        Also one that fails `check_extent`.
+        The error names every operator that is missing. A graph that fails `check_extent` is refused too.
         """
         bodies = [function.body for function in self.check_extent(graph)]
         checked = set()
+        refusals: dict[tuple[str, str], tuple[Node, str]] = {}
         for node in (node for top in (graph, *bodies) for each in top.walk() for node in each.nodes):
             if not node.attributes:  # Most nodes are like an earlier one in all but their names.
                 form = (
@@ -102,10 +117,25 @@ class Registry:
                 if form in checked:
                     continue
                 checked.add(form)
-            # A linked attribute has no value to check until the function is called.
-            is_linked = any(isinstance(value, Link) for value in node.attributes.values())
-            if not is_linked or self.find(node) is None:
+            if refusal := self._refusal(node):
+                refusals.setdefault((node.domain, node.op_type), (node, refusal))
+        if len(refusals) > 1:
+            reasons = ";".join(f"\n  {refusal}" for _, refusal in refusals.values())
+            raise UnsupportedError(f"the model uses {len(refusals)} operators that are not supported:{reasons}")
+        for node, _ in refusals.values():
+            self.bind(node)
+
+    def _refusal(self, node: Node) -> str | None:
+        """Why the node's operator, or this form of it, is not supported. A malformed node raises `ModelError`."""
+        if self.find(node) is None:
+            return f"{node}: {self._why_missing(node)}"
+        # A linked attribute has no value to check until the function is called.
+        if not any(isinstance(value, Link) for value in node.attributes.values()):
+            try:
                 self.bind(node)
+            except UnsupportedError as error:
+                return str(error)
+        return None
 
     def check_extent(self, graph: Graph) -> list[Function]:
         """Check, without inlining, that `graph` stays within the limits. Returns the functions that it calls."""
@@ -156,7 +186,14 @@ class Registry:
         domain = node.domain or "ai.onnx"
         if (node.domain, node.op_type) in built_ins():
             return f"operator {node.op_type!r} does not exist yet in opset {node.version} of {domain}"
+        if node.domain == _BLOCKED_LAYOUTS:
+            return f"operator {node.op_type!r} of {domain} is for one processor (save at ORT_ENABLE_EXTENDED)"
+        return f"unknown operator {node.op_type!r} in domain {domain}"
+
+    def _hint(self, node: Node) -> str:
+        """A guess at a misspelled name."""
+        if (node.domain, node.op_type) in built_ins() or node.domain == _BLOCKED_LAYOUTS:
+            return ""
         known = {key[1]: key[0] or "ai.onnx" for key in (*built_ins(), *self._own)}
         nearest = difflib.get_close_matches(node.op_type, known, 1)
-        hint = f"; did you mean {nearest[0]!r} of {known[nearest[0]]}?" if nearest else ""
-        return f"unknown operator {node.op_type!r} in domain {domain}{hint}"
+        return f"; did you mean {nearest[0]!r} of {known[nearest[0]]}?" if nearest else ""

@@ -20,6 +20,7 @@ from sardonyx.errors import Error, UnsupportedError
 from sardonyx.ir import dtypes
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.opsets import NEWEST
+from sardonyx.ops.contrib.retired import Retired
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry, built_ins
 from sardonyx.ops.schema import Schema, find_schema
@@ -31,7 +32,9 @@ _TRACED = {("If", "then_branch"): "then", ("If", "else_branch"): "else", ("Loop"
 
 
 def is_built_in(domain: str, op_type: str) -> bool:
-    return (domain, op_type) in built_ins()
+    """The operators that the standard withdrew do not count, since onnx.reference refuses them."""
+    definition = built_ins().get((domain, op_type))
+    return definition is not None and not issubclass(definition, Retired)
 
 
 def version_for(domain: str, op_type: str, declared: int, node: onnx.NodeProto | None = None) -> int:

@@ -25,6 +25,7 @@ from sardonyx.ir.types import (
     TensorType,
     ValueType,
 )
+from sardonyx.ops.contrib.retired import Retired
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 from sardonyx.shapes.survey import Survey
@@ -79,7 +80,8 @@ class OnnxStyleInference(Survey):
 
     def step(self, graph: Graph, node: Node, scope: Types) -> dict[str, ValueType]:
         declared = {name: graph.types.get(name, UNKNOWN) for name in node.outputs if name}
-        if self.registry.find(node) is None:
+        definition = self.registry.find(node)
+        if definition is None or issubclass(definition, Retired):  # onnx has no schema for a retired operator.
             self._met_unknown = True
             return declared
         keeps_values = self._follows_values or node.op_type == "Constant"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from sardonyx.errors import ModelError, ShapeError
@@ -75,10 +76,18 @@ class PaddedAttention(Contrib):
 class Attention(PaddedAttention):
     """Self-attention, with its input projection."""
 
-    input_names = ("input", "weights", "bias", "mask_index", "past", "attention_bias", "past_sequence_length")
+    input_names: ClassVar[Sequence[str]] = (
+        "input",
+        "weights",
+        "bias",
+        "mask_index",
+        "past",
+        "attention_bias",
+        "past_sequence_length",
+    )
     optional_inputs = ("bias", "mask_index", "past", "attention_bias")
-    unsupported_inputs = ("past_sequence_length",)
-    integer_inputs = ("mask_index",)
+    unsupported_inputs: ClassVar[Sequence[str]] = ("past_sequence_length",)
+    integer_inputs: ClassVar[Sequence[str]] = ("mask_index",)
     output_names = ("output", "present")
     fixed_attributes: ClassVar = {"do_rotary": 0, "rotary_embedding_dim": 0, "past_present_share_buffer": 0}
     qkv_hidden_sizes: tuple[int, ...] = ()
@@ -130,8 +139,13 @@ class Attention(PaddedAttention):
         attention_bias: Value | None = None,
         *_: None,
     ) -> tuple[Value, Value | None]:
-        projected = x @ weights if bias is None else x @ weights + bias
-        widths = self.qkv_hidden_sizes or [b.size(weights, 1) / 3] * 3
+        return self.attend(b, x @ weights if bias is None else x @ weights + bias, mask, past, attention_bias)
+
+    def attend(
+        self, b: Builder, projected: Value, mask: Value | None, past: Value | None, attention_bias: Value | None = None
+    ) -> tuple[Value, Value | None]:
+        """The outputs, from the queries, keys and values side by side."""
+        widths = self.qkv_hidden_sizes or [b.size(projected, 2) / 3] * 3
         parts = b.multi("Split", projected, widths, outputs=3, axis=2)
         query, key, value = (split_heads(b, part, self.num_heads) for part in parts)
         if past is not None:

@@ -1,15 +1,12 @@
-"""Layer normalization, fused with the residual sum or the embedding look-ups before it."""
+"""Layer normalization, alone or fused with the residual sum before it."""
 
 from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from sardonyx.errors import ShapeError
-from sardonyx.ir import dims, dtypes
+from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.types import TensorType, normalize_axis
-from sardonyx.ops.building import indices_along
-from sardonyx.ops.checks import require_together
 from sardonyx.ops.composite import Sizes
 from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.registry import register
@@ -87,66 +84,3 @@ class SkipLayerNormalization(SkipNormalization):
 class SkipSimplifiedLayerNormalization(SkipNormalization):
     input_names = ("input", "skip", "gamma", "bias")
     centers = False
-
-
-@register
-class EmbedLayerNormalization(Normalization):
-    input_names = (
-        *("input_ids", "segment_ids", "word_embedding", "position_embedding", "segment_embedding"),
-        *("gamma", "beta", "mask", "position_ids"),
-    )
-    optional_inputs = ("segment_ids", "segment_embedding", "mask", "position_ids")
-    integer_inputs = ("input_ids", "segment_ids", "mask", "position_ids")
-    output_names = ("output", "mask_index", "embedding_sum")
-    #: A hint to ONNX Runtime's shape inference, with no effect on a run.
-    mask_index_type: int = 1
-
-    def infer(
-        self,
-        ids: TensorType,
-        segment_ids: TensorType | None,
-        words: TensorType,
-        places: TensorType,
-        segments: TensorType | None,
-        gamma: TensorType,
-        beta: TensorType,
-        mask: TensorType | None = None,
-        position_ids: TensorType | None = None,
-    ) -> tuple[TensorType, ...]:
-        require_together(segment_ids=segment_ids, segment_embedding=segments)
-        sizes = Sizes(self)
-        for name, tokens in (("input_ids", ids), ("segment_ids", segment_ids), ("mask", mask)):
-            sizes.match(name, tokens, "batch", "sequence")
-        for name, table in (("word", words), ("position", places), ("segment", segments)):
-            sizes.match(f"{name}_embedding", table, f"{name}s", "width")
-        sizes.match("gamma", gamma, "width")
-        sizes.match("beta", beta, "width")
-        sizes.match_broadcast("position_ids", position_ids, "batch", "sequence")
-        if position_ids is None and dims.at_most(sizes["sequence"], sizes["positions"]) is False:
-            raise ShapeError(f"{sizes['sequence']} tokens are given, but there are {sizes['positions']} positions")
-        embedded = words.with_shape(sizes.shape("batch", "sequence", "width"))
-        return embedded, TensorType(dtypes.INT32, sizes.shape("batch")), embedded
-
-    def build(
-        self,
-        b: Builder,
-        ids: Value,
-        segment_ids: Value | None,
-        words: Value,
-        places: Value,
-        segments: Value | None,
-        gamma: Value,
-        beta: Value,
-        mask: Value | None = None,
-        position_ids: Value | None = None,
-    ) -> tuple[Value, ...]:
-        if position_ids is None:
-            position_ids = indices_along(b, ids, 1)
-        total = b.Gather(words, ids) + b.Gather(places, position_ids)
-        if segments is not None:
-            total = total + b.Gather(segments, segment_ids)
-        if mask is None:
-            lengths = b.Expand(b.constant(0, dtypes.INT32), b.size(ids, 0))
-        else:
-            lengths = b.ReduceSum(b.cast(b.Equal(mask, b.like(1, mask)), dtypes.INT32), [1], keepdims=0)
-        return self.normalize(b, total, gamma, beta), lengths, total

@@ -18,6 +18,11 @@ from sardonyx.ops.contrib.base import Contrib
 from sardonyx.ops.registry import register
 
 
+def check_block_size(size: int) -> None:
+    if size < 16 or size.bit_count() != 1:
+        raise ModelError(f"block_size must be a power of two from 16 up, but is {size}")
+
+
 @register
 class MatMulNBits(Contrib):
     """A matrix product with weights quantized in blocks along K. Their unpacking depends only on constants."""
@@ -39,8 +44,7 @@ class MatMulNBits(Contrib):
         require_positive(self, "K", "N")
         if self.bits not in (2, 4, 8):
             raise self.refusal(f"bits={self.bits}")
-        if self.block_size < 16 or self.block_size.bit_count() != 1:
-            raise ModelError(f"block_size must be a power of two from 16 up, but is {self.block_size}")
+        check_block_size(self.block_size)
 
     @property
     def blocks(self) -> int:

@@ -27,6 +27,8 @@ _ACTIVATIONS = {
     "ThresholdedRelu": ("alpha",),
     "HardSigmoid": ("alpha", "beta"),
     "Selu": ("alpha", "gamma"),
+    "ScaledTanh": ("alpha", "beta"),
+    "ParametricSoftplus": ("alpha", "beta"),
 }
 
 
@@ -65,6 +67,21 @@ class FusedMatMul(Contrib):
         left = b.Transpose(left, perm=order) if (order := self.order(left.tensor, "A")) else left
         right = b.Transpose(right, perm=order) if (order := self.order(right.tensor, "B")) else right
         return left @ right if self.alpha == 1 else (left @ right) * self.alpha
+
+
+@register
+class TransposeMatMul(FusedMatMul):
+    """The name under which early releases of ONNX Runtime saved FusedMatMul."""
+
+
+@register
+class GemmFastGelu(Contrib):
+    input_names = ("X", "W", "bias")
+    optional_inputs = ("bias",)
+    output_names = ("Y",)
+
+    def build(self, b: Builder, x: Value, weights: Value, bias: Value | None = None) -> Value:
+        return b.FastGelu(x @ weights, bias, domain=self.domain)
 
 
 @register

@@ -63,16 +63,26 @@ class LSTM(Layer):
         peepholes = None if weights.peepholes is None else arithmetic.split(weights.peepholes, 3)
 
         def step(projected: Any, hidden: Any, memory: Any) -> list[Any]:
-            sums = arithmetic.split(projected + hidden @ weights.recurrence, 4)
-
-            def gate(at: int, seen: Any) -> Any:
-                total = sums[at] if peepholes is None else sums[at] + peepholes[at] * seen
-                return self.gate(arithmetic, activations[0], total)
-
-            # The order is input, output, forget, candidate.
-            admit = gate(0, memory)
-            retain = 1 - admit if self.input_forget else gate(2, memory)
-            memory = retain * memory + admit * self.gate(arithmetic, activations[1], sums[3])
-            return [gate(1, memory) * arithmetic.activate(activations[2], memory), memory]
+            return self.advance(arithmetic, activations, peepholes, projected + hidden @ weights.recurrence, memory)
 
         return RecurrentCell(weights.input_bias + weights.recurrence_bias, step)
+
+    def advance(
+        self,
+        arithmetic: Arithmetic,
+        activations: Sequence[Activation],
+        peepholes: Sequence[Any] | None,
+        gate_inputs: Any,
+        memory: Any,
+    ) -> list[Any]:
+        """The next hidden state and memory. `gate_inputs` has the input, output, forget and candidate gate's."""
+        sums = arithmetic.split(gate_inputs, 4)
+
+        def gate(at: int, seen: Any) -> Any:
+            total = sums[at] if peepholes is None else sums[at] + peepholes[at] * seen
+            return self.gate(arithmetic, activations[0], total)
+
+        admit = gate(0, memory)
+        retain = 1 - admit if self.input_forget else gate(2, memory)
+        memory = retain * memory + admit * self.gate(arithmetic, activations[1], sums[3])
+        return [gate(1, memory) * arithmetic.activate(activations[2], memory), memory]

@@ -73,7 +73,8 @@ class Layer(Composite):
         if len(names) not in (count * len(self.directions), 2 * count):
             raise ModelError(f"a {self.direction} layer takes {count} activations each way, but has {list(names)}")
         functions = read_activations(names, self.activation_alpha or (), self.activation_beta or ())
-        self._activations = functions[:count], functions[count:]
+        #: The activations of each direction.
+        self.functions = functions[:count], functions[count:]
 
     def upgrade(self, b: Builder, *inputs: Value | None) -> tuple[Value, ...]:
         attributes = dict(self.attributes)
@@ -115,7 +116,7 @@ class Layer(Composite):
             weights = CellWeights(
                 recurrence[way].T, biases[0], biases[1], None if peepholes is None else peepholes[way]
             )
-            cell = self.cell(OnArrays(), weights, self._activations[way])
+            cell = self.cell(OnArrays(), weights, self.functions[way])
             projected = x.reshape(steps * batch, width) @ projection[way].T + cell.bias
             states: Sequence[Array] = [finals[0, way] if each is None else each[way] for each in initial]
             for time in range(steps)[:: -1 if backwards else 1]:
@@ -145,14 +146,11 @@ class Layer(Composite):
             input_bias, recurrence_bias = arithmetic.split(b.Gather(bias, way), 2)
             own_peepholes = None if peepholes is None else b.Gather(peepholes, way)
             weights = CellWeights(b.Transpose(b.Gather(recurrence, way)), input_bias, recurrence_bias, own_peepholes)
-            cell = self.cell(arithmetic, weights, self._activations[way])
+            cell = self.cell(arithmetic, weights, self.functions[way])
             projected = x @ b.Transpose(b.Gather(projection, way)) + cell.bias
             states = [zeros if each is None else b.Gather(each, way, axis=self.layout) for each in initial]
-            results.append(_scan(b, cell, projected, states, lengths, backwards))
-        # The axis of directions comes second in Y, and first in the final states.
-        outputs, *finals = (
-            b.Concat(*(b.Unsqueeze(each, [-3]) for each in ways), axis=-3) for ways in zip(*results, strict=True)
-        )
+            results.append(scan_steps(b, cell.step, projected, states, lengths, backwards))
+        outputs, *finals = stack_directions(b, results)
         if self.layout:
             return b.Transpose(outputs, perm=[2, 0, 1, 3]), *(b.Transpose(each, perm=[1, 0, 2]) for each in finals)
         return outputs, *finals
@@ -162,19 +160,33 @@ class Layer(Composite):
         return [*inputs, *[None] * (6 + self.states - len(inputs))]
 
 
-def _scan(
-    b: Builder, cell: RecurrentCell, projected: Value, initial: list[Value], lengths: Value | None, backwards: bool
+def stack_directions(b: Builder, results: Sequence[Sequence[Value]]) -> tuple[Value, ...]:
+    """The results of all directions, whose axis comes second in Y and first in the final states."""
+    return tuple(b.Concat(*(b.Unsqueeze(each, [-3]) for each in ways), axis=-3) for ways in zip(*results, strict=True))
+
+
+def scan_steps(
+    b: Builder,
+    advance: Callable[..., Sequence[Value]],
+    projected: Value,
+    initial: list[Value],
+    lengths: Value | None,
+    backwards: bool,
+    extras: Sequence[Value] = (),
 ) -> list[Value]:
-    """One direction's outputs at every step, and then its final states."""
-    sequences = [projected]
+    """One direction's outputs at every step, and then its final states.
+
+    `advance` gets a step of `projected`, the states, and a step of each of `extras`.
+    """
+    sequences = [projected, *extras]
     if lengths is not None:
         sequences.append(along(b, indices_along(b, projected, 0), 2) < lengths)
 
     def step(*values: Value) -> list[Value]:
-        states, (now, *active) = values[: len(initial)], values[len(initial) :]
-        advanced = cell.step(now, *states)
-        if active:
-            advanced = [b.Where(active[0], new, old) for new, old in zip(advanced, states, strict=True)]
+        states, (now, *others) = values[: len(initial)], values[len(initial) :]
+        advanced = advance(now, *states, *others[: len(extras)])
+        if lengths is not None:
+            advanced = [b.Where(others[-1], new, old) for new, old in zip(advanced, states, strict=True)]
         return [*advanced, advanced[0]]
 
     types = [*(each.tensor.plain() for each in initial), *(each.tensor.with_shape(each.dims[1:]) for each in sequences)]
@@ -190,4 +202,4 @@ def _scan(
     )
     if lengths is None:
         return [outputs, *finals]
-    return [b.Where(sequences[1], outputs, 0.0), *(b.Where(lengths > 0, each, 0.0) for each in finals)]
+    return [b.Where(sequences[-1], outputs, 0.0), *(b.Where(lengths > 0, each, 0.0) for each in finals)]

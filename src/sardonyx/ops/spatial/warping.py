@@ -29,7 +29,7 @@ class GridSample(Operator):
         self.mode = self.mode.removeprefix("bi")
 
     def upgrade(self, b: Builder, x: Value, grid: Value) -> Value:
-        agreed_shape(x.tensor, [None] * 4, "the input")
+        """Opset 16 has only images, but ONNX Runtime also samples volumes there."""
         return b.GridSample(x, grid, **{**self.attributes, "mode": self.mode})
 
     def infer(self, x: TensorType, grid: TensorType) -> TensorType:
