@@ -22,12 +22,12 @@ _Origins = Mapping[str, Mapping[str, int]]
 
 def index_limits(graph: Graph, registry: Registry, inputs: Mapping[str, ValueType]) -> dict[str, int]:
     """For each of `inputs` that is used as an index, the length of the shortest table that it indexes."""
-    search = _Search(registry)
+    search = _IndexSearch(registry)
     search.visit(graph, inputs, {name: {name: 0} for name in inputs})
     return search.limits
 
 
-class _Search:
+class _IndexSearch:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
         self.inference = Inference(registry)

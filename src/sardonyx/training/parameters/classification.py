@@ -14,7 +14,7 @@ from sardonyx.training.parameters.usage import Role
 
 
 @dataclass
-class Classifier:
+class ConstantClassifier:
     #: The graph as the file has it.
     graph: Graph
     is_torchscript: bool

@@ -43,7 +43,7 @@ TRANSPOSED = ".T"
 
 
 @dataclass(frozen=True)
-class Call:
+class ModuleCall:
     """A node of the FX graph."""
 
     name: str
@@ -103,7 +103,7 @@ class Provenance:
                 self._is_parameter.setdefault(value.name, metadata[_KIND] == "PARAMETER")
             if signature and _FOLDED_FROM in metadata:
                 self._folded_from[value.name] = _QUOTED.findall(metadata[_FOLDED_FROM])
-        self._calls: dict[str, Call] = {}
+        self._calls: dict[str, ModuleCall] = {}
         self._modules: dict[str, str] = {}
         for node in proto.node:
             metadata, key = _metadata(node), first_output(node.output)
@@ -111,9 +111,9 @@ class Provenance:
                 self._modules[key] = scopes[-2] if len(scopes) > 1 else ""
             if signature and (call := _CALL.match(metadata.get(_FX_NODE, ""))):
                 arguments = tuple(re.findall(r"%(\w+)|\bNone\b", call[3]))
-                self._calls[key] = Call(call[1], call[2], arguments, self._modules.get(key, ""))
+                self._calls[key] = ModuleCall(call[1], call[2], arguments, self._modules.get(key, ""))
 
-    def call(self, node: Node) -> Call | None:
+    def call(self, node: Node) -> ModuleCall | None:
         return self._calls.get(first_output(node.outputs))
 
     def module(self, node: Node) -> str:
@@ -172,7 +172,7 @@ def _metadata(proto: onnx.GraphProto | onnx.NodeProto | onnx.TensorProto | onnx.
     return {entry.key: entry.value for entry in entries if isinstance(entry.value, str)}
 
 
-def name_for(parameter: str, use: Use, call: Call | None) -> str:
+def name_for(parameter: str, use: Use, call: ModuleCall | None) -> str:
     """The name for a new tensor that holds `parameter`. Exporters transpose a Linear's weight for MatMul."""
     is_transposed = call is not None and (call.function, use.node.op_type) == ("linear", "MatMul")
     return parameter + TRANSPOSED * is_transposed

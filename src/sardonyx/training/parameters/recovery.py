@@ -12,14 +12,14 @@ import onnx
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph
 from sardonyx.ir.types import Unknown, ValueType
-from sardonyx.training.parameters.classification import Classifier, is_fixed_table
+from sardonyx.training.parameters.classification import ConstantClassifier, is_fixed_table
 from sardonyx.training.parameters.contents import is_vector
 from sardonyx.training.parameters.names import Naming, naming
 from sardonyx.training.parameters.provenance import Provenance
 from sardonyx.training.parameters.restoration import restore
 from sardonyx.training.parameters.separation import Part, edit_for, is_from_torchscript, separate, slot_name
 from sardonyx.training.parameters.stored import Edit, stored_floats, unused_name
-from sardonyx.training.parameters.tying import View, find_ties, unfold
+from sardonyx.training.parameters.tying import TiedView, find_ties, unfold
 from sardonyx.training.parameters.usage import Role, Usage
 from sardonyx.transforms.autodiff.recording import builder_for, expansion
 from sardonyx.transforms.inference import Inference
@@ -47,7 +47,7 @@ class Parameters:
     #: The tensors of `graph` that are weights, or copies of weights.
     weights: Mapping[str, Weight]
     #: How those copies follow from their weights.
-    views: Mapping[str, View]
+    views: Mapping[str, TiedView]
 
     def origin(self, name: str) -> str:
         """The tensor of the file that `name` is, or was separated from."""
@@ -74,13 +74,13 @@ def recover(graph: Graph, proto: onnx.ModelProto, inference: Inference, output: 
     # Separate all that may have been merged, to see the role of each part. Then join what need not be apart.
     parts = separate(graph, provenance, is_torchscript=is_torchscript)
     flat, types = _flatten(edit_for(parts).applied_to(graph), inference, output)
-    usage, classifier = Usage(flat, types), Classifier(graph, is_torchscript)
+    usage, classifier = Usage(flat, types), ConstantClassifier(graph, is_torchscript)
     all_roles = {part: usage.role(part.name, part.array) for part in parts if part.name in flat.defined}
     roles = {part: role for part, role in all_roles.items() if classifier.is_weight(part, role)}
     statistics = {part for part, role in all_roles.items() if role == Role.STATISTIC}
     aliases = {part: _aliases(part, provenance, usage) for part in roles}
     joined = _join_constants(part for part in parts if part not in roles and part not in statistics)
-    ties: dict[Part, tuple[Part, View]] = {}
+    ties: dict[Part, tuple[Part, TiedView]] = {}
     for part, leader, view in find_ties(roles, usage):
         if part.origin == leader.origin and view.perm != (1, 0) and not (part.is_pinned or leader.is_pinned):
             joined[part] = leader

@@ -10,7 +10,7 @@ import numpy as np
 
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph, Node
-from sardonyx.training.parameters.provenance import Call, Provenance, name_for
+from sardonyx.training.parameters.provenance import ModuleCall, Provenance, name_for
 from sardonyx.training.parameters.stored import Edit, Use, first_output, producers_in, stored_floats, unused_name
 
 
@@ -39,7 +39,7 @@ class _Restoration:
         #: For each call that has been restored, the new names of its values.
         self._restored: dict[str, dict[str, str]] = {}
 
-    def restore_bias(self, node: Node, call: Call) -> None:
+    def restore_bias(self, node: Node, call: ModuleCall) -> None:
         """A Conv or Gemm loses a bias that is all zeros, but its call still names it."""
         if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or len(node.inputs) != 2:
             return
@@ -54,7 +54,7 @@ class _Restoration:
             return
         self.edit.rewire(Use(node, 2), name)
 
-    def restore_call(self, use: Use, call: Call) -> None:
+    def restore_call(self, use: Use, call: ModuleCall) -> None:
         """Two new norms of one input, as in a parallel transformer block, become one common subexpression.
 
         Then `use` reads the result of the first, while its call names the second, whose parameters nothing uses.
@@ -68,7 +68,7 @@ class _Restoration:
         if name := self._restored[lost].get(use.name):
             self.edit.rewire(use, name)
 
-    def _repeat(self, call: Call, name: str) -> dict[str, str]:
+    def _repeat(self, call: ModuleCall, name: str) -> dict[str, str]:
         """Copy the nodes of `call`, with unused parameters in the place of its own."""
         twins = self._twins(call)
         if not twins:
@@ -87,7 +87,7 @@ class _Restoration:
             self.edit.insertions.setdefault(first_output(node.outputs), []).append(repeated)
         return renamed
 
-    def _twins(self, call: Call) -> dict[str, str]:
+    def _twins(self, call: ModuleCall) -> dict[str, str]:
         """For each parameter of `call`, the unused one that is declared nearest to it, preferably of the same kind."""
         targets = self._provenance.targets
         order = {target: index for index, target in enumerate(targets.values())}

@@ -21,7 +21,7 @@ from sardonyx.training.parameters.usage import Role, Usage
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class TiedView:
     """How a stored tensor follows from a weight: `weight[rows].transpose(perm)`."""
 
     weight: str
@@ -37,7 +37,7 @@ class View:
         return value if list(self.perm) == sorted(self.perm) else b.Transpose(value, perm=self.perm)
 
 
-def find_ties(weights: Mapping[Part, Role], usage: Usage) -> Iterator[tuple[Part, Part, View]]:
+def find_ties(weights: Mapping[Part, Role], usage: Usage) -> Iterator[tuple[Part, Part, TiedView]]:
     """Each weight that copies another, with that other."""
     similar: dict[Hashable, list[Part]] = defaultdict(list)
     for part in sorted(weights, key=lambda part: (weights[part] != Role.LOOKUP, _is_folded(part))):
@@ -50,7 +50,7 @@ def find_ties(weights: Mapping[Part, Role], usage: Usage) -> Iterator[tuple[Part
             leaders.append(part)
 
 
-def _tie(leader: Part, part: Part, roles: Mapping[Part, Role], usage: Usage) -> View | None:
+def _tie(leader: Part, part: Part, roles: Mapping[Part, Role], usage: Usage) -> TiedView | None:
     ours, theirs = part.source, leader.source
     may_be_equal = may_be_transposed = False
     if ours.is_parameter and theirs.is_parameter:
@@ -66,8 +66,8 @@ def _tie(leader: Part, part: Part, roles: Mapping[Part, Role], usage: Usage) -> 
     # A symmetric matrix, such as one of zeros, fits both ways. Two folded copies have the same layout.
     is_transposable = may_be_transposed and len(axes) == 2 and not (is_equal and _is_folded(leader))
     if is_transposable and np.array_equal(part.array, leader.array.T):
-        return View(leader.name, (1, 0))
-    return View(leader.name, axes) if is_equal else None
+        return TiedView(leader.name, (1, 0))
+    return TiedView(leader.name, axes) if is_equal else None
 
 
 def _is_called_again(leader: Part, part: Part, usage: Usage) -> bool:
@@ -89,7 +89,7 @@ def _is_folded(part: Part) -> bool:
     return part.naming == Naming.GENERATED
 
 
-def unfold(part: Part, name: str, batch: int | None) -> tuple[View, Array] | None:
+def unfold(part: Part, name: str, batch: int | None) -> tuple[TiedView, Array] | None:
     """If the tensor repeats vectors, as a broadcast or a lookup by constant indices does: a table with each once.
 
     `name` is for that table, and `batch` is the batch size that the model fixes.
@@ -102,7 +102,7 @@ def unfold(part: Part, name: str, batch: int | None) -> tuple[View, Array] | Non
             return None
         table = array[0].reshape(-1, array.shape[-1])
         rows = np.broadcast_to(np.arange(len(table)).reshape(array.shape[1:-1]), array.shape[:-1])
-        return View(name, tuple(range(array.ndim)), rows.copy()), table
+        return TiedView(name, tuple(range(array.ndim)), rows.copy()), table
     if not (part.source.parameters or _is_folded(part) or without_repeats(array).size < array.size):
         return None  # Nothing shows that it was folded, and a parameter too may have equal rows.
     # Relative position biases have their vectors along the axis of the heads.
@@ -111,10 +111,10 @@ def unfold(part: Part, name: str, batch: int | None) -> tuple[View, Array] | Non
     return (view, table) if table.size <= 0.75 * array.size else None
 
 
-def _distinct_vectors(array: Array, axis: int, name: str) -> tuple[View, Array]:
+def _distinct_vectors(array: Array, axis: int, name: str) -> tuple[TiedView, Array]:
     moved = np.moveaxis(array, axis, -1)
     numbers: dict[bytes, int] = {}
     vectors = np.ascontiguousarray(moved).reshape(-1, moved.shape[-1])
     rows = np.array([numbers.setdefault(vector.tobytes(), len(numbers)) for vector in vectors], np.int64)
     perm = (*range(axis), array.ndim - 1, *range(axis, array.ndim - 1))
-    return View(name, perm, rows.reshape(moved.shape[:-1])), vectors[np.unique(rows, return_index=True)[1]]
+    return TiedView(name, perm, rows.reshape(moved.shape[:-1])), vectors[np.unique(rows, return_index=True)[1]]
