@@ -40,6 +40,24 @@ def test_a_link_to_nothing_leaves_the_operators_default(device):
     assert_gives(calling("y = local.Leaky(x)", leaky), {"x": X}, device, [np.maximum(X, X * 0.01)])
 
 
+POOL = function("Pool <size> (x) => (y) { y = MaxPool<kernel_shape: ints = @size>(x) }")
+
+
+def test_a_call_in_a_body_may_link_an_attribute_that_its_operator_checks(device):
+    """Both constant folding and differentiation ask whether such a call draws random numbers."""
+    model = parse(
+        """g (float[2, 1, 1, 3] x) => (float[2, 1, 1, 2] y) <float[1, 1, 3] k = {3, 1, 2}> {
+            y = Scan<num_scan_inputs = 1, body = b (float[1, 1, 3] row) => (float[1, 1, 2] z) {
+                p = local.Pool<size = [2]>(row) q = local.Pool<size = [2]>(k) z = Mul(p, q) }>(x) }
+        """
+        + POOL
+    )
+    feeds = {"x": np.float32([1, 2, 3, 4, 6, 5]).reshape(2, 1, 1, 3)}
+    y, gradient = np.float32([6, 6, 18, 12]).reshape(2, 1, 1, 2), np.float32([0, 3, 2, 0, 5, 0]).reshape(2, 1, 1, 3)
+    assert_gives(model, feeds, device, [y])
+    assert_gives(sx.grad(model, "y", ["x"]), feeds, device, [y, gradient])
+
+
 def test_overloads_are_distinct(device):
     functions = [
         function(f"F (x) => (y) {{ y = {op}(x) }}", name) for name, op in (("", "Relu"), ("a", "Neg"), ("b", "Exp"))

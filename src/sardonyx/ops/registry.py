@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from sardonyx.errors import InputError, LimitError, ModelError, UnsupportedError
 from sardonyx.ir.graph import Function, Graph, Link, Node
 from sardonyx.ir.opsets import NEWEST
+from sardonyx.ir.rename import resolve_links
 from sardonyx.limits import Limits
 from sardonyx.ops.functions import define_function
 from sardonyx.ops.operator import Operator
@@ -178,9 +179,10 @@ class Registry:
 
     def is_random(self, node: Node) -> bool:
         """Whether `node`, or any node in its subgraphs or its function, may differ between runs."""
-        function = self.functions.get((node.domain, node.op_type, node.overload))
-        graphs = (*node.subgraphs, *([function.body] if function else ()))
-        return self.bind(node).is_random or any(self.is_random(each) for graph in graphs for each in graph.nodes)
+        operator, graphs = self.bind(node), [*node.subgraphs]
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+            graphs.append(resolve_links(function.body, operator.attributes))
+        return operator.is_random or any(self.is_random(each) for graph in graphs for each in graph.nodes)
 
     def _why_missing(self, node: Node) -> str:
         domain = node.domain or "ai.onnx"
