@@ -3,7 +3,7 @@
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from tests.random_graphs.draft import BOOL, DOUBLE, FLOAT, INT32, INT64, INTEGERS, require
+from tests.random_graphs.draft import BOOL, DOUBLE, FLOAT, HALF, INT32, INT64, INTEGERS, require
 
 ACTIVATIONS = [
     *((name, {}) for name in ("Relu", "Relu", "Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "HardSwish", "Softplus")),
@@ -14,6 +14,8 @@ ACTIVATIONS = [
 ]
 FUNCTIONS = ["Neg", "Abs", "Exp", "Sin", "Cos", "Softsign", "Floor", "Ceil", "Round", "Sign", "Identity"]
 REDUCTIONS = ["Sum", "Sum", "Mean", "Mean", "Max", "Min", "L1", "L2", "SumSquare", "LogSumExp"]
+#: Compilers have shortcuts for these. LLVM turns a power of 2, 4, 0.5 or 10 into a call of another function.
+SPECIAL_FLOATS = (*(0, 1, 2, 0.5, -1) * 3, -0.0, -0.5, -2, 3, 4, 10)
 
 
 def activate(g, x):
@@ -41,6 +43,38 @@ def binary(g):
     x = g.operand("fiu")
     names = ["Add", "Add", "Sub", "Mul", "Mul", "Max", "Min", *["Div"] * (x.dtype.kind == "f")]
     g.combine(g.pick(names), *g.pick(((x, y := g.partner(x)), (y, x))))
+
+
+def special_constant(g, x, values):
+    """Mostly a single number; sometimes a row, of one number or of several."""
+    shape = g.pick(((), (), (), (1,) * min(x.rank, 1), [dim for dim in x.shape[-1:] if isinstance(dim, int)]))
+    return g.constant(g.random.choice(values, shape) if g.chance(0.3) else np.full(shape, g.pick(values)), x.dtype)
+
+
+def special_operand(g):
+    """A stored number that invites a shortcut, on either side."""
+    x, is_left = g.operand("fiu"), g.chance(0.5)
+    name = g.pick(("Add", "Sub", "Mul", "Div", "Pow", "Pow", "Max", "Min", "Mod", "Less", "GreaterOrEqual"))
+    if x.dtype.kind == "f":
+        values = SPECIAL_FLOATS
+        if name == "Pow" and g.chance(0.3):  # A negative base has a power only if the exponent is whole.
+            x = g.add("Round" if is_left else "Abs", [x])
+    else:  # Nothing may divide by zero, as a negative power of it would.
+        divides = name in ("Div", "Mod")
+        values = [1, 2, *[0] * (not divides), *[-1] * (x.dtype.kind == "i" and name != "Pow")]
+        require(not (is_left and (divides or name == "Pow")) and (name != "Pow" or x.dtype in (INT32, INT64)))
+    operands = [x, special_constant(g, x, values)][:: -1 if is_left else 1]
+    dtype = BOOL if name in ("Less", "GreaterOrEqual") else x.dtype
+    g.combine(name, *operands, dtype=dtype, **({"fmod": 1} if name == "Mod" else {}))
+
+
+def fan_out(g):
+    """One value goes through other steps, and is then read again, as in a residual connection."""
+    x = g.operand("f")
+    g.grow(g.between(1, 2))
+    y = g.operand("f")
+    require(y.dtype == x.dtype)
+    g.combine(g.pick(("Add", "Add", "Mul", "Sub", "Max")), *g.pick(((x, y), (y, x))))
 
 
 def variadic(g):
@@ -88,12 +122,14 @@ def select(g):
 
 
 def cast(g):
-    x = g.operand()
-    dtype = g.pick((FLOAT, FLOAT, FLOAT, DOUBLE, INT32, INT64, BOOL, g.pick(INTEGERS)))
+    convert(g, g.operand(), g.pick((FLOAT, FLOAT, g.float_type, HALF, DOUBLE, INT32, INT64, BOOL, g.pick(INTEGERS))))
+
+
+def convert(g, x, dtype):
     if x.dtype.kind == "f" and dtype.kind in "iu":  # A float that the integer cannot hold has no defined result.
         x = g.combine("Where", g.add("IsNaN", [x], dtype=BOOL), g.constant(0, x.dtype), x, dtype=x.dtype)
         x = g.add("Clip", [x, g.constant(-100 if dtype.kind == "i" else 0, x.dtype), g.constant(100, x.dtype)])
-    g.add("Cast", [x], dtype=dtype, to=np_dtype_to_tensor_dtype(dtype))
+    return g.add("Cast", [x], dtype=dtype, to=np_dtype_to_tensor_dtype(dtype))
 
 
 def reduce(g, name, x, axes, keep=True):
@@ -104,7 +140,7 @@ def reduce(g, name, x, axes, keep=True):
 
 def reduction(g):
     x = g.operand("fi", least_rank=1)
-    require(x.dtype.itemsize >= 4)
+    require(x.dtype.kind == "f" or x.dtype.itemsize >= 4)
     axes = [int(axis) for axis in g.random.permutation(x.rank)[: g.pick((1, 1, g.between(1, x.rank)))]]
     result = reduce(g, g.pick(REDUCTIONS if x.dtype.kind == "f" else ("Sum", "Max", "Min")), x, axes, g.chance(0.6))
     if g.chance(0.4) and result.rank == x.rank:
@@ -140,7 +176,7 @@ def layer_normalization(g):
     x = g.operand("f", least_rank=1)
     axis, written = g.axis(x)
     scale, bias = (g.leaf(x.dtype, x.shape[axis:], constant=0.9) for _ in range(2))
-    if x.dtype == FLOAT and g.chance(0.5):
+    if x.dtype != DOUBLE and g.chance(0.5):
         g.add("LayerNormalization", [x, scale, bias if g.chance(0.7) else None], axis=written)
         return
     axes = list(range(axis, x.rank))
@@ -175,6 +211,8 @@ STEPS = {
     unary: 8,
     partial_function: 2,
     binary: 12,
+    special_operand: 12,
+    fan_out: 5,
     variadic: 1,
     clip: 1,
     integer_arithmetic: 2,

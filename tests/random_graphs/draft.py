@@ -1,13 +1,18 @@
 """A graph under construction. It tracks shapes by itself, so that it shares no mistake with the engine."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
-import onnx
 from onnx import helper, numpy_helper
 
-FLOAT, DOUBLE, INT32, INT64, BOOL = map(np.dtype, ("float32", "float64", "int32", "int64", "bool"))
+OPSET, LOCAL_DOMAIN = 21, "local"
+OPSETS = (helper.make_opsetid("", OPSET), helper.make_opsetid(LOCAL_DOMAIN, 1))
+
+HALF, FLOAT, DOUBLE = map(np.dtype, ("float16", "float32", "float64"))
+INT32, INT64, BOOL = map(np.dtype, ("int32", "int64", "bool"))
 INTEGERS = tuple(map(np.dtype, ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")))
 
 SMALL_SIZES = (1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 13, 16, 17)
@@ -65,17 +70,95 @@ class Tensor:
         return len(self.shape)
 
 
+@dataclass
+class Scope:
+    """The main graph, a subgraph or a function's body."""
+
+    nodes: list = field(default_factory=list)
+    constants: list = field(default_factory=list)
+    #: The values of its own that steps may use, its inputs among them.
+    tensors: list = field(default_factory=list)
+
+    def unread(self):
+        """The values that it computes and does not read."""
+        read = names_read(self.nodes)
+        return [each for each in self.computed() if each.name not in read]
+
+    def computed(self):
+        names = {name for node in self.nodes for name in node.output}
+        return [each for each in self.tensors if each.name in names]
+
+
+def subgraphs(node):
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def walk(nodes):
+    """Also the nodes of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from walk(graph.node)
+
+
+def names_read(nodes):
+    return {name for node in walk(nodes) for name in node.input if name}
+
+
 class Draft:
     RUNS = 3
 
-    def __init__(self, seed):
+    def __init__(self, seed, steps, finite=False):
+        """`steps` maps each step to its weight. With `finite`, no input holds NaN or an infinity."""
         self.random = np.random.default_rng(seed)
-        self.is_large = self.chance(0.15)
-        self.has_specials = self.chance(0.2)
-        self.most_elements = 400_000 if self.is_large else 20_000
+        # Each graph has its own favourites.
+        self._steps = dict(zip(steps, self.random.exponential([*steps.values()]), strict=True))
+        self.is_large = self.chance(0.12)
+        self.has_specials = self.chance(0.2) and not finite
+        self.float_type = HALF if self.chance(0.07) else FLOAT
+        self._chaining = self.pick((0.8, 0.7, 0.4))
         self.symbols = {self._symbol(): name for name in ("N", "M")[: self.pick((0, 0, 1, 1, 2))]}
-        self.nodes, self.inputs, self.constants, self.tensors = [], [], [], []
-        self._count = 0
+        self.inputs, self.functions, self.scopes = [], [], [Scope()]
+        self.name_counts = Counter()
+
+    @property
+    def scope(self):
+        return self.scopes[-1]
+
+    @property
+    def tensors(self):
+        """The values that steps may use here, the newest last. Those of outer scopes are captured."""
+        return [each for scope in self.scopes for each in scope.tensors]
+
+    @contextmanager
+    def nested(self, inputs=()):
+        """A new scope, which the steps within the block add to."""
+        self.scopes.append(Scope(tensors=list(inputs)))
+        try:
+            yield self.scope
+        finally:
+            self.scopes.pop()
+
+    def grow(self, count):
+        """Takes random steps until the scope has at least `count` more nodes, counting those in their bodies."""
+
+        def total():
+            return sum(1 for _ in walk(self.scope.nodes)) + sum(len(each.node) for each in self.functions)
+
+        wanted = total() + count
+        while total() < wanted:
+            self.attempt(self._steps)
+
+    def attempt(self, steps):
+        """Takes one of `steps`, by their weights, or nothing if that one does not apply."""
+        step = self.random.choice([*steps], p=np.divide([*steps.values()], sum(steps.values())))
+        lists = [self.inputs, self.functions, *(each for scope in self.scopes for each in vars(scope).values())]
+        lengths = [len(each) for each in lists]
+        try:
+            step(self)
+        except Misfit:
+            for each, length in zip(lists, lengths, strict=True):
+                del each[length:]
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -106,8 +189,8 @@ class Draft:
             if each.dtype.kind in kinds and each.rank >= least_rank and rank in (None, each.rank)
         ]
         if fitting and self.chance(0.95):
-            return fitting[-1] if self.chance(0.7) else self.pick(fitting)
-        dtypes = [*[FLOAT] * 24, DOUBLE, DOUBLE, INT32, INT64, BOOL, self.pick(INTEGERS)]
+            return fitting[-1] if self.chance(self._chaining) else self.pick(fitting)
+        dtypes = [*[self.float_type] * 24, DOUBLE, DOUBLE, INT32, INT64, BOOL, self.pick(INTEGERS)]
         rank = max(self.pick((0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5)), least_rank) if rank is None else rank
         return self.input(self.pick([each for each in dtypes if each.kind in kinds]), [self.dim() for _ in range(rank)])
 
@@ -119,7 +202,7 @@ class Draft:
             return self.pick(fitting)
         shape = tensor.shape[self.pick((0, self.between(0, tensor.rank))) :]
         shape = [1 if self.chance(0.3) else self.dim() if dim == 1 and self.chance(0.3) else dim for dim in shape]
-        return self.leaf(dtype, [dim if self._can_feed(dim) else 1 for dim in shape])
+        return self.leaf(dtype, self.feedable(shape))
 
     def leaf(self, dtype, shape, scale=1.0, constant=0.5):
         """A constant, with the given chance, if the shape allows one; otherwise an input."""
@@ -129,18 +212,32 @@ class Draft:
         return self.constant(self.elements(dtype, shape, scale))
 
     def input(self, dtype, shape, draw=None):
-        require(all(map(self._can_feed, shape)))
+        require(self.feedable(shape) == list(shape))
         self._check_size(shape)
-        tensor = Tensor(self._name("x"), dtype, tuple(shape))
+        tensor = Tensor(self.name("x"), dtype, tuple(shape))
         self.inputs.append((tensor, draw or (lambda sizes: self.elements(dtype, sizes, 1.0, self.has_specials))))
         if draw is None:
-            self.tensors.append(tensor)
+            self.scopes[0].tensors.append(tensor)
         return tensor
 
     def constant(self, data, dtype=None):
+        """An initializer of this scope or of an outer one, and sometimes a Constant node."""
         array = np.asarray(data, dtype)
-        self.constants.append(numpy_helper.from_array(array, self._name("c")))
-        return Tensor(self.constants[-1].name, array.dtype, array.shape)
+        stored = numpy_helper.from_array(array, self.name("c"))
+        if self.chance(0.1):
+            self.scope.nodes.append(constant_node(stored))
+        else:
+            self.pick(self.scopes).constants.append(stored)
+        return Tensor(stored.name, array.dtype, array.shape)
+
+    def variable(self, dtype, shape):
+        """A name for a node's result or a body's input."""
+        self._check_size(shape)
+        return Tensor(self.name("t"), dtype, tuple(shape))
+
+    def offer(self, *tensors):
+        """Lets later steps use these values."""
+        self.scope.tensors += tensors
 
     def ints(self, data):
         return self.constant(data, INT64)
@@ -162,8 +259,8 @@ class Draft:
     def add(self, op_type, inputs, shape=None, dtype=None, **attributes):
         """A node whose result later steps may use. By default it has the type and shape of its first input."""
         shape = inputs[0].shape if shape is None else shape
-        self.tensors.append(self.helper(op_type, inputs, dtype or inputs[0].dtype, shape, **attributes))
-        return self.tensors[-1]
+        self.offer(result := self.helper(op_type, inputs, dtype or inputs[0].dtype, shape, **attributes))
+        return result
 
     def combine(self, op_type, *inputs, dtype=None, **attributes):
         """A node whose inputs broadcast."""
@@ -171,24 +268,14 @@ class Draft:
 
     def helper(self, op_type, inputs, dtype, shape, **attributes):
         """A node whose result is for the current step only."""
-        return self.multiple(op_type, inputs, dtype, [shape], **attributes)[0]
+        return self.multiple(op_type, inputs, [(dtype, shape)], **attributes)[0]
 
-    def multiple(self, op_type, inputs, dtype, shapes, **attributes):
-        for shape in shapes:
-            self._check_size(shape)
-        results = [Tensor(self._name("t"), dtype, tuple(shape)) for shape in shapes]
+    def multiple(self, op_type, inputs, types, **attributes):
+        """As `helper`, with an element type and a shape for each result."""
+        results = [self.variable(*each) for each in types]
         names = ["" if each is None else each.name for each in inputs]
-        self.nodes.append(helper.make_node(op_type, names, [each.name for each in results], **attributes))
+        self.scope.nodes.append(helper.make_node(op_type, names, [each.name for each in results], **attributes))
         return results
-
-    def attempt(self, step):
-        lists = self.nodes, self.inputs, self.constants, self.tensors
-        lengths = [len(each) for each in lists]
-        try:
-            step(self)
-        except Misfit:
-            for each, length in zip(lists, lengths, strict=True):
-                del each[length:]
 
     def elements(self, dtype, shape, scale=1.0, specials=False):
         if dtype == BOOL:
@@ -204,48 +291,47 @@ class Draft:
                 values.flat[self.random.integers(values.size)] = self.pick((np.nan, np.inf, -np.inf, -np.inf, 0))
         return values
 
-    def model(self, opset):
-        """Whatever no node reads is an output, and so are some values that other nodes do read."""
-        read = {name for node in self.nodes for name in node.input}
-        computed = {name for node in self.nodes for name in node.output}
-        outputs = [
-            each for each in self.tensors if each.name in computed and (each.name not in read or self.chance(0.1))
-        ]
-        graph = helper.make_graph(
-            self.nodes,
-            "random",
-            [self._declare(each) for each, _ in self.inputs],
-            [self._declare(each) for each in outputs],
-            self.constants,
-        )
-        return onnx.helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    def feedable(self, shape):
+        """`shape`, with 1 for each size that no input can declare."""
+        return [dim if isinstance(dim, int) or dim in self.symbols else 1 for dim in shape]
+
+    def name(self, prefix):
+        self.name_counts[prefix] += 1
+        return f"{prefix}{self.name_counts[prefix]}"
+
+    def graph(self, scope, inputs, outputs):
+        declared = ([*map(self._declare, each)] for each in (inputs, outputs))
+        return helper.make_graph(scope.nodes, self.name("graph"), *declared, scope.constants)
+
+    def model(self, outputs):
+        graph = self.graph(self.scope, [each for each, _ in self.inputs], outputs)
+        opsets = OPSETS if self.functions else OPSETS[:1]
+        return helper.make_model(graph, opset_imports=opsets, functions=self.functions, ir_version=10)
 
     def feeds(self):
-        """The feeds of each run: one if every size is static."""
+        """The feeds of each run. With static sizes there are two, since a run must not depend on the one before."""
         is_symbolic = any(isinstance(dim, Size) for tensor, _ in self.inputs for dim in tensor.shape)
         return [
             {tensor.name: draw([runs(dim)[run] for dim in tensor.shape]) for tensor, draw in self.inputs}
-            for run in range(self.RUNS if is_symbolic else 1)
+            for run in range(self.RUNS if is_symbolic else 2)
         ]
 
     def _symbol(self):
         """One of its values is 1, for which broadcasting and layouts are apt to be special."""
         return Size(tuple(map(int, self.random.permutation([1, self.size() + 1, self.size()]))))
 
-    def _can_feed(self, dim):
-        return isinstance(dim, int) or dim in self.symbols
-
     def _check_size(self, shape):
         require(len(shape) <= 6 and all(min(runs(dim)) >= 1 for dim in shape))
-        require(max(runs(product(shape))) <= self.most_elements)
+        most = (200_000 if self.is_large else 20_000) // len(self.scopes) ** 2  # A body runs several times.
+        require(max(runs(product(shape))) <= most)
 
     def _declare(self, tensor):
         shape = [self.symbols.get(dim) if isinstance(dim, Size) else dim for dim in tensor.shape]
         return helper.make_tensor_value_info(tensor.name, helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
 
-    def _name(self, prefix):
-        self._count += 1
-        return f"{prefix}{self._count}"
+
+def constant_node(stored):
+    return helper.make_node("Constant", [], [stored.name], value=stored)
 
 
 def _broadcasts(left, right):

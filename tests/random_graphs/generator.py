@@ -1,54 +1,66 @@
-"""A seed's graph, and the check of it."""
-
-from functools import partial
+"""A seed's graph and feeds."""
 
 import numpy as np
+from onnx import numpy_helper
 
-import sardonyx as sx
-from sardonyx.backends.cpu.options import CpuOptions
-from sardonyx.comparison.case import Case
-from sardonyx.comparison.difference import Tolerance
-from sardonyx.comparison.engines import Engine, open_engine
-from sardonyx.comparison.judge import Judge
-from tests.random_graphs import arithmetic, layers, movement
-from tests.random_graphs.draft import Draft
+from tests.random_graphs import arithmetic, control, layers, movement, rewritable
+from tests.random_graphs.draft import FLOAT, HALF, Draft, names_read
 
-OPSET = 21
-STEPS = {**arithmetic.STEPS, **movement.STEPS, **layers.STEPS}
-#: A fifth of `compare`'s default for float32. What is ill-conditioned is excused by simulated rounding instead.
-RTOL = 2e-5
+STEPS = {**arithmetic.STEPS, **movement.STEPS, **layers.STEPS, **control.STEPS, **rewritable.STEPS}
+#: Markers for missing data, and what a fault upstream leaves behind.
+OUTLIERS = (-9999, 1e5, 1e7, 1e7, -1e7, 1e12, 1e20, np.nan, np.inf)
 
 
 def generate(seed):
-    """A model, and its feeds for each run."""
-    draft = Draft(seed)
-    steps, weights = list(STEPS), np.array(list(STEPS.values()))
-    weights *= draft.random.exponential(size=len(steps))  # Each graph has its own favourites.
-    wanted = draft.between(2, 16)
-    while len(draft.nodes) < wanted:
-        draft.attempt(steps[draft.random.choice(len(steps), p=weights / weights.sum())])
-    return draft.model(OPSET), draft.feeds()
+    """A model, and its feeds for each run. Whatever no node reads is an output, and so are some other values."""
+    g = Draft(seed, STEPS)
+    g.grow(g.between(2, 9))
+    unread = g.scope.unread()
+    return g.model([each for each in g.scope.computed() if each in unread or g.chance(0.1)]), g.feeds()
 
 
-def cpu_engine(threads, **options):
-    options = CpuOptions(cache=False, cores=threads, **options)
-    return Engine("cpu", lambda model: partial(sx.Evaluator(model, options=options).run, None))
+def generate_with_loss(seed):
+    """As `generate`, but the only output is a loss. Third come the names of some values to differentiate it by."""
+    g = Draft(seed, STEPS, finite=True)
+    g.grow(g.between(1, 4))
+    while not (variables := _variables(g, results := _float_results(g))):
+        g.grow(1)
+    terms = []
+    for x in results:  # With random weights, because a plain sum hides much: that of a softmax is constant.
+        weighted = g.combine("Mul", x, g.leaf(x.dtype, g.feedable(x.shape), constant=0))
+        terms.append(g.add("ReduceSum", [weighted], (), keepdims=0))
+    loss = g.combine("Sum", *(each if each.dtype == FLOAT else arithmetic.convert(g, each, FLOAT) for each in terms))
+    return g.model([loss]), g.feeds(), [str(name) for name in g.random.permutation(variables)[: g.between(1, 3)]]
 
 
-def check(seed, engine="cpu", **options):
-    """None if `engine` agrees with the reference on this seed's graph; otherwise a report with the reduced model."""
-    model, runs = generate(seed)
-    tested = cpu_engine(1 + seed % 3, **options) if engine == "cpu" else open_engine(engine)
-    loaded = tested.load(model)  # Once for all runs: what was planned for one size must be right for the next.
-    judge = Judge((open_engine("reference"), Engine(tested.name, lambda _: loaded)), Tolerance(RTOL))
-    for run, feeds in enumerate(runs):
-        case = Case(model, feeds)
-        if finding := judge.examine(judge.run(case)):
-            report = sx.compare(model, feeds, ("reference", tested), rtol=RTOL)
-            if report.fault:
-                case, finding = report.fault.case, report
-            else:
-                finding = f"{finding}\nA new evaluator does not show this: it depends on earlier runs or on timing."
-            shapes = {name: value.shape for name, value in case.feeds.items()}
-            return f"seed {seed}, run {run}: {finding}\nfed shapes: {shapes}\n{case.text()}\n"
-    return None
+def _float_results(g):
+    return [each for each in g.scope.unread() if each.dtype.kind == "f"][-2:]
+
+
+def _variables(g, results):
+    """The float inputs and weights that `results` are computed from."""
+    needed = {each.name for each in results}
+    for node in reversed(g.scope.nodes):
+        if needed.intersection(node.output):
+            needed |= names_read([node])
+    weights = [each.name for each in g.scope.constants if _is_weight(numpy_helper.to_array(each))]
+    inputs = [each.name for each, _ in g.inputs if each.dtype.kind == "f"]
+    return [name for name in (*inputs, *weights) if name in needed]
+
+
+def _is_weight(array):
+    """Other constants hold round numbers. They are scales that must stay as they are, or lie right on a kink."""
+    return array.dtype.kind == "f" and array.size > 1 and bool(np.any(array * 2 % 1))
+
+
+def with_outliers(feeds, random):
+    """A copy of `feeds` with one or two outliers in a large float input, or None if there is no such input."""
+    sizes = {name: value.size for name, value in feeds.items() if value.dtype.kind == "f" and value.size > 1}
+    if not sizes:
+        return None
+    name = random.choice(list(sizes), p=np.divide([*sizes.values()], sum(sizes.values())))
+    values, outlier = feeds[name].copy(), random.choice(OUTLIERS)
+    if values.dtype == HALF and np.isfinite(outlier):
+        outlier = np.clip(outlier, -3e4, 3e4)
+    values.flat[random.integers(values.size, size=random.integers(1, 3))] = outlier
+    return {**feeds, str(name): values}

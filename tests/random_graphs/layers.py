@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tests.random_graphs.arithmetic import activate, batch_normalize
-from tests.random_graphs.draft import BOOL, FLOAT, INT32, INTEGERS, broadcast, derive, product, require, runs
+from tests.random_graphs.draft import BOOL, FLOAT, HALF, INT32, INTEGERS, broadcast, derive, product, require, runs
 from tests.random_graphs.movement import permute
 
 MOST_MULTIPLICATIONS = 50_000_000
@@ -81,7 +81,7 @@ def attention(g):
 def masked(g, scores):
     """Some rows are masked entirely."""
     shape = [g.pick((1, scores.shape[0])), 1, g.pick((1, scores.shape[2])), scores.shape[3]]
-    low = g.pick((-np.inf, -np.inf, np.finfo(np.float32).min, -10000))
+    low = g.pick((-np.inf, -np.inf, np.finfo(HALF if scores.dtype == HALF else FLOAT).min, -10000))
     if g.chance(0.4):
         return g.combine("Where", g.leaf(BOOL, shape), scores, g.constant(low, scores.dtype), dtype=scores.dtype)
 
@@ -92,22 +92,24 @@ def masked(g, scores):
 
 
 def image(g):
-    """A float32 value of one to three spatial axes, with a static count of channels."""
+    """A float32 or float16 value of one to three spatial axes, with a static count of channels."""
     rank = g.pick((3, 3, 4, 4, 4, 4, 4, 5))
     fitting = [
-        each for each in g.tensors if each.dtype == FLOAT and each.rank in (3, 4) and isinstance(each.shape[1], int)
+        each
+        for each in g.tensors
+        if each.dtype == g.float_type and each.rank in (3, 4) and isinstance(each.shape[1], int)
     ]
     if fitting and g.chance(0.7):
         return fitting[-1]
     spatial = [g.dim() if g.chance(0.3) else g.between(3, 30 if g.is_large else 12) for _ in range(rank - 2)]
-    return g.input(FLOAT, [g.pick((1, 1, 2, *g.symbols)), g.pick((g.size(), 4, 6, 8, 16)), *spatial])
+    return g.input(g.float_type, [g.pick((1, 1, 2, *g.symbols)), g.pick((g.size(), 4, 6, 8, 16)), *spatial])
 
 
 def window(g, x, dilated=True):
     """The attributes of a sliding window, and for each axis its span, its stride and its padding."""
-    count, shared = x.rank - 2, g.pick((1, 3, 3, None, None))
+    count, shared = x.rank - 2, g.pick((1, 3, 3, 3, None, None))
     kernel = [shared or g.pick((1, 2, 3, 4, 5, 7)) for _ in range(count)]
-    strides = [g.pick((1, 1, 1, 2, 2, 3))] * count if shared else [g.between(1, 3) for _ in kernel]
+    strides = [g.pick((1, 1, 1, 1, 1, 2, 2, 3))] * count if shared else [g.between(1, 3) for _ in kernel]
     dilations = [g.pick((1, 1, 1, 1, 1, 2, 3)) if dilated else 1 for _ in kernel]
     pads = [size // 2 for size in kernel] * 2 if g.chance(0.5) else [g.between(0, size - 1) for size in kernel * 2]
     axes = [((kernel[i] - 1) * dilations[i] + 1, strides[i], pads[i] + pads[i + count]) for i in range(count)]
@@ -122,12 +124,15 @@ def slide(x, axes):
 
 
 def convolution(g):
-    x = image(g)
+    convolve(g, image(g), transposed=g.chance(0.25))
+
+
+def convolve(g, x, transposed=False):
     attributes, axes = window(g, x)
     channels, kernel = x.shape[1], attributes["kernel_shape"]
     groups = g.pick((1, 1, channels, g.pick([each for each in range(1, 9) if channels % each == 0])))
     share, outputs = channels // groups, groups * (g.size() if groups == 1 else g.pick((1, 1, 1, 2, 3, 8)))
-    if g.chance(0.25):
+    if transposed:
         name, filter_shape = "ConvTranspose", [channels, outputs // groups, *kernel]
         attributes["output_padding"] = extra = [g.between(0, stride - 1) for stride in attributes["strides"]]
         spatial = [
@@ -140,10 +145,10 @@ def convolution(g):
     require(max(runs(product([*shape, terms]))) <= MOST_MULTIPLICATIONS)
 
     def draw(sizes):  # Always finite: whether padding is multiplied by a weight is not specified.
-        return g.elements(FLOAT, sizes, terms**-0.5)
+        return g.elements(x.dtype, sizes, terms**-0.5)
 
-    filters = g.constant(draw(filter_shape)) if g.chance(0.85) else g.input(FLOAT, filter_shape, draw)
-    bias = g.leaf(FLOAT, [outputs], constant=0.9) if g.chance(0.7) else None
+    filters = g.constant(draw(filter_shape)) if g.chance(0.85) else g.input(x.dtype, filter_shape, draw)
+    bias = g.leaf(x.dtype, [outputs], constant=0.9) if g.chance(0.7) else None
     y = g.add(name, [x, filters, bias], shape, group=groups, **attributes)
     epilogue(g, batch_normalize(g, y) if g.chance(0.2) else y)
 
@@ -186,9 +191,8 @@ def recurrent_layer(g):
         inputs += [g.leaf(FLOAT, [ways, 2 * gates * hidden]), None, g.leaf(FLOAT, state)]
     outputs = [*x.shape[:2], ways, hidden] if layout else [x.shape[0], *state]
     more = {"linear_before_reset": g.between(0, 1)} if name == "GRU" else {}
-    g.tensors += g.multiple(
-        name, inputs, FLOAT, [outputs, state], hidden_size=hidden, direction=direction, layout=layout, **more
-    )
+    types = [(FLOAT, outputs), (FLOAT, state)]
+    g.offer(*g.multiple(name, inputs, types, hidden_size=hidden, direction=direction, layout=layout, **more))
 
 
 def pooling(g):

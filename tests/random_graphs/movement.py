@@ -1,7 +1,6 @@
 """Steps that rearrange elements."""
 
 import operator
-from dataclasses import replace
 
 from tests.random_graphs.draft import INT32, INT64, derive, product, require, runs
 
@@ -92,8 +91,8 @@ def split(g):
     axis, written = g.axis(x)
     require(isinstance(size := x.shape[axis], int) and size > 1)
     sizes = [first := g.pick((size // 2, g.between(1, size - 1))), size - first]
-    shapes = [replaced(x.shape, axis, each) for each in sizes]
-    g.tensors += g.multiple("Split", [x, g.ints(sizes)], x.dtype, shapes, axis=written)
+    types = [(x.dtype, replaced(x.shape, axis, each)) for each in sizes]
+    g.offer(*g.multiple("Split", [x, g.ints(sizes)], types, axis=written))
 
 
 def concatenate(g):
@@ -171,10 +170,10 @@ def top(g):
     count = g.between(1, min(runs(x.shape[axis])))
     shape = replaced(x.shape, axis, count)
     values, places = g.multiple(
-        "TopK", [x, g.ints([count])], x.dtype, [shape] * 2, axis=written, largest=g.between(0, 1)
+        "TopK", [x, g.ints([count])], [(x.dtype, shape), (INT64, shape)], axis=written, largest=g.between(0, 1)
     )
     is_exact = x.dtype.kind != "f" or x in dict(g.inputs)  # Among many computed floats, a last bit reorders some.
-    g.tensors += [replace(places, dtype=INT64), values] if is_exact else [values]
+    g.offer(*[places] * is_exact, values)
 
 
 def triangle(g):
