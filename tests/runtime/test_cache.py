@@ -75,6 +75,15 @@ def test_a_changed_model_is_compiled_again(old, new, is_loaded):
     assert not is_loaded(compiled(changed := layer(LAYER.replace(old, new))), changed)
 
 
+def test_a_change_within_a_long_attribute_is_noticed(is_loaded):
+    for middle in (0.0, 1.0):
+        numbers = [0.5] * 150 + [middle] + [0.5] * 149
+        text = f"""g (float[n, 200] x) => (y) {{
+          c = Constant<value_floats = {numbers}>()  p = MatMul(x, w)  y = Add(p, c)
+        }}"""
+        assert not is_loaded(compiled(layer(text)), layer(text))
+
+
 def test_a_changed_function_is_compiled_again(is_loaded):
     for operator in ("Relu", "Neg"):
         function = f'<domain: "local", opset_import: ["" : 21]> f (a) => (b) {{ b = {operator}(a) }}'

@@ -11,6 +11,7 @@ import onnx
 from onnx.model_container import ModelContainer
 
 from sardonyx.backends import open_device
+from sardonyx.bounded import BoundedDict
 from sardonyx.compat.reference import _conventions, _sources
 from sardonyx.compat.reference._built_in import REGISTRY, is_built_in
 from sardonyx.compat.reference._compiled import CompiledPlan
@@ -57,7 +58,7 @@ class ReferenceEvaluator:
         self.new_ops_ = _sources.classes_by_name(new_ops or ())
         self.device = device
         self._device = None if device == "reference" else open_device(device, REGISTRY)
-        self._plans: dict[Any, CompiledPlan] = {}
+        self._plans: BoundedDict[Any, CompiledPlan] = BoundedDict(256)
         self._expiring: tuple[list[Any], list[set[str]]] = [], []
         if isinstance(proto, onnx.ModelProto):
             if functions is not None:
