@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -43,27 +43,35 @@ def exhausted(error: MemoryError | RecursionError) -> LimitError:
     return LimitError(f"there is not enough memory. {error}".strip())
 
 
-#: When this thread's run must end on the monotonic clock, and the timeout that said so.
-_deadline: ContextVar[tuple[float, float] | None] = ContextVar("deadline", default=None)
+#: The conditions on which this thread's run must stop, each with the message for its error.
+_stop_conditions: ContextVar[tuple[tuple[Callable[[], bool], str], ...]] = ContextVar("stop_conditions", default=())
 
 
 @contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    """Inside, `check_time` raises once `seconds` have passed."""
-    if not (isinstance(seconds, Real) and seconds > 0):
-        raise InputError(f"timeout must be a positive number of seconds or None, not {seconds!r}")
-    own = time.monotonic() + seconds, seconds
-    token = _deadline.set(min(own, _deadline.get() or own))
+def stop_when(condition: Callable[[], bool], message: str) -> Iterator[None]:
+    """Inside, `check_time` raises once `condition` holds. Another thread may make it hold, to cancel the run."""
+    token = _stop_conditions.set((*_stop_conditions.get(), (condition, message)))
     try:
         yield
     finally:
-        _deadline.reset(token)
+        _stop_conditions.reset(token)
+
+
+def time_limit(seconds: float) -> AbstractContextManager[None]:
+    """Inside, `check_time` raises once `seconds` have passed."""
+    if not (isinstance(seconds, Real) and seconds > 0):
+        raise InputError(f"timeout must be a positive number of seconds or None, not {seconds!r}")
+    deadline = time.monotonic() + seconds
+    message = f"the run was stopped at its time limit of {float(seconds):g} s"
+    return stop_when(lambda: time.monotonic() > deadline, message)
 
 
 def has_time_limit() -> bool:
-    return _deadline.get() is not None
+    """Whether `check_time` can raise. If not, compiled code need not call it."""
+    return _stop_conditions.get() != ()
 
 
 def check_time() -> None:
-    if (deadline := _deadline.get()) and time.monotonic() > deadline[0]:
-        raise TimeLimitError(f"the run was stopped at its time limit of {deadline[1]:g} s")
+    for condition, message in _stop_conditions.get():
+        if condition():
+            raise TimeLimitError(message)
