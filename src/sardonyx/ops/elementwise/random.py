@@ -16,10 +16,19 @@ from sardonyx.ops.checks import check_rank
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 
+#: The source of seeds for the nodes that have none. None stands for the operating system's entropy.
+_process_seeds: np.random.SeedSequence | None = None
+
+
+def seed_process(seed: int | None) -> None:
+    """From here on, nodes without a `seed` draw a sequence that depends only on this one. None undoes that."""
+    global _process_seeds
+    _process_seeds = None if seed is None else np.random.SeedSequence(seed % 2**64)
+
 
 def generator(seed: float | None) -> np.random.Generator | np.random.RandomState:
     if seed is None:
-        return np.random.default_rng()
+        return np.random.default_rng(_process_seeds.spawn(1)[0] if _process_seeds else None)
     # NumPy promises never to change this generator's stream, and the standard's cases were drawn from it.
     whole = int(seed) if float(seed).is_integer() else int(np.float32(seed).view(np.uint32))
     return np.random.RandomState(whole % 2**32)

@@ -1,0 +1,1 @@
+"""The part of `onnxruntime.transformers` that Optimum needs in order to run a model."""
