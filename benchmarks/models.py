@@ -4,7 +4,9 @@ import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import platformdirs
 
 
@@ -35,6 +37,15 @@ EXPORTS = {
     "lstm-batch": Export((32, 100, 128), dynamo=False),
     "deep-bert": Export((2, 32), "int64", dynamo=False, is_dynamic=True),
     "ranker": Export((16, 20), "int64", dynamo=False),
+    "detector": Export((1, 3, 320, 320), dynamo=False),
+}
+#: What ONNX Runtime's quantizers write with their defaults: the float32 model, and the form.
+QUANTIZED = {
+    "resnet50-qdq": ("resnet50", "QDQ"),
+    "resnet50-qoperator": ("resnet50", "QOperator"),
+    "mobilenet-qdq": ("mobilenet", "QDQ"),
+    "detector-qdq": ("detector", "QDQ"),
+    **{f"{name}-dynamic": (name, "dynamic") for name in ("minilm", "resnet50")},
 }
 DOWNLOADS = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
@@ -52,9 +63,24 @@ def path_of(name):
     path = Path(platformdirs.user_cache_dir("sardonyx", ensure_exists=True), "benchmarks", f"{name}.onnx")
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        _export(name, partial := path.with_suffix(f".{os.getpid()}.partial.onnx"))
+        write = _quantize if name in QUANTIZED else _export
+        write(name, partial := path.with_suffix(f".{os.getpid()}.partial.onnx"))
         partial.replace(path)
     return str(path)
+
+
+def _quantize(name, path):
+    from onnxruntime import quantization
+
+    print(f"quantizing {name}", flush=True)
+    source, form = QUANTIZED[name]
+    if form == "dynamic":
+        quantization.quantize_dynamic(path_of(source), path)
+        return
+    generator = np.random.default_rng(1)
+    feeds = ({"x": generator.standard_normal(EXPORTS[source].shape, np.float32)} for _ in range(4))
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    quantization.quantize_static(path_of(source), path, reader, quantization.QuantFormat[form])
 
 
 def _export(name, path):

@@ -60,6 +60,57 @@ class Ranker(nn.Module):
         return self.scores(self.items(x).mean(1)).log_softmax(-1).topk(10).values
 
 
+class CrossStage(nn.Module):
+    """YOLOv5's C3 block: half the channels go through bottlenecks, and the halves are joined again."""
+
+    def __init__(self, inputs, outputs, depth=1, block=Residual):
+        super().__init__()
+        half = outputs // 2
+        bottlenecks = (block(_silu_layer(half, half), _silu_layer(half, half, 3)) for _ in range(depth))
+        self.long, self.short = nn.Sequential(_silu_layer(inputs, half), *bottlenecks), _silu_layer(inputs, half)
+        self.join = _silu_layer(outputs, outputs)
+
+    def forward(self, x):
+        return self.join(torch.cat([self.long(x), self.short(x)], 1))
+
+
+class Detector(nn.Module):
+    """A one-stage detector with the layout and the widths of YOLOv5s."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(_silu_layer(3, 32, 6, 2), _silu_layer(32, 64, 3, 2), CrossStage(64, 64))
+        self.stages = nn.ModuleList(
+            nn.Sequential(_silu_layer(width // 2, width, 3, 2), CrossStage(width, width, depth))
+            for width, depth in ((128, 2), (256, 3), (512, 1))
+        )
+        self.before_pools, self.after_pools = _silu_layer(512, 256), _silu_layer(1024, 512)
+        self.narrow = nn.ModuleList(_silu_layer(2 * width, width) for width in (256, 128))
+        self.top_down = nn.ModuleList(CrossStage(2 * width, width, 1, nn.Sequential) for width in (256, 128))
+        self.shrink = nn.ModuleList(_silu_layer(width, width, 3, 2) for width in (128, 256))
+        self.bottom_up = nn.ModuleList(CrossStage(width, width, 1, nn.Sequential) for width in (256, 512))
+        self.heads = nn.ModuleList(nn.Conv2d(width, 255, 1) for width in (128, 256, 512))
+
+    def forward(self, x):
+        x = self.stem(x)
+        skips = [x := stage(x) for stage in self.stages][:-1]
+        x = self.before_pools(x)
+        x = self.after_pools(torch.cat([x, *(x := nn.functional.max_pool2d(x, 5, 1, 2) for _ in range(3))], 1))
+        laterals = []
+        for narrow, merge in zip(self.narrow, self.top_down, strict=True):
+            laterals.append(narrow(x))
+            x = merge(torch.cat([nn.functional.interpolate(laterals[-1], scale_factor=2), skips.pop()], 1))
+        levels = [x]
+        for shrink, merge in zip(self.shrink, self.bottom_up, strict=True):
+            levels.append(merge(torch.cat([shrink(levels[-1]), laterals.pop()], 1)))
+        return torch.cat([head(level).flatten(2) for head, level in zip(self.heads, levels, strict=True)], 2)
+
+
+def _silu_layer(inputs, outputs, kernel=1, stride=1):
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.SiLU())
+
+
 def _image_decoder():
     def normalized(outputs):
         return nn.GroupNorm(32, 128), nn.SiLU(), nn.Conv2d(128, outputs, 3, padding=1)
@@ -90,7 +141,7 @@ def _calibrated(model):
             module.momentum = 1.0
     with torch.no_grad():
         model.train()(torch.randn(8, 3, 224, 224))
-    return FirstOutput(model)
+    return model
 
 
 def _mlp():
@@ -102,14 +153,15 @@ def _pretrained(family, repository, **options):
 
 
 def _mobilenet():
-    return _calibrated(transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(tf_padding=False)))
+    config = transformers.MobileNetV2Config(tf_padding=False)
+    return FirstOutput(_calibrated(transformers.MobileNetV2ForImageClassification(config)))
 
 
 def _resnet18():
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=1000
     )
-    return _calibrated(transformers.ResNetForImageClassification(config))
+    return FirstOutput(_calibrated(transformers.ResNetForImageClassification(config)))
 
 
 def _deep_bert():
@@ -134,6 +186,7 @@ _NETWORKS = {
     "narrow-layers": lambda: _separable(nn.Conv2d(3, 8, 3, padding=1), 3, (12, 20, 6)),
     "large-windows": lambda: _separable(nn.Conv2d(3, 96, 4, 4), 13, (96, 96, 96)),
     "ranker": Ranker,
+    "detector": lambda: _calibrated(Detector()),
     "deep-bert": _deep_bert,
 }
 
