@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 
+from sardonyx.compiler.loop_ir.steps import GemmTypes
 from sardonyx.ir.dtypes import DType
 
 
@@ -17,8 +18,9 @@ class Capabilities:
     #: The element types that kernels can load and store.
     element_types: frozenset[DType]
     converts_float16: bool
-    #: Whether there is a uint8 x int8 GEMM, and whether it adds adjacent products in int16, which can saturate.
-    has_byte_gemm: bool
+    #: The element types for which there is a tiled GEMM.
+    gemm_types: frozenset[GemmTypes]
+    #: Whether the uint8 x int8 GEMM adds adjacent products in int16, which can saturate.
     byte_gemm_saturates: bool
     #: The longest axis that the top-k kernel takes.
     longest_top_k: int

@@ -17,7 +17,16 @@ from sardonyx.compiler.lowering.constant_nodes import Host
 from sardonyx.compiler.lowering.emitter import Emitter
 from sardonyx.compiler.lowering.planner import Planner
 from sardonyx.compiler.options import Capabilities, Options, Tuning
-from sardonyx.compiler.passes import back_to_back, dead_code, fusion, in_place, numerics, rematerialization, reordering
+from sardonyx.compiler.passes import (
+    back_to_back,
+    dead_code,
+    fusion,
+    in_place,
+    numerics,
+    rematerialization,
+    reordering,
+    requantization,
+)
 from sardonyx.errors import InputError
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Example
@@ -28,15 +37,18 @@ from sardonyx.limits import check_time
 from sardonyx.ops.registry import Registry
 from sardonyx.transforms import common_subexpressions, folding, inlining, pruning
 from sardonyx.transforms.patterns import identities, padded_convolution, transposes
+from sardonyx.transforms.quantization import integers, qoperators
 
 #: Graph to graph. These run once for a graph, whatever its input shapes.
 REWRITES: Sequence[Callable[[Graph, Registry], Graph]] = (
     inlining.inline_functions,
     folding.fold_constants,
+    qoperators.expand_qoperators,
     identities.remove_identities,
     transposes.merge_transposes,
     padded_convolution.merge_padding_into_convolutions,
     common_subexpressions.eliminate_common_subexpressions,
+    integers.compute_in_integers,
     pruning.remove_dead_nodes,
 )
 
@@ -45,10 +57,12 @@ PASSES: Sequence[Callable[[Plan, Tuning], None]] = (
     in_place.split_off_updates,
     dead_code.eliminate_dead_code,
     rematerialization.rematerialize_activations,
+    requantization.fuse_dequantization_into_readers,
     fusion.fuse_into_reductions,
     fusion.fuse_into_producers,
     fusion.fuse_into_consumers,
     fusion.fuse_loop_bodies_again,
+    requantization.simplify_requantization,
     numerics.multiply_by_reciprocals,
     numerics.widen_means,
     numerics.shorten_exponentials,

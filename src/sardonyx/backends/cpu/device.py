@@ -14,7 +14,6 @@ from sardonyx.backends.cpu.threads import MAX_THREADS, WORKERS
 from sardonyx.backends.cpu.weight_formats import FORMATS
 from sardonyx.backends.reference.interpreter import ReferenceDevice
 from sardonyx.backends.reference.nodes import NodeRunner
-from sardonyx.compiler.loop_ir.steps import BYTE_GEMM
 from sardonyx.compiler.options import Capabilities, Options
 from sardonyx.compiler.pipeline import Compiler
 from sardonyx.formats.alignment import Slabs
@@ -59,7 +58,7 @@ def capabilities_of(target: Target) -> Capabilities:
         lanes=target.lanes,
         element_types=frozenset(STORED),
         converts_float16=target.converts_float16,
-        has_byte_gemm=FORMATS[BYTE_GEMM].microkernel(target) is not None,
-        byte_gemm_saturates=not target.has_vnni,
+        gemm_types=frozenset(types for types, each in FORMATS.items() if each.microkernel(target)),
+        byte_gemm_saturates=target.has_integer_dot_products and not target.has_vnni,
         longest_top_k=MAX_ROW_LENGTH,
     )

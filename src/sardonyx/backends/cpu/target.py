@@ -44,6 +44,16 @@ class Target:
         return self.has_integer_dot_products and (self.has("avx512vnni") or self.has("avxvnni"))
 
     @property
+    def has_sdot(self) -> bool:
+        """Whether it has ARM's dot product of signed bytes. LLVM lists no features on macOS, where all chips do."""
+        return self.has("dotprod") or self.cpu.startswith("apple-m")
+
+    @property
+    def has_usdot(self) -> bool:
+        """Whether it has ARM's dot product of unsigned with signed bytes."""
+        return self.has("i8mm")
+
+    @property
     def converts_float16(self) -> bool:
         """Whether instructions convert float16. Otherwise LLVM would call a library that need not be there."""
         return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))

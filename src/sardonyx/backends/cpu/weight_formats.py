@@ -10,12 +10,21 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from sardonyx.backends.cpu.codegen.builder import FLOAT, I8, I16, I32, IRValue, Type
+from sardonyx.backends.cpu.codegen.integers import pmaddwd, reinterpreted
 from sardonyx.backends.cpu.codegen.packing import Contiguous, PackKernel
 from sardonyx.backends.cpu.target import Target
-from sardonyx.compiler.loop_ir.steps import BYTE_GEMM, FLOAT32_GEMM, INT16_GEMM, GemmTypes
+from sardonyx.compiler.loop_ir.steps import (
+    BYTE_GEMM,
+    FLOAT32_GEMM,
+    INT16_BYTE_GEMM,
+    INT16_GEMM,
+    SIGNED_BYTE_GEMM,
+    GemmTypes,
+)
 from sardonyx.ir.dtypes import Array
 
 
@@ -40,6 +49,8 @@ class WeightFormat:
     accumulator: Type = field(repr=False)
     #: In order of preference: the first that runs on the target is used.
     microkernels: tuple[MicroKernel, ...] = field(repr=False)
+    #: If B is narrower in memory than the micro-kernel takes it: widens a vector of a panel's row, once for all rows.
+    widen: Callable[[IRValue], IRValue] | None = field(default=None, repr=False)
 
     def microkernel(self, target: Target) -> MicroKernel | None:
         return next((each for each in self.microkernels if each.runs_on(target)), None)
@@ -70,62 +81,61 @@ def _fused_multiply_add(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
 
 
 def _widening(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
-    products = _split(a, I16).convert("sext", I32) * _split(b, I16).convert("sext", I32)
+    products = reinterpreted(a, I16).convert("sext", I32) * reinterpreted(b, I16).convert("sext", I32)
     lanes = products.type.lanes
     return sums + products.shuffle(range(0, lanes, 2)) + products.shuffle(range(1, lanes, 2))
 
 
 def _pmaddwd(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
-    name = "avx2.pmadd.wd" if sums.type.lanes == 8 else "avx512.pmaddw.d.512"
-    total = sums + sums.code.call(f"llvm.x86.{name}", sums.type, _split(a, I16), _split(b, I16))
-    return sums.code.opaque(total)  # LLVM would reassociate the additions into trees, which spill registers.
+    return sums.code.opaque(sums + pmaddwd(a, b))  # LLVM would reassociate the sums into trees, which spill registers.
 
 
 def _pmaddubsw(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
     """Adds adjacent products in int16, with saturation. Lowering uses it only for weights too small to saturate."""
     name = "avx2.pmadd.ub.sw" if sums.type.lanes == 8 else "avx512.pmaddubs.w.512"
-    pairs = sums.code.call(f"llvm.x86.{name}", I16.times(2 * sums.type.lanes), _split(a, I8), _split(b, I8))
+    pairs = sums.code.call(
+        f"llvm.x86.{name}", I16.times(2 * sums.type.lanes), reinterpreted(a, I8), reinterpreted(b, I8)
+    )
     return _pmaddwd(sums, pairs, sums.code.constant(1, pairs.type))
 
 
 def _vpdpbusd(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
     name = f"llvm.x86.avx512.vpdpbusd.{sums.type.lanes * 32}"
-    return sums.code.call(name, sums.type, sums, _split(a, I8), _split(b, I8))
+    return sums.code.call(name, sums.type, sums, reinterpreted(a, I8), reinterpreted(b, I8))
 
 
-def _split(vector: IRValue, element: Type) -> IRValue:
-    """The same bits, as a vector of smaller elements."""
-    smaller = element.times(vector.type.lanes * vector.type.bits // element.bits)
-    return vector if smaller == vector.type else vector.code.emit(smaller, f"bitcast {vector} to {smaller}")
+def _arm_dot(instruction: str, sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
+    name = f"llvm.aarch64.neon.{instruction}.v4i32.v16i8"
+    return sums.code.call(name, sums.type, sums, reinterpreted(a, I8), reinterpreted(b, I8))
+
+
+def _widen_int8(pairs: IRValue) -> IRValue:
+    return reinterpreted(reinterpreted(pairs, I8).convert("sext", I16), I32)
 
 
 def _anywhere(target: Target) -> bool:
     return True
 
 
-_has_dot_products, _has_vnni = operator.attrgetter("has_integer_dot_products"), operator.attrgetter("has_vnni")
+_has_dot_products, _has_vnni, _has_sdot, _has_usdot = map(
+    operator.attrgetter, ("has_integer_dot_products", "has_vnni", "has_sdot", "has_usdot")
+)
+_FLOAT32 = (MicroKernel("fma", _anywhere, _fused_multiply_add, 1),)
+_INT16 = MicroKernel("pmaddwd", _has_dot_products, _pmaddwd, 2), MicroKernel("widening", _anywhere, _widening, 2)
+_MIXED_BYTES = (
+    MicroKernel("vpdpbusd", _has_vnni, _vpdpbusd, 2),
+    MicroKernel("pmaddubsw", _has_dot_products, _pmaddubsw, 3),
+    MicroKernel("usdot", _has_usdot, partial(_arm_dot, "usdot"), 2),
+)
+_SIGNED_BYTES = (MicroKernel("sdot", _has_sdot, partial(_arm_dot, "sdot"), 2),)
 
 FORMATS = {
     each.types: each
     for each in (
-        WeightFormat(
-            "float32", FLOAT32_GEMM, FLOAT, FLOAT, FLOAT, (MicroKernel("fma", _anywhere, _fused_multiply_add, 1),)
-        ),
-        WeightFormat(
-            "int16",
-            INT16_GEMM,
-            I32,
-            I32,
-            I32,
-            (MicroKernel("pmaddwd", _has_dot_products, _pmaddwd, 2), MicroKernel("widening", _anywhere, _widening, 2)),
-        ),
-        WeightFormat(
-            "int8",
-            BYTE_GEMM,
-            I32,
-            I32,
-            I32,
-            (MicroKernel("vnni", _has_vnni, _vpdpbusd, 2), MicroKernel("pmaddubsw", _has_dot_products, _pmaddubsw, 3)),
-        ),
+        WeightFormat("float32", FLOAT32_GEMM, FLOAT, FLOAT, FLOAT, _FLOAT32),
+        WeightFormat("int16", INT16_GEMM, I32, I32, I32, _INT16),
+        WeightFormat("int8 by int16", INT16_BYTE_GEMM, I32, I16, I32, _INT16, _widen_int8),
+        WeightFormat("int8 by uint8", BYTE_GEMM, I32, I32, I32, _MIXED_BYTES),
+        WeightFormat("int8 by int8", SIGNED_BYTE_GEMM, I32, I32, I32, _SIGNED_BYTES),
     )
 }

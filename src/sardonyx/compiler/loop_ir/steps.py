@@ -10,8 +10,9 @@ with these further operations:
     index      its first operand as an index into an axis as long as the second; it traps if that is out of range
     finite     its operand; it traps unless that is finite
 
-A "multiply" whose `detail` is "unrounded" may be contracted into a fused multiply-add, with the sum over it or with
-a subtraction. No other multiplication may.
+A "multiply" whose `detail` is "unrounded" may be contracted into a fused multiply-add, with the sum over it, or with
+an addition or a subtraction that has it as its first operand. No other multiplication may. One of int32 whose `detail`
+is "narrow" has a first operand in 0..32767, and a second that fits in int16.
 
 Two kinds of "reduce" are statistics of floats, and have further operands, which are constant along the reduced axes:
 
@@ -68,6 +69,10 @@ def fusable_multiply(a: Scalar, b: Scalar) -> Scalar:
     return Scalar("multiply", a.dtype, (a, b), "unrounded")
 
 
+def narrow_multiply(a: Scalar, b: Scalar) -> Scalar:
+    return Scalar("multiply", INT32, (a, b), "narrow")
+
+
 def reduce(combine: str, value: Scalar) -> Scalar:
     return Scalar("reduce", value.dtype, (value,), combine)
 
@@ -119,7 +124,9 @@ class GemmTypes(NamedTuple):
 
 FLOAT32_GEMM = GemmTypes(FLOAT32, FLOAT32, FLOAT32)
 INT16_GEMM = GemmTypes(np.dtype(np.int16), np.dtype(np.int16), INT32, 2)
+INT16_BYTE_GEMM = GemmTypes(np.dtype(np.int16), np.dtype(np.int8), INT32, 2)
 BYTE_GEMM = GemmTypes(np.dtype(np.uint8), np.dtype(np.int8), INT32, 4)
+SIGNED_BYTE_GEMM = GemmTypes(np.dtype(np.int8), np.dtype(np.int8), INT32, 4)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,14 @@ from sardonyx.ir.types import static
 _NOMINAL_SYMBOL, _NOMINAL_CALL = 64, 47
 
 
+class Origin(NamedTuple):
+    """The weight that a constant was made from without loss, so that a packed copy of the one can replace the other."""
+
+    weight: Constant
+    #: Computes the weight from the constant's elements. It is pickled with the artifact.
+    restore: Callable[[Array], Array]
+
+
 @dataclass(eq=False, slots=True)
 class Buffer:
     """Memory for `size` elements. Each is written once, except by a scatter, a repair or a for loop."""
@@ -29,6 +37,7 @@ class Buffer:
     constant: Constant | None = None
     #: The elements, if they follow from the input shapes. They are int64.
     symbolic: Shape | None = None
+    origin: Origin | None = None
     _elements: Array | None = None
 
     @property

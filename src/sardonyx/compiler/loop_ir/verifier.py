@@ -9,7 +9,7 @@ from sardonyx.compiler.loop_ir.printer import format_step
 from sardonyx.compiler.loop_ir.steps import MEAN, ROOT_MEAN_SQUARE, Fallback, ForLoop, LoopNest, Step
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor
 from sardonyx.ir import algebra
-from sardonyx.ir.dtypes import BOOL, INT64
+from sardonyx.ir.dtypes import BOOL, FLOAT32, INT64
 from sardonyx.ir.scalar import Scalar
 
 _COMPARISONS = frozenset(("less", "at_most", "equal"))
@@ -99,6 +99,8 @@ def _is_well_typed(expression: Scalar, loop: LoopNest) -> bool:
         case "reduce":
             count = _REDUCTIONS.get(str(expression.detail))
             return count is not None and operands == [dtype] * count and (count == 1 or dtype.kind == "f")
+        case "quantize":
+            return operands == [FLOAT32, dtype] and dtype.kind in "iu" and dtype.itemsize == 1
         case "where":
             return operands == [BOOL, dtype, dtype]
         case operation if operation in _COMPARISONS:

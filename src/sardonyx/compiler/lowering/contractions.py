@@ -24,7 +24,8 @@ def contract(
 ) -> Tensor:
     is_quantized = all(side.dtype.kind in "iu" and side.dtype.itemsize == 1 for side in sides) and output.dtype == INT32
     if is_quantized:
-        sides = [emitter.arranged(side) for side in sides]  # So that they move wherever their zero points do.
+        # An operand must move wherever its zero point does. A weight that does is left where it is.
+        sides = [side if side.is_constant and side == side.distinct() else emitter.arranged(side) for side in sides]
     else:
         require(sides[0].dtype == sides[1].dtype == output.dtype and output.element.kind != "b", "mixed types")
 

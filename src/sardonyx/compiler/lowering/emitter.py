@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -63,7 +63,7 @@ class Emitter:
         self.is_delivering = False
         #: For reshaped copies, the same elements as a view of their source.
         self.finer: dict[Tensor, Finer] = {}
-        self._copies: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
+        self._copies: dict[Hashable, Tensor] = {}
 
     def discard(self) -> None:
         """Drops the loops of a lowering that failed, and whatever may refer to their results."""
@@ -97,8 +97,12 @@ class Emitter:
 
     def shared_copy(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
         """As `arranged`, but all who ask for the same get one copy."""
-        if (key := (tensor, tuple(order))) not in self._copies:
-            self._copies[key] = self.arranged(tensor, order)
+        return self.shared((tensor, tuple(order)), lambda: self.arranged(tensor, order))
+
+    def shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """`make()`, unless an earlier node has made the tensor that `key` describes."""
+        if key not in self._copies:
+            self._copies[key] = make()
         return self._copies[key]
 
     def mapped(self, tensor: Tensor, function: Callable[[Scalar], Scalar]) -> Tensor:

@@ -26,7 +26,7 @@ def fuse_into_reductions(plan: Plan, tuning: Tuning) -> None:
     def is_wanted(loop: LoopNest, consumer: LoopNest) -> bool:
         return bool(consumer.reduced) and len(set(loop.reads())) == 1
 
-    plan.rewrite_blocks(partial(_sink_maps, tuning, is_wanted))
+    plan.rewrite_blocks(partial(sink_maps, tuning, is_wanted))
 
 
 def fuse_into_producers(plan: Plan, tuning: Tuning) -> None:
@@ -36,7 +36,7 @@ def fuse_into_producers(plan: Plan, tuning: Tuning) -> None:
 
 def fuse_into_consumers(plan: Plan, tuning: Tuning) -> None:
     """Each element-wise loop that is left, and has one reader, moves down into that."""
-    plan.rewrite_blocks(partial(_sink_maps, tuning, lambda loop, consumer: True))
+    plan.rewrite_blocks(partial(sink_maps, tuning, lambda loop, consumer: True))
 
 
 def fuse_loop_bodies_again(plan: Plan, tuning: Tuning) -> None:
@@ -115,7 +115,7 @@ def _can_reduce(producer: LoopNest, axes: frozenset[int], tuning: Tuning) -> boo
     return axes == {len(producer.space) - 1} and is_bounded and suits_whole_rows(gemm, tuning)
 
 
-def _sink_maps(
+def sink_maps(
     tuning: Tuning,
     is_wanted: Callable[[LoopNest, LoopNest], bool],
     steps: Sequence[Step],

@@ -11,6 +11,8 @@ from sardonyx.errors import ModelError, ShapeError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
+from sardonyx.ir.primitives import Map
+from sardonyx.ir.scalar import argument, constant, quantize
 from sardonyx.ir.types import TensorType, normalize_axis
 from sardonyx.ops.building import along, indices_along
 from sardonyx.ops.checks import agreed_shape
@@ -18,7 +20,7 @@ from sardonyx.ops.elementwise.conversion import limits
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 
-_UINT8 = np.dtype(np.uint8)
+INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 
 
 def is_single(parameter: TensorType) -> bool:
@@ -97,7 +99,7 @@ class QuantizeLinear(LinearQuantization):
     def infer(self, x: TensorType, scale: TensorType, zero_point: TensorType | None = None) -> TensorType:
         self.check(x, scale, zero_point)
         if not self.output_dtype:
-            return x.with_dtype(_UINT8 if zero_point is None else zero_point.dtype)
+            return x.with_dtype(UINT8 if zero_point is None else zero_point.dtype)
         dtype = dtypes.from_code(self.output_dtype)
         if zero_point is not None and zero_point.dtype is not None and zero_point.dtype != dtype:
             raise ShapeError(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
@@ -109,6 +111,16 @@ class QuantizeLinear(LinearQuantization):
         if scale == INT32:  # Only float64 holds every such scale.
             return FLOAT64
         return FLOAT32 if scale.itemsize == 1 else scale
+
+    def lower(self, x: TensorType, scale: TensorType, zero_point: TensorType | None = None) -> Map | None:
+        """From float32 to bytes with one scale, as for activations. All else is decomposed."""
+        target = self.infer(x, scale, zero_point).element
+        if target not in (INT8, UINT8) or not x.element == scale.element == self.division_type(FLOAT32) == FLOAT32:
+            return None
+        if not all(each is None or (is_single(each) and each.rank <= x.rank) for each in (scale, zero_point)):
+            return None
+        zero = constant(0, target) if zero_point is None else argument(2, target)
+        return Map((quantize(argument(0, FLOAT32) / argument(1, FLOAT32), zero),))
 
     def decompose(self, b: Builder, x: Value, scale: Value, zero_point: Value | None = None) -> Value:
         target = self.infer(x.tensor, scale.tensor, None if zero_point is None else zero_point.tensor).element
@@ -160,7 +172,7 @@ class DynamicQuantizeLinear(Operator):
     """Each step rounds to float32 in ONNX Runtime's order, so that the results agree to the bit."""
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
-        return x.with_dtype(_UINT8), TensorType(FLOAT32, ()), TensorType(_UINT8, ())
+        return x.with_dtype(UINT8), TensorType(FLOAT32, ()), TensorType(UINT8, ())
 
     def decompose(self, b: Builder, x: Value) -> tuple[Value, Value, Value]:
         low, high = b.Min(b.ReduceMin(x, keepdims=0), 0.0), b.Max(b.ReduceMax(x, keepdims=0), 0.0)

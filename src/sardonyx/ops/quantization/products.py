@@ -182,7 +182,7 @@ class QLinearConv(QuantizedConvolution):
     def decompose(self, b: Builder, *inputs: Any) -> Value:
         x, x_scale, x_zero, w, w_scale, w_zero, scale, zero_point = inputs[:8]
         bias = inputs[8] if len(inputs) > 8 else None
-        spatial = x.rank - 2
+        spatial = w.rank - 2
         sums = b.ConvInteger(x, w, x_zero, w_zero, **self.attributes)
         if bias is not None:
             sums = sums + _lined_up(b, bias, spatial, INT32)

@@ -188,6 +188,8 @@ class TileConfig:
         panel_row = [
             code.load(b.value + column * size, weight_format.b_group.times(lanes)) for column in range(self.vectors)
         ]
+        if weight_format.widen:
+            panel_row = [weight_format.widen(each) for each in panel_row]
         if self.vectors * size >= 2 * CACHE_LINE:  # The hardware prefetcher does not keep up with rows this wide.
             for offset in range(0, self.vectors * size, CACHE_LINE):
                 code.prefetch(b.value + (_ROWS_AHEAD * self.vectors * size + offset), level=1)

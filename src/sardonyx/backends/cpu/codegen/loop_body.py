@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sardonyx.backends.cpu.codegen import elements, transcendental
+from sardonyx.backends.cpu.codegen import elements, integers, transcendental
 from sardonyx.backends.cpu.codegen.arguments import WORD, Status, end_run
 from sardonyx.backends.cpu.codegen.builder import BIT, IRValue, Type
 from sardonyx.backends.cpu.codegen.loop_memory import Location, LoopMemory, Point
@@ -115,9 +115,15 @@ class LoopBody:
                 dtype.kind == "f" and self.instructions[instruction.inputs[1]].operation == "parameter"
             ):
                 return (code.maximum if instruction.operation == "maximum" else code.minimum)(*inputs)
-            case "subtract" if dtype.kind == "f" and self.instructions[instruction.inputs[0]].detail == "unrounded":
+            case "add" | "subtract" if (
+                dtype.kind == "f" and self.instructions[instruction.inputs[0]].detail == "unrounded"
+            ):
                 factors = (point.values[index] for index in self.instructions[instruction.inputs[0]].inputs)
-                return code.intrinsic("fmuladd", *factors, -inputs[1])
+                return code.intrinsic("fmuladd", *factors, inputs[1] if instruction.operation == "add" else -inputs[1])
+            case "multiply" if detail == "narrow":
+                return integers.narrow_multiply(*inputs)
+            case "quantize":
+                return integers.quantize(*inputs, signed=dtype.kind == "i")
             case "count":
                 return self.memory.address(detail, point, contiguous=0)
             case "load":

@@ -266,7 +266,7 @@ def _rows_at_once(loop: LoopNest, outer: Sequence[Axis], middle: Sequence[Axis],
     A single row needs two loads for each multiply-add, and if it is short, it is also bound by their latency.
     """
     sums = [each for each in loop.expressions() if each.operation == "reduce"]
-    is_one_sum = len(sums) == 1 and sums[0].operands[0].detail == "unrounded" and not inner.is_reduced
+    is_one_sum = len(sums) == 1 and sums[0].operands[0].detail in ("unrounded", "narrow") and not inner.is_reduced
     if not is_one_sum or any(store.tensor.strides[axis] != 0 for store in loop.stores for axis in loop.reduced):
         return 1
     gains = nominal(dims.product(axis.size for axis in middle)) > 9 or nominal(inner.size) < 4 * context.machine.lanes

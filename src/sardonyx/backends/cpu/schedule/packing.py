@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -20,9 +21,12 @@ from sardonyx.errors import LimitError
 from sardonyx.formats.alignment import LARGE_BYTES
 from sardonyx.ir import dims
 from sardonyx.ir.constants import Constant
-from sardonyx.ir.dtypes import Array
+from sardonyx.ir.dtypes import FLOAT32, Array
 from sardonyx.ir.types import static
 from sardonyx.runtime.artifact import Unpacking
+
+#: A narrow weight is dropped after packing from this size on. Small layers make up much of a quantized model.
+_LARGE_NARROW_BYTES = 4 << 10
 
 
 def packer(
@@ -97,7 +101,7 @@ def _packed_weight(context: Context, source: Tensor, packed: Tensor, weight_form
         return panels
 
     result = Constant.derived(recipe, compute, [weight], weight.dtype, shape)
-    is_large = weight.size * weight.dtype.itemsize >= LARGE_BYTES
+    is_large = weight.size * weight.dtype.itemsize >= (LARGE_BYTES if weight.dtype == FLOAT32 else _LARGE_NARROW_BYTES)
     if (
         is_large
         and (groups := source.with_axes([*source.axes, (weight_format.types.group, 1)])).covers_buffer()
@@ -105,7 +109,13 @@ def _packed_weight(context: Context, source: Tensor, packed: Tensor, weight_form
     ):
         decode = partial(_unpack, weight_format.types, groups.geometry, weight.shape)
         context.unpackings.append(Unpacking(weight.key, result.key, decode))
+        if origin := source.buffer.origin:
+            context.unpackings.append(Unpacking(origin.weight.key, result.key, partial(_then, decode, origin.restore)))
     return result
+
+
+def _then(first: Callable[[Array], Array], second: Callable[[Array], Array], array: Array) -> Array:
+    return second(first(array))
 
 
 def _unpack(
