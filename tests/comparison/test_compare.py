@@ -1,4 +1,6 @@
+import importlib
 import json
+import sys
 
 import numpy as np
 import onnx
@@ -216,3 +218,9 @@ def test_no_false_alarm_on_resnet(tmp_path):
 def test_a_model_without_outputs_cannot_agree():
     with pytest.raises(sx.Error, match="nothing to compare"):
         sx.compare(parse("(float[1] x) => () {}"))
+
+
+def test_the_drop_in_is_not_taken_for_onnx_runtime(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", importlib.import_module("sardonyx.compat.onnxruntime"))
+    with pytest.raises(sx.Error, match="drop-in"):
+        sx.compare(parse("(float[2] x) => (float[2] y) { y = Neg(x) }"), None, ("cpu", "onnxruntime"))

@@ -69,9 +69,12 @@ def open_engine(engine: EngineLike, threads: int | None = None, new_ops: Iterabl
         return Engine(engine, lambda model: partial(evaluator(model).run, None))
     if engine == "onnxruntime":
         try:
-            return _ContainerEngine(engine, partial(_load_onnxruntime, importlib.import_module(engine), threads))
+            runtime = importlib.import_module(engine)
         except ImportError as error:
             raise UnsupportedError("this engine needs an extra: pip install 'sardonyx[onnxruntime]'") from error
+        if runtime.__name__ != engine:
+            raise InputError("in this process 'onnxruntime' is Sardonyx's drop-in, which would only agree with itself")
+        return _ContainerEngine(engine, partial(_load_onnxruntime, runtime, threads))
     try:
         backend = pkgutil.resolve_name(engine)
     except (ImportError, AttributeError, ValueError) as error:
