@@ -15,7 +15,7 @@ from sardonyx.backends import open_device
 from sardonyx.backends.protocol import Executable, StepReport
 from sardonyx.backends.tracing import Tracer
 from sardonyx.bounded import BoundedDict
-from sardonyx.compiler.options import Options
+from sardonyx.compiler.options import Options, Precision
 from sardonyx.errors import InputError, ModelError, ShapeError
 from sardonyx.formats.feeds import conform, is_static, placeholder
 from sardonyx.formats.load import Source, check_attributes, check_names
@@ -48,6 +48,8 @@ class Evaluator:
         verbose: 1 runs the nodes one by one and prints each; 2 also prints their results.
         limits: bounds on memory, nesting and the expansion of functions, in place of the default `Limits()`.
         fallback: whether "cpu" may run on NumPy what it cannot compile. If not, such a run raises an error.
+        precision: "bfloat16" or "int8" lets "cpu" narrow the float32 weights and activations of convolutions and matrix
+            products, which is faster and less accurate.
         options: for work on the compiler itself; see `sardonyx.compiler.options`.
     """
 
@@ -63,13 +65,16 @@ class Evaluator:
         *,
         limits: Limits | None = None,
         fallback: bool = True,
+        precision: Precision = "float32",
         options: Options | None = None,
     ) -> None:
         loaded, self._registry = load_checked(model, new_ops or (), limits, opsets, functions or ())
         self._graph, self._defaults = loaded.graph, loaded.defaults
         self._attribute_names = {*self._defaults, *(model.attribute if isinstance(model, onnx.FunctionProto) else ())}
         self._graph.initializers = Initializers.of(self._graph.initializers)
-        self._device = open_device(device, self._registry, threads, fallback=fallback, options=options)
+        self._device = open_device(
+            device, self._registry, threads, fallback=fallback, precision=precision, options=options
+        )
         if not isinstance(verbose, int):
             raise InputError(f"verbose must be 0, 1 or 2, not {verbose!r}")
         self._verbose = verbose

@@ -6,14 +6,17 @@ Lowering, packing and the tile shapes are that processor's own. Each stand-in fo
 from dataclasses import dataclass
 from functools import partial
 
-from sardonyx.backends.cpu.codegen.builder import I32, Code
+import llvmlite.binding as llvm
+
+from sardonyx.backends.cpu import jit
+from sardonyx.backends.cpu.codegen.builder import FLOAT, I16, I32, Code, Module
 from sardonyx.backends.cpu.target import Target, host_target
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 #: Each with the instruction that its GEMM of bytes must compile to.
 PROCESSORS = {
     "AVX-512 VNNI": (
-        Target(_X86, "znver4", "+avx2,+f16c,+avx512bw,+avx512vnni,+avx512bf16,-prefer-256-bit", 64, 32),
+        Target(_X86, "znver4", "+avx2,+f16c,+avx512bw,+avx512vnni,+avx512bf16,+sse4a,-prefer-256-bit", 64, 32),
         r"vpdpbusd\s.*zmm",
     ),
     "AVX-VNNI": (Target(_X86, "alderlake", "+avx2,+f16c,+avxvnni", 32, 16), r"\{vex\}\s+vpdpbusd\s.*ymm"),
@@ -32,6 +35,11 @@ class Imitation(Target):
 
     def has(self, feature):
         return f"+{feature}" in self.claimed.split(",") or (feature == "f16c" and super().has(feature))
+
+
+def assembly(kernel, target):
+    kernel.write(module := Module(target), "kernel")
+    return jit._machine(target).emit_assembly(llvm.parse_assembly(str(module)))
 
 
 def imitate(target, monkeypatch):
@@ -76,7 +84,22 @@ def _pmaddubsw(a, b):
     return saturated.convert("trunc", a.type._replace(element="i16"))
 
 
+def _pshufb(table, indices):
+    """For indices below 16. Each 16 lanes pick from their own part of the table."""
+    code, lanes = table.code, range(table.type.lanes)
+    picks = (indices.lane(lane) + lane // 16 * 16 for lane in lanes)
+    return code.vector([code.emit(table.type.times(1), f"extractelement {table}, {each}") for each in picks])
+
+
+def _vdpbf16ps(sums, *operands):
+    a, b = ((each.convert("bitcast", I16).convert("zext", I32) << 16).convert("bitcast", FLOAT) for each in operands)
+    products, lanes = a * b, a.type.lanes
+    return sums + products.shuffle(range(1, lanes, 2)) + products.shuffle(range(0, lanes, 2))
+
+
 _STAND_INS = {
+    ".pshuf.b": _pshufb,
+    ".dpbf16ps.": _vdpbf16ps,
     ".vpdpbusd.": partial(_dot, "zext"),
     ".usdot.": partial(_dot, "zext"),
     ".sdot.": partial(_dot, "sext"),

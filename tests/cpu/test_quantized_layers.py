@@ -5,17 +5,15 @@ import itertools
 import re
 import weakref
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 import sardonyx as sx
 from sardonyx.backends.cpu import jit
-from sardonyx.backends.cpu.codegen.builder import Module
 from sardonyx.backends.cpu.codegen.gemm_blocks import MacroKernel
 from sardonyx.transforms.quantization.layers import MAX_K
 from tests.cpu.plans import compiled, kinds, model_of, optimized_plan
-from tests.cpu.stand_ins import PROCESSORS, imitate
+from tests.cpu.stand_ins import PROCESSORS, assembly, imitate
 from tests.support.oracle import onnxruntime_results
 
 
@@ -121,11 +119,6 @@ def test_random_layers(kind, seed):
     assert kind == "depthwise" or "integer gemm" in kinds(evaluator, feeds)
 
 
-def assembly(kernel, target):
-    kernel.write(module := Module(target), "kernel")
-    return jit._machine(target).emit_assembly(llvm.parse_assembly(str(module)))
-
-
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_other_processors_are_exact_and_get_their_instruction(name, monkeypatch):
     target, instruction = PROCESSORS[name]
@@ -140,6 +133,21 @@ def test_other_processors_are_exact_and_get_their_instruction(name, monkeypatch)
             np.testing.assert_array_equal(real, layer.real(feeds["x"]))
     gemm = next(kernel for kernel in kernels if isinstance(kernel, MacroKernel))
     assert re.search(instruction, assembly(gemm, target))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_few_large_weights_do_not_saturate(dtype):
+    random, zero = np.random.default_rng(0), 128 * (dtype == "uint8")
+    w = random.integers(-64, 65, (70, 32, 3, 3))
+    w[3, :2, 0, 0], w[69, 30:, 2, 1], w[5, 6:8, 1, 2], w[6, 8:10, 1, 1] = 127, -128, (65, 64), (-64, -65)
+    stored = (w + zero).astype(dtype)
+    text = "g (uint8[2, 32, H, W] x) => (y) { y = ConvInteger<pads = [1, 1, 1, 1]>(x, w, x_zero, zero) }"
+    evaluator = compiled(model_of(text, w=stored, x_zero=np.uint8(7), zero=np.array(zero, dtype)))
+    for size in (4, 9):
+        x = random.choice(np.uint8([255, 255, 255, 3]), (2, 32, size, size + 1))
+        expected = exact_convolution(x.astype(int) - 7, w, 1, (1, 1), (1, 1), (1, 1, 1, 1))
+        np.testing.assert_array_equal(evaluator.run(None, {"x": x})[0], expected)
+    np.testing.assert_array_equal(evaluator.run(["w"], {})[0], stored)
 
 
 def matmul(w, output="y"):
@@ -199,6 +207,20 @@ def test_a_block_of_every_kind_of_layer(dtype, output):
     for actual, expected in zip(compiled(model).run(None, feeds), onnxruntime_results(model, feeds), strict=True):
         assert actual.dtype == expected.dtype
         np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["host", "AVX-512 VNNI", "ARM dotprod"])
+@pytest.mark.parametrize("length", [5, 256 + 23])
+def test_an_activation_function_is_a_table(name, length, monkeypatch):
+    text = f"""g (float[{length}] x) => (y) {{
+        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)
+        t = Tanh(d)  m = Mul(t, d)  y = QuantizeLinear(m, s) }}"""
+    model = model_of(text, s=np.float32(0.0217), z=np.int8(-9))
+    feeds = {"x": np.linspace(-2.7, 3.1, length, dtype="f")}
+    options = {} if name == "host" else {"target": imitate(PROCESSORS[name][0], monkeypatch), "cache": False}
+    np.testing.assert_equal(compiled(model, 1, **options).run(None, feeds), onnxruntime_results(model, feeds))
+    (loop,) = optimized_plan(model, x=(length,)).steps
+    assert {each.operation for each in loop.expressions()}.isdisjoint(("tanh", "index"))
 
 
 def test_no_float_is_stored_between_layers():

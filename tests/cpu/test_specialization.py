@@ -122,11 +122,11 @@ def test_a_shape_that_depends_on_data_breaks_the_graph(specializations):
 
 
 def test_what_has_no_kernel_falls_back_and_says_why():
-    model = parse("(bfloat16[5] x) => (float[5] y) { half = Neg(x) wide = Cast<to = 1>(half) y = Exp(wide) }")
-    evaluator, feeds = sx.Evaluator(model), {"x": floats(5).astype(ml_dtypes.bfloat16)}
-    assert [(op_types(step), "bfloat16" in step.reason) for step in fallbacks(evaluator, feeds)] == [
-        (["Neg"], True),
-        (["Cast"], True),
+    model = parse("(float8e5m2[5] x) => (float[5] y) { moved = Transpose(x) wide = Cast<to = 1>(moved) y = Exp(wide) }")
+    evaluator, feeds = sx.Evaluator(model), {"x": floats(5).astype(ml_dtypes.float8_e5m2)}
+    assert [(op_types(step), "float8" in step.reason) for step in fallbacks(evaluator, feeds)] == [
+        (["Transpose"], True),
+        (["Cast"], False),
     ]
     assert_as_reference(evaluator, model, feeds)
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -33,6 +33,10 @@ Sizes = Annotated[
 ]
 Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of generated inputs.")]
 Device = Annotated[str, Option(metavar="NAME", help="cpu or reference.")]
+Precision = Annotated[
+    Literal["float32", "bfloat16", "int8"],
+    Option(help="What cpu computes float32 layers in. The narrower types are faster and less accurate."),
+]
 Threads = Annotated[int | None, Option(metavar="N", help="How many threads cpu may use; by default, all cores.")]
 
 

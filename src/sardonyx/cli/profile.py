@@ -24,6 +24,7 @@ def profile(
     seed: options.Seed = 0,
     device: options.Device = "cpu",
     threads: options.Threads = None,
+    precision: options.Precision = "float32",
     runs: Annotated[int, Option(min=1, metavar="N", help="Each step's time is the median of this many runs.")] = 10,
     trace: Annotated[
         Path | None, Option(metavar="FILE", help="Write a trace for chrome://tracing or Perfetto.")
@@ -36,7 +37,8 @@ def profile(
 
     if trace:
         options.check_output("--trace", trace, [model], inputs)
-    steps = Evaluator(model, device, threads).profile(options.gather_feeds(model, inputs, random, sizes, seed), runs)
+    evaluator = Evaluator(model, device, threads, precision=precision)
+    steps = evaluator.profile(options.gather_feeds(model, inputs, random, sizes, seed), runs)
     total = sum(step.seconds for step in steps)
     rows = [
         (

@@ -20,6 +20,7 @@ def run(
     seed: options.Seed = 0,
     device: options.Device = "cpu",
     threads: options.Threads = None,
+    precision: options.Precision = "float32",
     outputs: Annotated[
         list[str] | None,
         Option("--output", metavar="NAME", help="Compute this value instead of the model's outputs. Repeatable."),
@@ -40,7 +41,7 @@ def run(
 
     if save and save.suffix and not save.is_dir():
         options.check_output("--save", save, [model])  # Outputs may replace the inputs, as a state's next value does.
-    evaluator = Evaluator(model, device, threads)
+    evaluator = Evaluator(model, device, threads, precision=precision)
     if explain and evaluator.input_names and not (inputs or random or outputs or save):
         show(evaluator.explain(options.gather_feeds(model, None, True, sizes, seed)))
         return

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from sardonyx.compiler.loop_ir.steps import GemmTypes
 from sardonyx.ir.dtypes import DType
+
+#: What a user may ask float32 layers to compute in.
+Precision: TypeAlias = Literal["float32", "bfloat16", "int8"]
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,11 @@ class Tuning:
     narrow_phase: int = 16
     #: A pooling window that is at least this many strides long is reduced one axis at a time.
     long_window: int = 4
+
+    #: Where the GEMM of bytes can saturate, the epilogue multiplies the rows of B that would make it do so. There may
+    #: be this many, and one for so much of K. With more, A is widened to int16.
+    max_outlier_rows: int = 8
+    k_per_outlier_row: int = 40
 
     # Winograd's method
     #: Costs in multiply-adds: of loading a weight, of transforming an element, and of transforming a trained weight.

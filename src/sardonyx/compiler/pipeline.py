@@ -16,7 +16,7 @@ from sardonyx.compiler.loop_ir.verifier import verify
 from sardonyx.compiler.lowering.constant_nodes import Host
 from sardonyx.compiler.lowering.emitter import Emitter
 from sardonyx.compiler.lowering.planner import Planner
-from sardonyx.compiler.options import Capabilities, Options, Tuning
+from sardonyx.compiler.options import Capabilities, Options, Precision, Tuning
 from sardonyx.compiler.passes import (
     back_to_back,
     dead_code,
@@ -37,7 +37,7 @@ from sardonyx.limits import check_time
 from sardonyx.ops.registry import Registry
 from sardonyx.transforms import common_subexpressions, folding, inlining, pruning
 from sardonyx.transforms.patterns import identities, padded_convolution, transposes
-from sardonyx.transforms.quantization import integers, qoperators
+from sardonyx.transforms.quantization import integers, precision, qoperators
 
 #: Graph to graph. These run once for a graph, whatever its input shapes.
 REWRITES: Sequence[Callable[[Graph, Registry], Graph]] = (
@@ -52,6 +52,17 @@ REWRITES: Sequence[Callable[[Graph, Registry], Graph]] = (
     pruning.remove_dead_nodes,
 )
 
+#: These follow `REWRITES` if the user asks for a lower precision.
+LOSSY_REWRITES: Mapping[Precision, Sequence[Callable[[Graph, Registry], Graph]]] = {
+    "float32": (),
+    "bfloat16": (precision.round_weights_to_bfloat16, identities.remove_identities),
+    "int8": (
+        precision.quantize_dynamically,
+        identities.remove_identities,
+        common_subexpressions.eliminate_common_subexpressions,
+    ),
+}
+
 #: On the loop IR, in place. These run after lowering, once for each specialization.
 PASSES: Sequence[Callable[[Plan, Tuning], None]] = (
     in_place.split_off_updates,
@@ -63,6 +74,7 @@ PASSES: Sequence[Callable[[Plan, Tuning], None]] = (
     fusion.fuse_into_consumers,
     fusion.fuse_loop_bodies_again,
     requantization.simplify_requantization,
+    requantization.look_up_bytes_in_registers,
     numerics.multiply_by_reciprocals,
     numerics.widen_means,
     numerics.shorten_exponentials,
@@ -83,14 +95,15 @@ class Compiler:
     host: Host
     capabilities: Capabilities
     options: Options
+    precision: Precision = "float32"
 
     def __post_init__(self) -> None:
-        for name in self._dumped - {*STAGES}:
-            raise InputError(f"SARDONYX_DUMP names no stage {name!r}; use 'all' or some of {', '.join(STAGES)}")
+        for name in self._dumped - {*self._stages}:
+            raise InputError(f"SARDONYX_DUMP names no stage {name!r}; use 'all' or some of {', '.join(self._stages)}")
 
     def rewrite(self, graph: Graph) -> Graph:
         self._dump("load", partial(format_graph, graph))
-        for rewrite in REWRITES:
+        for rewrite in (*REWRITES, *LOSSY_REWRITES[self.precision]):
             check_time()
             graph = rewrite(graph, self.host.registry)
             self._dump(rewrite.__name__, partial(format_graph, graph))
@@ -102,7 +115,9 @@ class Compiler:
         """`types` are those of the inputs and captures. What they leave open, `example` settles and guards."""
         # Unknown sizes are numbered afresh, so that a plan does not depend on what the process did before.
         with example, dims.numbering(example.sizes):
-            emitter = Emitter(self.capabilities, self.options.tuning)
+            emitter = Emitter(
+                self.capabilities, self.options.tuning, may_round_to_bfloat16=self.precision == "bfloat16"
+            )
             plan = Planner(graph, types, self.host, emitter, example.sizes, may_break).plan(updates)
         self._check("lower", plan, example)
         return plan
@@ -113,10 +128,14 @@ class Compiler:
             each(plan, self.options.tuning)
             self._check(each.__name__, plan, example)
 
+    @property
+    def _stages(self) -> list[str]:
+        return [*dict.fromkeys((*STAGES, *(each.__name__ for each in LOSSY_REWRITES[self.precision])))]
+
     @cached_property
     def _dumped(self) -> set[str]:
         names = set(self.options.dump.replace(",", " ").split()) - {"0"}
-        return set(STAGES) if names & {"all", "1"} else names
+        return set(self._stages) if names & {"all", "1"} else names
 
     def _check(self, stage: str, plan: Plan, example: Example) -> None:
         self._dump(stage, partial(format_plan, plan))

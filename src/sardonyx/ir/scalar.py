@@ -76,11 +76,6 @@ def position(axis: int) -> Scalar:
     return Scalar("position", INT64, detail=axis)
 
 
-def quantize(value: Scalar, zero_point: Scalar) -> Scalar:
-    """round_even(value) + zero_point for a float32, saturated to the zero point's 8-bit type. NaN gives the lowest."""
-    return Scalar("quantize", zero_point.dtype, (value, zero_point))
-
-
 def apply(operation: str, *operands: Scalar | float, dtype: DType | None = None) -> Scalar:
     typed = unify(operands)
     return Scalar(operation, typed[0].dtype if dtype is None else dtype, typed)

@@ -94,7 +94,13 @@ class ArtifactBuilder:
             (name, graph_digest(function.body), attributes_text(function.defaults))
             for name, function in registry.functions.items()
         ]
-        settings = device.options.target, device.machine, device.options.tuning, registry.limits
+        settings = (
+            device.options.target,
+            device.machine,
+            device.options.tuning,
+            device.compiler.precision,
+            registry.limits,
+        )
         return digest(
             TOOLCHAIN, settings, [*self._weights], graph_digest(self._graph), functions, self._updates, self._may_break
         )

@@ -14,7 +14,7 @@ from sardonyx.backends.cpu.threads import MAX_THREADS, WORKERS
 from sardonyx.backends.cpu.weight_formats import FORMATS
 from sardonyx.backends.reference.interpreter import ReferenceDevice
 from sardonyx.backends.reference.nodes import NodeRunner
-from sardonyx.compiler.options import Capabilities, Options
+from sardonyx.compiler.options import Capabilities, Options, Precision
 from sardonyx.compiler.pipeline import Compiler
 from sardonyx.formats.alignment import Slabs
 from sardonyx.ir.graph import Graph
@@ -29,7 +29,13 @@ class CpuDevice:
     """What the graphs of one model share: the compiler, packed weights, and arenas that no run is using."""
 
     def __init__(
-        self, registry: Registry, threads: int | None = None, *, fallback: bool = True, options: Options | None = None
+        self,
+        registry: Registry,
+        threads: int | None = None,
+        *,
+        fallback: bool = True,
+        precision: Precision = "float32",
+        options: Options | None = None,
     ) -> None:
         self.registry, self.fallback = registry, fallback
         self.options = options if isinstance(options, CpuOptions) else CpuOptions(**vars(options or Options()))
@@ -39,7 +45,7 @@ class CpuDevice:
         self.machine = Machine(self.threads, target.lanes, target.cache_bytes, self.options.schedule_tuning)
         self.runner = NodeRunner(registry, self._compile_subgraph)
         self.reference = ReferenceDevice(registry)
-        self.compiler = Compiler(self.runner, capabilities_of(target), self.options)
+        self.compiler = Compiler(self.runner, capabilities_of(target), self.options, precision)
         self.arenas, self.weights, self.slabs = ArenaPool(), WeightStore(), Slabs()
         # No cache key can cover a custom operator's Python code, and a dump needs the compiler to run.
         is_cached = self.options.cache and not (registry.has_custom_operators or self.options.dump)

@@ -54,6 +54,11 @@ class Target:
         return self.has("i8mm")
 
     @property
+    def has_bfloat16_dot_products(self) -> bool:
+        """Whether vdpbf16ps is there and pays. On AMD's cores it does twice the work of an FMA in the same time."""
+        return self.has("avx512bf16") and self.has("sse4a") and self.vector_bytes == 64  # Only AMD has SSE4a.
+
+    @property
     def converts_float16(self) -> bool:
         """Whether instructions convert float16. Otherwise LLVM would call a library that need not be there."""
         return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))

@@ -1,8 +1,8 @@
 """The weight formats: how B of a GEMM is stored, and what multiplies it. Each is one row of `FORMATS`.
 
 A packed B is a series of *panels*. A panel is a few vectors wide, and has one row for each *step* along K. In a row,
-each column has one *group* of elements that are adjacent along K: one float32, two int16 or four int8. The tile loops,
-the packing kernel, the cache blocking and the weight store take all that depends on the format from here.
+each column has one *group* of elements that are adjacent along K: one float, or two or four narrow numbers. The tile
+loops, the packing kernel, the cache blocking and the weight store take all that depends on the format from here.
 """
 
 from __future__ import annotations
@@ -14,11 +14,15 @@ from functools import partial
 from typing import NamedTuple
 
 from sardonyx.backends.cpu.codegen.builder import FLOAT, I8, I16, I32, IRValue, Type
+from sardonyx.backends.cpu.codegen.elements import from_bfloat16, from_float16
 from sardonyx.backends.cpu.codegen.integers import pmaddwd, reinterpreted
 from sardonyx.backends.cpu.codegen.packing import Contiguous, PackKernel
 from sardonyx.backends.cpu.target import Target
 from sardonyx.compiler.loop_ir.steps import (
+    BFLOAT16_GEMM,
+    BFLOAT16_WEIGHT_GEMM,
     BYTE_GEMM,
+    FLOAT16_WEIGHT_GEMM,
     FLOAT32_GEMM,
     INT16_BYTE_GEMM,
     INT16_GEMM,
@@ -109,6 +113,11 @@ def _arm_dot(instruction: str, sums: IRValue, a: IRValue, b: IRValue) -> IRValue
     return sums.code.call(name, sums.type, sums, reinterpreted(a, I8), reinterpreted(b, I8))
 
 
+def _vdpbf16ps(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
+    pairs = (reinterpreted(each, Type("bfloat")) for each in (a, b))
+    return sums.code.call("llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs)
+
+
 def _widen_int8(pairs: IRValue) -> IRValue:
     return reinterpreted(reinterpreted(pairs, I8).convert("sext", I16), I32)
 
@@ -121,6 +130,8 @@ _has_dot_products, _has_vnni, _has_sdot, _has_usdot = map(
     operator.attrgetter, ("has_integer_dot_products", "has_vnni", "has_sdot", "has_usdot")
 )
 _FLOAT32 = (MicroKernel("fma", _anywhere, _fused_multiply_add, 1),)
+_FLOAT32_WITH_F16C = (MicroKernel("fma", operator.attrgetter("converts_float16"), _fused_multiply_add, 1),)
+_BFLOAT16 = (MicroKernel("vdpbf16ps", operator.attrgetter("has_bfloat16_dot_products"), _vdpbf16ps, 1),)
 _INT16 = MicroKernel("pmaddwd", _has_dot_products, _pmaddwd, 2), MicroKernel("widening", _anywhere, _widening, 2)
 _MIXED_BYTES = (
     MicroKernel("vpdpbusd", _has_vnni, _vpdpbusd, 2),
@@ -133,6 +144,9 @@ FORMATS = {
     each.types: each
     for each in (
         WeightFormat("float32", FLOAT32_GEMM, FLOAT, FLOAT, FLOAT, _FLOAT32),
+        WeightFormat("float16 by float32", FLOAT16_WEIGHT_GEMM, FLOAT, I16, FLOAT, _FLOAT32_WITH_F16C, from_float16),
+        WeightFormat("bfloat16 by float32", BFLOAT16_WEIGHT_GEMM, FLOAT, I16, FLOAT, _FLOAT32, from_bfloat16),
+        WeightFormat("bfloat16", BFLOAT16_GEMM, I32, I32, FLOAT, _BFLOAT16),
         WeightFormat("int16", INT16_GEMM, I32, I32, I32, _INT16),
         WeightFormat("int8 by int16", INT16_BYTE_GEMM, I32, I16, I32, _INT16, _widen_int8),
         WeightFormat("int8 by uint8", BYTE_GEMM, I32, I32, I32, _MIXED_BYTES),

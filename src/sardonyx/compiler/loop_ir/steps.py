@@ -9,6 +9,9 @@ with these further operations:
     gemm       an element of C, in a loop that is the epilogue of a GEMM
     index      its first operand as an index into an axis as long as the second; it traps if that is out of range
     finite     its operand; it traps unless that is finite
+    low_byte   the lowest 8 bits of a float32
+
+The operand of a "load" is int64, or uint8 if the tensor is the start of a table of 256 bytes and has no strides.
 
 A "multiply" whose `detail` is "unrounded" may be contracted into a fused multiply-add, with the sum over it, or with
 an addition or a subtraction that has it as its first operand. No other multiplication may. One of int32 whose `detail`
@@ -37,8 +40,9 @@ import numpy as np
 from sardonyx import scalar
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor, count_of
 from sardonyx.ir.dims import Dim, Shape
-from sardonyx.ir.dtypes import FLOAT32, INT32, INT64, DType
+from sardonyx.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType
 from sardonyx.ir.graph import Node
+from sardonyx.ir.narrow import BFLOAT16, INT8, INT16, UINT8
 from sardonyx.ir.scalar import Scalar, ordered, substitute
 from sardonyx.ops.operator import Operator
 
@@ -123,10 +127,13 @@ class GemmTypes(NamedTuple):
 
 
 FLOAT32_GEMM = GemmTypes(FLOAT32, FLOAT32, FLOAT32)
-INT16_GEMM = GemmTypes(np.dtype(np.int16), np.dtype(np.int16), INT32, 2)
-INT16_BYTE_GEMM = GemmTypes(np.dtype(np.int16), np.dtype(np.int8), INT32, 2)
-BYTE_GEMM = GemmTypes(np.dtype(np.uint8), np.dtype(np.int8), INT32, 4)
-SIGNED_BYTE_GEMM = GemmTypes(np.dtype(np.int8), np.dtype(np.int8), INT32, 4)
+FLOAT16_WEIGHT_GEMM = GemmTypes(FLOAT32, FLOAT16, FLOAT32)
+BFLOAT16_WEIGHT_GEMM = GemmTypes(FLOAT32, BFLOAT16, FLOAT32)
+BFLOAT16_GEMM = GemmTypes(BFLOAT16, BFLOAT16, FLOAT32, 2)
+INT16_GEMM = GemmTypes(INT16, INT16, INT32, 2)
+INT16_BYTE_GEMM = GemmTypes(INT16, INT8, INT32, 2)
+BYTE_GEMM = GemmTypes(UINT8, INT8, INT32, 4)
+SIGNED_BYTE_GEMM = GemmTypes(INT8, INT8, INT32, 4)
 
 
 @dataclass(frozen=True)
@@ -213,6 +220,15 @@ class LoopNest:
         return [
             Store(view(tensor), new[value], None if offset is None else new[offset], combine, if_changed)
             for tensor, value, offset, combine, if_changed in self.stores
+        ]
+
+    def substitute(self, replacement: Callable[[Scalar], Scalar]) -> None:
+        """Applies `replacement` to every expression, from the leaves up."""
+        roots = [root for store in self.stores for root in (store.value, store.offset) if root is not None]
+        new = dict(zip(roots, substitute(roots, replacement), strict=True))
+        self.stores = [
+            store._replace(value=new[store.value], offset=None if store.offset is None else new[store.offset])
+            for store in self.stores
         ]
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> LoopNest:

@@ -38,6 +38,8 @@ class Buffer:
     #: The elements, if they follow from the input shapes. They are int64.
     symbolic: Shape | None = None
     origin: Origin | None = None
+    #: For a constant that was widened to float32: the same elements in their own type, at the same positions.
+    narrow: Buffer | None = None
     _elements: Array | None = None
 
     @property

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+import numpy as np
+
 from sardonyx.compiler.loop_ir.plan import Plan
 from sardonyx.compiler.loop_ir.printer import format_step
 from sardonyx.compiler.loop_ir.steps import MEAN, ROOT_MEAN_SQUARE, Fallback, ForLoop, LoopNest, Step
@@ -89,9 +91,12 @@ def _is_well_typed(expression: Scalar, loop: LoopNest) -> bool:
         case "constant":
             return not operands
         case "load" | "count":
-            return (
-                isinstance(expression.detail, Tensor) and expression.detail.dtype == dtype and operands in ([], [INT64])
-            )
+            if not isinstance(tensor := expression.detail, Tensor) or tensor.dtype != dtype:
+                return False
+            is_table = dtype.itemsize == 1 and not any(tensor.strides)
+            return operands in ([], [INT64]) or (is_table and operands == [np.uint8])
+        case "low_byte":
+            return operands == [FLOAT32] and dtype.itemsize == 1
         case "gemm":
             return loop.gemm is not None and loop.gemm.types.c == dtype
         case "cast":

@@ -101,7 +101,12 @@ def _reduction(
 
 @lower.register
 def _lookup(primitive: primitives.Lookup, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
-    return [lookups.gather(emitter, primitive, operands[0], operands[1], operands.output.dims)]
+    data, indices, output = operands[0], operands[1], operands.output
+    narrow = data.buffer.narrow
+    if narrow is None or not emitter.capabilities.converts_float16:
+        return [lookups.gather(emitter, primitive, data, indices, output.dims)]
+    rows = lookups.gather(emitter, primitive, data._replace(buffer=narrow), indices, output.dims)
+    return [emitter.mapped(rows, lambda each: each.astype(data.dtype))]
 
 
 @lower.register

@@ -9,6 +9,7 @@ import numpy as np
 from sardonyx import scalar
 from sardonyx.compiler.loop_ir.steps import GemmOp, LoopNest, Step, Store, fusable_multiply, load, reduce
 from sardonyx.compiler.loop_ir.tensors import Tensor, merged_axes, nominal
+from sardonyx.compiler.lowering.narrow_gemms import with_narrow_weights
 from sardonyx.compiler.lowering.reshaping import Finer, finer_view
 from sardonyx.compiler.options import Capabilities, Tuning
 from sardonyx.ir import dims
@@ -56,8 +57,12 @@ def layout_like(tensors: Sequence[Tensor], rank: int) -> Sequence[int]:
 
 
 class Emitter:
-    def __init__(self, capabilities: Capabilities, tuning: Tuning, *, is_repeated: bool = False) -> None:
+    def __init__(
+        self, capabilities: Capabilities, tuning: Tuning, *, may_round_to_bfloat16: bool, is_repeated: bool = False
+    ) -> None:
         self.capabilities, self.tuning, self._is_repeated = capabilities, tuning, is_repeated
+        #: Whether a GEMM with bfloat16 weights may round its activations to that type too.
+        self.may_round_to_bfloat16 = may_round_to_bfloat16
         self.steps: list[Step] = []
         #: Whether the node that is being lowered gives one of the graph's outputs, which leave in C order.
         self.is_delivering = False
@@ -72,7 +77,7 @@ class Emitter:
         self._copies.clear()
 
     def for_loop_body(self) -> Emitter:
-        return Emitter(self.capabilities, self.tuning, is_repeated=True)
+        return Emitter(self.capabilities, self.tuning, may_round_to_bfloat16=False, is_repeated=True)
 
     def shape_tensor(self, known: TensorType) -> Tensor:
         """A tensor whose elements follow from the input shapes."""
@@ -167,6 +172,7 @@ class Emitter:
         is_one_row = dims.product(into.shape[batch_rank:-1]) == 1
         is_read_once = is_one_row and right.buffer.constant is None and (batch_rank > 0 or not self._is_repeated)
         if left.dtype == FLOAT32 and nominal(into.shape[-1]) >= self.tuning.min_gemm_columns and not is_read_once:
+            gemm = with_narrow_weights(self, gemm)
             value = gemm.result() if bias is None else gemm.result() + load(bias)
             self.steps.append(LoopNest(into.shape, [Store(into, value)], gemm=gemm))
         else:

@@ -2,91 +2,121 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from sardonyx.compiler.loop_ir.steps import BYTE_GEMM, INT16_BYTE_GEMM, SIGNED_BYTE_GEMM, GemmTypes
 from sardonyx.compiler.loop_ir.tensors import Origin, Tensor, strided_view
-from sardonyx.compiler.options import Capabilities
-from sardonyx.ir.dtypes import INT32, Array, DType
+from sardonyx.compiler.lowering.emitter import Emitter
+from sardonyx.ir.dtypes import INT32, Array
+from sardonyx.ir.narrow import INT8, INT16
 from sardonyx.ir.types import static
 
-_INT8, _INT16 = np.dtype(np.int8), np.dtype(np.int16)
+Geometry: TypeAlias = tuple[list[int], list[int], int]
+#: An index along each axis of K.
+KIndex: TypeAlias = tuple[int, ...]
 
 
 class IntegerWeights(NamedTuple):
-    """B - zero point = `grouped` - `zero`. All tensors have the axes of B: batch, K and N."""
+    """B - zero point = `grouped` + `outliers` - `zero`. All tensors have the axes of B: batch, K and N."""
 
     types: GemmTypes
     #: The weights as int8, in groups along the last axis of K, which is padded with zeros.
     grouped: Tensor
-    #: The sums of those along K, as int32. They are needed only if A keeps its zero point.
-    sums: Tensor | None
+    #: The sums along K of `grouped` and `outliers`, as int32. They are needed only if A keeps its zero point.
+    sums: Tensor | None = None
     #: What is left of the zero point as int32, if subtracting all of it would not leave int8.
-    zero: Tensor | None
+    zero: Tensor | None = None
+    #: The few rows that could make the GEMM saturate, as int32. In `grouped` they are zeros.
+    outliers: Mapping[KIndex, Tensor] = MappingProxyType({})
 
 
-def integer_weights(capabilities: Capabilities, b: Tensor, zero: Tensor, batch_rank: int) -> IntegerWeights:
+def integer_weights(emitter: Emitter, b: Tensor, zero: Tensor, batch_rank: int) -> IntegerWeights:
     """`zero` has the shape of `b`, and does not vary along K."""
     rank = len(b.shape)
-    order = [*range(batch_rank), rank - 1, *range(batch_rank, rank - 1)]
-    back = np.argsort(order).tolist()
-    b, zero = b.permuted(order), zero.distinct().permuted(order)
-    assert b.buffer.constant is not None
-    elements = strided_view(b.buffer.constant.evaluate(), *b.geometry)
+    order = [*range(batch_rank), rank - 1, *range(batch_rank, rank - 1)]  # From here on, K is last.
+    back, k_axes = np.argsort(order).tolist(), tuple(range(batch_rank + 1, rank))
+    b, zero, weight = b.permuted(order), zero.distinct().permuted(order), b.buffer.constant
+    assert weight is not None
+    elements = strided_view(weight.evaluate(), *b.geometry)
+    shift, rest = _split_zero_point(elements, zero)
+    offset = np.array(shift.evaluate())
+    types, indices = _fastest_types(emitter, elements, offset, len(k_axes))
 
-    shift = Tensor.of_array(np.array(128 if b.dtype.kind == "u" else 0, b.dtype))
-    rest = None
-    if (zero.evaluate() != shift.evaluate()).any():
-        centred = np.subtract(elements, zero.evaluate(), dtype=_INT16)
-        if centred.min() >= -128 and centred.max() <= 127:
-            shift = zero
-        else:
-            rest = Tensor.derived(
-                "remaining zero point", partial(np.subtract, dtype=INT32), [zero, shift], INT32, zero.shape
-            )
-    types = _fastest_types(capabilities, elements, shift.evaluate())
-
-    groups = -(-static(b.shape[-1]) // types.group)
-    shape = (*b.shape[:-1], groups * types.group)
-    narrow = Tensor.derived("shift", partial(_shifted, static(shape[-1])), [b, shift], _INT8, shape)
+    steps = -(-static(b.shape[-1]) // types.group)
+    shape, by_column = (*b.shape[:-1], steps * types.group), (*b.shape[: batch_rank + 1], *[1] * len(k_axes))
+    narrow = Tensor.derived(
+        ("shift", indices), partial(_shifted, steps * types.group, indices), [b, shift], INT8, shape
+    )
+    sums = Tensor.derived(("sums", k_axes), partial(_centred_sums, k_axes), [b, shift], INT32, by_column)
+    rows = {index: elements[_row(index)].copy() for index in indices}
     if b.covers_buffer() and b.size == b.buffer.size:
-        restore = partial(_restored, b.geometry, np.array(shift.evaluate()), b.dtype, b.buffer.constant.shape)
-        narrow.buffer.origin = Origin(b.buffer.constant, restore)
-    k_axes = tuple(range(batch_rank + 1, rank))
-    sums_shape = (*b.shape[: batch_rank + 1], *[1] * len(k_axes))
-    sums = Tensor.derived(("sums", k_axes), partial(_centred_sums, k_axes), [b, shift], INT32, sums_shape)
-    grouped = narrow.sliced(-1, 0, groups, types.group)
-    return IntegerWeights(types, grouped.permuted(back), sums.permuted(back), rest and rest.permuted(back))
+        narrow.buffer.origin = Origin(weight, partial(_restored, b.geometry, offset, rows, weight.shape))
+    outliers = {
+        index: Tensor.of_array(np.subtract(np.expand_dims(row, k_axes), offset, dtype=INT32)).permuted(back)
+        for index, row in rows.items()
+    }
+    grouped = narrow.sliced(-1, 0, steps, types.group).permuted(back)
+    return IntegerWeights(types, grouped, sums.permuted(back), rest and rest.permuted(back), outliers)
 
 
-def _fastest_types(capabilities: Capabilities, elements: Array, shift: Array) -> GemmTypes:
-    if BYTE_GEMM not in capabilities.gemm_types:
-        return SIGNED_BYTE_GEMM if SIGNED_BYTE_GEMM in capabilities.gemm_types else INT16_BYTE_GEMM
-    if not capabilities.byte_gemm_saturates:
-        return BYTE_GEMM
+def _split_zero_point(elements: Array, zero: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A part of the zero point whose subtraction leaves all weights in int8, and the rest if there is one."""
+    middle = Tensor.of_array(np.array(128 if elements.dtype.kind == "u" else 0, elements.dtype))
+    if (zero.evaluate() == middle.evaluate()).all():
+        return middle, None
+    centred = np.subtract(elements, zero.evaluate(), dtype=INT16)
+    if centred.min() >= -128 and centred.max() <= 127:
+        return zero, None
+    subtract = partial(np.subtract, dtype=INT32)
+    return middle, Tensor.derived("remaining zero point", subtract, [zero, middle], INT32, zero.shape)
+
+
+def _fastest_types(emitter: Emitter, elements: Array, shift: Array, k_rank: int) -> tuple[GemmTypes, list[KIndex]]:
+    """The GEMM's types, and the rows of B that it must leave out to be exact."""
+    available = emitter.capabilities.gemm_types
+    if BYTE_GEMM not in available:
+        return SIGNED_BYTE_GEMM if SIGNED_BYTE_GEMM in available else INT16_BYTE_GEMM, []
+    if not emitter.capabilities.byte_gemm_saturates:
+        return BYTE_GEMM, []
     # Two adjacent products are added in int16. That holds 255 * 128, and weights of opposite signs only cancel.
-    pairs = np.add(elements[..., :-1:2], elements[..., 1::2], dtype=_INT16) - 2 * shift.astype(_INT16)
-    return BYTE_GEMM if np.abs(pairs).max(initial=0) <= 128 else INT16_BYTE_GEMM
+    pairs = np.add(elements[..., :-1:2], elements[..., 1::2], dtype=INT16) - 2 * shift.astype(INT16)
+    saturating = np.argwhere((np.abs(pairs) > 128).any(tuple(range(pairs.ndim - k_rank))))
+    k, tuning = math.prod(elements.shape[-k_rank:]), emitter.tuning
+    if len(saturating) > min(tuning.max_outlier_rows, k // tuning.k_per_outlier_row):
+        return INT16_BYTE_GEMM, []
+    return BYTE_GEMM, [(*outer, 2 * pair) for *outer, pair in saturating.tolist()]
 
 
-def _shifted(length: int, elements: Array, shift: Array) -> Array:
+def _row(index: KIndex) -> Any:
+    """Selects one row of B from an array whose last axes are K."""
+    return (..., *index)
+
+
+def _shifted(length: int, left_out: Sequence[KIndex], elements: Array, shift: Array) -> Array:
     """elements - shift, which fits in int8, with its last axis padded to `length`."""
-    result = np.zeros((*elements.shape[:-1], length), _INT8)
-    np.subtract(elements.view(_INT8), shift.view(_INT8), out=result[..., : elements.shape[-1]])
+    result = np.zeros((*elements.shape[:-1], length), INT8)
+    np.subtract(elements.view(INT8), shift.view(INT8), out=result[..., : elements.shape[-1]])
+    for index in left_out:
+        result[_row(index)] = 0
     return result
 
 
 def _restored(
-    geometry: tuple[list[int], list[int], int], shift: Array, dtype: DType, shape: tuple[int, ...], shifted: Array
+    geometry: Geometry, shift: Array, left_out: Mapping[KIndex, Array], shape: tuple[int, ...], shifted: Array
 ) -> Array:
     """Undoes `_shifted`, and the view that it was given."""
     sizes, strides, _ = geometry
-    weight = np.empty(shape, dtype)
-    view = np.lib.stride_tricks.as_strided(weight.view(_INT8), sizes, strides)
-    np.add(shifted[..., : sizes[-1]], shift.view(_INT8), out=view)
+    weight = np.empty(shape, shift.dtype)
+    view = np.lib.stride_tricks.as_strided(weight, sizes, strides)
+    np.add(shifted[..., : sizes[-1]].view(shift.dtype), shift, out=view)
+    for index, row in left_out.items():
+        view[_row(index)] = row
     weight.flags.writeable = False
     return weight
 

@@ -15,7 +15,7 @@ from functools import partial
 
 import numpy as np
 
-from sardonyx.compiler.loop_ir.steps import INT16_GEMM, GemmOp, LoopNest, Store, load, narrow_multiply, reduce
+from sardonyx.compiler.loop_ir.steps import INT16_GEMM, GemmOp, LoopNest, Store, load, narrow_multiply, reduce, size
 from sardonyx.compiler.loop_ir.tensors import Tensor
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast, require
 from sardonyx.compiler.lowering.images import as_rows, channels_last, extent_of, padded_image, split_groups, windows_of
@@ -23,11 +23,10 @@ from sardonyx.compiler.lowering.integer_weights import IntegerWeights, integer_w
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Shape
 from sardonyx.ir.dtypes import INT32, DType
+from sardonyx.ir.narrow import INT16, UINT8
 from sardonyx.ir.primitives import IntegerConvolution, Window
 from sardonyx.ir.scalar import Scalar
 from sardonyx.ir.types import static
-
-_INT16, _UINT8 = np.dtype(np.int16), np.dtype(np.uint8)
 
 
 def write_gemm(emitter: Emitter, into: Tensor, gemm: GemmOp, a_zero: Tensor, b_zero: Tensor) -> None:
@@ -87,7 +86,7 @@ def _convolve_depthwise(
     """A loop whose vectors run across the channels. Its few weights are widened to int32 in advance."""
     require(kernel.is_constant and kernel_zero.is_constant, "depthwise weights that are not constant")
     rank, groups = len(into.shape), static(data.shape[1])
-    data, zero = (_with_sign_of(emitter, each, _UINT8) for each in (data, zero))
+    data, zero = (_with_sign_of(emitter, each, UINT8) for each in (data, zero))
     image = padded_image(emitter, data, window.before, extent_of(window, into.shape), zero.with_axes([]))
     windows = windows_of(image, window, into.shape)
     into = split_groups(into, 1, groups)  # Batch, group, channel within the group, pixel.
@@ -122,13 +121,13 @@ def _with_padded_groups(emitter: Emitter, image: Tensor, groups: int, channels: 
 
 def _prepared_b(emitter: Emitter, b: Tensor, zero: Tensor, batch_rank: int, a_zero_is_by_row: bool) -> IntegerWeights:
     if b.is_constant and zero.is_constant and a_zero_is_by_row and not any(zero.strides[batch_rank:-1]):
-        return integer_weights(emitter.capabilities, b, zero, batch_rank)
-    return IntegerWeights(INT16_GEMM, _grouped(emitter, _centred(emitter, b, zero), -2, INT16_GEMM.group), None, None)
+        return integer_weights(emitter, b, zero, batch_rank)
+    return IntegerWeights(INT16_GEMM, _grouped(emitter, _centred(emitter, b, zero), -2, INT16_GEMM.group))
 
 
 def _prepared_a(emitter: Emitter, a: Tensor, zero: Tensor, dtype: DType) -> tuple[Tensor, Tensor | None]:
     """A as `dtype`, and the zero point that it still has. int16 has room to subtract that."""
-    if dtype == _INT16:
+    if dtype == INT16:
         return _centred(emitter, a, zero), None
     return _with_sign_of(emitter, a, dtype), _with_sign_of(emitter, zero, dtype)
 
@@ -147,6 +146,9 @@ def _write(
         return broadcast(tensor.with_axes(axes), into.shape)
 
     value = gemm.result()
+    for index, row in weights.outliers.items():
+        offset = sum(each * stride for each, stride in zip(index, a.strides[outer:], strict=True))
+        value += narrow_multiply(load(by_row(a), size(offset, into.shape)).astype(INT32), load(by_column(row)))
     if a_zero and weights.sums:
         value = _corrected(value, by_row(a_zero), by_column(weights.sums))
     if weights.zero:
@@ -172,21 +174,21 @@ def _with_sign_of(emitter: Emitter, tensor: Tensor, dtype: DType) -> Tensor:
     if tensor.dtype == dtype:
         return tensor
     if (distinct := tensor.distinct()).is_constant:
-        flipped = Tensor.derived("other sign", lambda each: each.view(_UINT8) ^ 128, [distinct], dtype, distinct.shape)
+        flipped = Tensor.derived("other sign", lambda each: each.view(UINT8) ^ 128, [distinct], dtype, distinct.shape)
         return flipped._replace(shape=tensor.shape)
     return emitter.shared(
-        ("flip sign", tensor), lambda: emitter.mapped(tensor, lambda each: (each.astype(_UINT8) ^ 128).astype(dtype))
+        ("flip sign", tensor), lambda: emitter.mapped(tensor, lambda each: (each.astype(UINT8) ^ 128).astype(dtype))
     )
 
 
 def _centred(emitter: Emitter, operand: Tensor, zero: Tensor) -> Tensor:
     """operand - zero, as int16."""
     if operand.is_constant and zero.is_constant:
-        return Tensor.derived("centre", partial(np.subtract, dtype=_INT16), [operand, zero], _INT16, operand.shape)
-    into = Tensor.fresh(_INT16, operand.shape, operand.memory_order())
+        return Tensor.derived("centre", partial(np.subtract, dtype=INT16), [operand, zero], INT16, operand.shape)
+    into = Tensor.fresh(INT16, operand.shape, operand.memory_order())
     subtracted = load(zero)
     key = "centre", operand, subtracted.detail
-    return emitter.shared(key, lambda: emitter.write(into, load(operand).astype(_INT16) - subtracted.astype(_INT16)))
+    return emitter.shared(key, lambda: emitter.write(into, load(operand).astype(INT16) - subtracted.astype(INT16)))
 
 
 def _grouped(emitter: Emitter, operand: Tensor, axis: int, group: int) -> Tensor:

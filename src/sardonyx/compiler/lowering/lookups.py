@@ -25,6 +25,8 @@ def gather(emitter: Emitter, primitive: Lookup, data: Tensor, indices: Tensor, s
         stride for stride, source in zip(data.strides, primitive.data, strict=True) if not isinstance(source, int)
     )
     guide = start.with_axes((length, indexed if stride == 0 else stride) for length, stride in start.axes)
+    if len(data.shape) == 1 and indices.shape == space:  # A function of each index, which keeps their layout.
+        guide = indices
     return emitter.write(Tensor.fresh(data.dtype, space, guide.memory_order()), load(start, offset))
 
 

@@ -11,6 +11,7 @@ from sardonyx.compiler.options import Capabilities
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Shape
 from sardonyx.ir.dtypes import FLOAT16, FLOAT64
+from sardonyx.ir.narrow import NARROW_FLOATS
 from sardonyx.ir.scalar import Scalar, ordered, substitute
 from sardonyx.ir.types import Unknown
 
@@ -57,10 +58,11 @@ def compute(
 
 
 def _is_computable(expression: Scalar, capabilities: Capabilities) -> bool:
-    """float16 is only converted to and from. From float64 that would go by way of float32, and round twice."""
+    """Narrow floats are only converted to and from. `narrow_floats` converts float64, which must be rounded once."""
     types = [expression.dtype, *[each.dtype for each in expression.operands]]
-    if FLOAT16 in types and expression.operation != "constant":
-        return expression.operation == "cast" and FLOAT64 not in types and capabilities.converts_float16
+    if any(each in NARROW_FLOATS for each in types) and expression.operation != "constant":
+        can_convert = capabilities.converts_float16 or FLOAT16 not in types
+        return expression.operation == "cast" and FLOAT64 not in types and can_convert
     return expression.dtype in capabilities.element_types
 
 

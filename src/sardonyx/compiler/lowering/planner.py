@@ -15,19 +15,21 @@ from sardonyx.compiler.loop_ir.uses import Uses
 from sardonyx.compiler.lowering.constant_nodes import Host, defer, fold
 from sardonyx.compiler.lowering.dispatch import Operands, lower
 from sardonyx.compiler.lowering.emitter import Emitter
-from sardonyx.compiler.lowering.float16 import is_float16, lower_float16, widened
 from sardonyx.compiler.lowering.graph_break import GraphBreak
+from sardonyx.compiler.lowering.narrow_floats import is_narrow_float, lower_narrow_floats, widened, widened_weight
 from sardonyx.compiler.lowering.scans import lower_scan
 from sardonyx.compiler.lowering.values import Values
 from sardonyx.errors import ModelError, ShapeError, UnsupportedError
 from sardonyx.ir import dims
 from sardonyx.ir.builder import Value
 from sardonyx.ir.constants import Initializers
+from sardonyx.ir.dtypes import FLOAT32
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.opsets import NEWEST
 from sardonyx.ir.primitives import Recurrence, Reshaping, View
 from sardonyx.ir.types import UNKNOWN, TensorType, Unknown, ValueType
 from sardonyx.limits import check_time
+from sardonyx.ops.elementwise.cast import Cast
 from sardonyx.ops.operator import Operator
 from sardonyx.transforms.enclosing import enclose
 from sardonyx.transforms.inference import TypedBuilder
@@ -137,6 +139,10 @@ class Planner:
             return fold(operator, self._values, self._host)
         if operator.moves and operator.has("lower"):  # Kernels read a transposed or sliced weight through a view.
             self._lower(operator, outputs, only_views=True)
+        elif type(operator) is Cast and is_narrow_float(self._values.types[operator.node.inputs[0]]):
+            ((name, output),) = outputs.items()
+            if output and output.dtype == FLOAT32:
+                self._values.tensors[name] = widened_weight(self._values.tensor(operator.node.inputs[0]))
         return True
 
     def _compile(self, operator: Operator, outputs: Mapping[str, TensorType | None]) -> str | None:
@@ -167,20 +173,20 @@ class Planner:
         """Emits the node's steps. The result is None, or the reason why there are none."""
         node = operator.node
         types = [self._values.types[name] if name else None for name in node.inputs]
-        has_float16 = any(map(is_float16, (*types, *outputs.values())))
+        has_narrow_floats = any(map(is_narrow_float, (*types, *outputs.values())))
 
         def fetch(index: int) -> Tensor | None:
             return self._values.tensor(node.inputs[index]) if index < len(node.inputs) and node.inputs[index] else None
 
         operands = Operands(fetch, len(node.inputs), [outputs.get(name) for name in node.outputs])
         try:
-            primitive = operator.lower(*(map(widened, types) if has_float16 else types))
+            primitive = operator.lower(*(map(widened, types) if has_narrow_floats else types))
             if primitive is None or (only_views and not isinstance(primitive, View | Reshaping)):
                 return "it has no lowering"
             if isinstance(primitive, Recurrence):
                 results: Sequence[Tensor | None] = lower_scan(self._emitter, primitive, operands, self._plan_body)
             else:
-                results = (lower_float16 if has_float16 else lower)(primitive, self._emitter, operands)
+                results = (lower_narrow_floats if has_narrow_floats else lower)(primitive, self._emitter, operands)
         except _REFUSALS as refusal:
             self._emitter.discard()
             return f"no kernel, because of {refusal}"

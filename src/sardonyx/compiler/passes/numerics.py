@@ -11,7 +11,7 @@ from sardonyx.compiler.loop_ir.steps import MEAN, ROOT_MEAN_SQUARE, LoopNest, re
 from sardonyx.compiler.loop_ir.tensors import nominal
 from sardonyx.compiler.options import Tuning
 from sardonyx.ir.dtypes import FLOAT32, FLOAT64
-from sardonyx.ir.scalar import Scalar, apply, ordered, substitute
+from sardonyx.ir.scalar import Scalar, apply, ordered
 
 #: These functions are approximations, so an extra rounding error in their operand does no harm.
 _INEXACT = frozenset(("exp", "erf", "tanh"))
@@ -61,12 +61,7 @@ def widen_means(loop: LoopNest) -> None:
         return total.astype(FLOAT32)
 
     if terms:
-        _substitute_in(loop, widened)
-
-
-def _substitute_in(loop: LoopNest, replacement: Callable[[Scalar], Scalar]) -> None:
-    values = substitute((store.value for store in loop.stores), replacement)
-    loop.stores = [store._replace(value=value) for store, value in zip(loop.stores, values, strict=True)]
+        loop.substitute(widened)
 
 
 def _has_reduction(value: Scalar) -> bool:
@@ -91,7 +86,7 @@ def shorten_exponentials(loop: LoopNest) -> None:
         return each
 
     if any(each.operation == "exp" for each in loop.expressions()):
-        _substitute_in(loop, lambda each: marked(each) if each.dtype == FLOAT32 else each)
+        loop.substitute(lambda each: marked(each) if each.dtype == FLOAT32 else each)
 
 
 def _same(first: Scalar, second: Scalar) -> bool:

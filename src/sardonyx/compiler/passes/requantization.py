@@ -6,12 +6,15 @@ import numpy as np
 
 from sardonyx import scalar
 from sardonyx.compiler.loop_ir.plan import Plan
-from sardonyx.compiler.loop_ir.steps import LoopNest, fusable_multiply
-from sardonyx.compiler.loop_ir.tensors import Buffer
+from sardonyx.compiler.loop_ir.steps import LoopNest, fusable_multiply, load
+from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor
 from sardonyx.compiler.options import Tuning
 from sardonyx.compiler.passes.fusion import sink_maps
-from sardonyx.ir.dtypes import FLOAT32
-from sardonyx.ir.scalar import Scalar, substitute
+from sardonyx.ir.dtypes import FLOAT32, INT32, INT64
+from sardonyx.ir.scalar import Scalar
+
+#: A float32 of this size has no fraction bits. Adding it rounds to the nearest even integer, which the low bits hold.
+_ROUNDER = 1.5 * 2**23
 
 
 def fuse_dequantization_into_readers(plan: Plan, tuning: Tuning) -> None:
@@ -31,32 +34,48 @@ def _holds_bytes(buffer: Buffer) -> bool:
 
 
 def simplify_requantization(plan: Plan, tuning: Tuning) -> None:
-    """A value that is quantized and dequantized in one loop is only clamped and rounded.
+    """Spells out each "quantize", with its bounds computed in advance, and simplifies the code around it.
 
-    Where scaled integers are added up and then quantized, the multiplications are contracted into the additions.
+    A value that is quantized and dequantized in one loop is only clamped and rounded. Where scaled integers are added
+    up and then quantized, the multiplications are contracted into the additions.
     """
     for loop in plan.loop_nests():
         if any(each.operation == "quantize" for each in loop.expressions()):
-            values = substitute((store.value for store in loop.stores), _simplified)
-            loop.stores = [store._replace(value=value) for store, value in zip(loop.stores, values, strict=True)]
+            loop.substitute(_simplified)
+            loop.substitute(_spelled_out)
+
+
+def look_up_bytes_in_registers(plan: Plan, tuning: Tuning) -> None:
+    """A byte that indexes a table of 256 bytes needs no check, and a back end can shuffle where it would gather."""
+    for loop in plan.loop_nests():
+        if any(each.operands and _holds_bytes(tensor.buffer) for each, tensor in loop.loads()):
+            loop.substitute(_as_table_lookup)
 
 
 def _simplified(each: Scalar) -> Scalar:
     match each:
         case Scalar("quantize", dtype, (Scalar("divide", _, (value, Scalar("constant", detail=1))), zero)):
             return Scalar("quantize", dtype, (_contracted(value), zero))
-        case Scalar(
-            "subtract",
-            _,
-            (
-                Scalar("cast", _, (Scalar("quantize", dtype, (value, Scalar("constant", detail=int(zero_point)))),)),
-                Scalar("constant", detail=subtracted),
-            ),
-        ) if each.dtype == FLOAT32 and subtracted == zero_point:
-            low, high = np.iinfo(dtype).min - zero_point, np.iinfo(dtype).max - zero_point
-            # Adding 0 turns a negative zero into the positive one that an integer converts to.
-            return scalar.round_even(scalar.minimum(scalar.where(value > low, value, low), high)) + 0
+        case Scalar("subtract", _, (Scalar("cast", _, (Scalar("quantize", _, (value, zero)),)), subtracted)):
+            is_same = zero.operation == subtracted.operation == "constant" and zero.detail == subtracted.detail
+            if is_same and each.dtype == FLOAT32:  # Unlike round_even, this gives no negative zero.
+                return _clamped(value, zero) + _ROUNDER - _ROUNDER
     return each
+
+
+def _spelled_out(each: Scalar) -> Scalar:
+    if each.operation != "quantize":
+        return each
+    value, zero = each.operands
+    return Scalar("low_byte", each.dtype, (_clamped(value, zero) + _ROUNDER,)) + zero
+
+
+def _clamped(value: Scalar, zero: Scalar) -> Scalar:
+    """`value` within the range that a byte with this zero point covers. A NaN gives the lowest."""
+    offset = zero.detail if isinstance(zero.detail, int) else zero.astype(FLOAT32)
+    low = np.iinfo(zero.dtype).min - offset
+    value = scalar.where(value > low, value, low)
+    return scalar.where(value < low + 255, value, low + 255)
 
 
 def _contracted(value: Scalar) -> Scalar:
@@ -68,8 +87,22 @@ def _contracted(value: Scalar) -> Scalar:
 
 def _is_whole(value: Scalar) -> bool:
     match value:
-        case Scalar("add" | "subtract", _, (first, Scalar("constant", detail=float(number)))):
-            return number.is_integer() and _is_whole(first)
+        case Scalar("subtract", _, (first, Scalar("constant", detail=float(number)))):
+            return number == _ROUNDER or (number.is_integer() and _is_whole(first))
         case Scalar("cast", _, (source,)):
             return source.dtype.kind in "iu"
-    return value.operation == "round_even"
+    return False
+
+
+def _as_table_lookup(each: Scalar) -> Scalar:
+    match each:
+        case Scalar("load", _, (offset,), Tensor() as table) if _holds_bytes(table.buffer) and not any(table.strides):
+            match offset:
+                case Scalar("multiply", _, (checked, Scalar("constant", detail=1))):
+                    offset = checked
+            match offset:
+                case Scalar("index", _, (index, Scalar("constant", detail=256))):
+                    while index.operation == "cast" and index.dtype in (INT32, INT64):
+                        (index,) = index.operands
+                    return load(table, index) if index.dtype == np.uint8 else each
+    return each

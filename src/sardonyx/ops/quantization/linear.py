@@ -5,22 +5,19 @@ Gradients pass straight through the rounding and the saturation, and cross quant
 
 from __future__ import annotations
 
-import numpy as np
-
 from sardonyx.errors import ModelError, ShapeError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
+from sardonyx.ir.narrow import INT8, UINT8, quantize
 from sardonyx.ir.primitives import Map
-from sardonyx.ir.scalar import argument, constant, quantize
+from sardonyx.ir.scalar import argument, constant
 from sardonyx.ir.types import TensorType, normalize_axis
 from sardonyx.ops.building import along, indices_along
 from sardonyx.ops.checks import agreed_shape
 from sardonyx.ops.elementwise.conversion import limits
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
-
-INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 
 
 def is_single(parameter: TensorType) -> bool:

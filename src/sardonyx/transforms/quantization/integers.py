@@ -4,6 +4,7 @@
     MaxPool(DQ(x))              DQ(MaxPool(x)), and likewise for all operators that only move elements
     Q(Concat(a, b))             Concat(Q(a), Q(b))
     Q(y) of any of those        Q(y / scale), with the division folded into the constants that y is computed from
+    Q(Sigmoid(DQ(x)))           a lookup in a table, and likewise for any costly function of one tensor of bytes
     int8 activations            uint8, which x86's dot products take
 
 Every value of the graph is still defined, with its meaning. Those that nothing reads any more are removed later. Only
@@ -21,13 +22,15 @@ import numpy as np
 from sardonyx.ir.builder import Value
 from sardonyx.ir.dtypes import FLOAT32, INT32
 from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.narrow import INT8, UINT8
 from sardonyx.ir.types import Unknown, normalize_axis
 from sardonyx.ops.operator import Operator
-from sardonyx.ops.quantization.linear import INT8, UINT8, as_scalar, is_single
+from sardonyx.ops.quantization.linear import as_scalar, is_single
 from sardonyx.ops.registry import Registry
 from sardonyx.transforms.patterns.identities import remove_identities
 from sardonyx.transforms.quantization.layers import Quantized, ScaledSums, integer_layer
 from sardonyx.transforms.quantization.rewriter import Rewriter
+from sardonyx.transforms.quantization.tables import Table, tabulate
 
 _MOVING = frozenset(
     (
@@ -56,6 +59,8 @@ class _IntegerRewriter(Rewriter):
         #: What float32 tensors are made of.
         self._quantized: dict[str, Quantized] = {}
         self._sums: dict[str, ScaledSums] = {}
+        #: For tensors of floats or bytes that are element-wise functions of other bytes.
+        self._tables: dict[str, Table] = {}
         #: The nodes of the values that are computed from dequantized activations.
         self._in_groups: dict[str, Node] = {}
 
@@ -73,6 +78,8 @@ class _IntegerRewriter(Rewriter):
             self._in_groups.update(dict.fromkeys(filter(None, node.outputs), node))
         if node.op_type in ("Conv", "MatMul", "Gemm"):
             return self._layer(operator, *inputs)
+        if table := tabulate(operator, inputs, self._tables):
+            self._tables[node.outputs[0]] = table
         return self._move(operator, *inputs) if _only_moves(operator) else None
 
     def _dequantize(self, operator: Any, x: Value, scale: Value, zero: Value | None = None) -> list[Value] | None:
@@ -96,6 +103,9 @@ class _IntegerRewriter(Rewriter):
         codes, scale, zero, axis = quantized
         result = self.DequantizeLinear(codes, scale, zero, axis=axis)
         self._quantized[name] = quantized
+        if axis is None and zero.dtype == UINT8 and zero.constant is not None and codes.name not in self.fixed:
+            table = self._tables.get(codes.name) or Table.identity(codes)
+            self._tables[name] = table.dequantized(_number(scale), _number(zero))
         return result
 
     def _preferably_unsigned(self, codes: Value, zero: Value) -> tuple[Value, Value]:
@@ -148,6 +158,8 @@ class _IntegerRewriter(Rewriter):
             return None
         zero_point = 0 if zero is None else _number(zero)
         codes = self._codes(y, _scale_of(scale), self.constant(zero_point + 128 * (dtype == INT8), UINT8))
+        if codes.name in self._tables and dtype == UINT8:
+            self._tables[name] = self._tables[codes.name]
         return [self._signed(name, codes) if dtype == INT8 else codes]
 
     def _codes(self, y: Value, scale: float, zero: Value) -> Value:
@@ -158,7 +170,12 @@ class _IntegerRewriter(Rewriter):
             is_same = (_number(source.scale), source.zero.dtype) == (scale, UINT8)
             if is_same and source.zero.constant is not None and _number(source.zero) == _number(zero):
                 return source.codes
-        elif node.op_type == "Concat" and self._uses[y.name] == 1:
+        if (table := self._tables.get(y.name)) and table.is_costly:
+            table = table.quantized(scale, _number(zero))
+            codes = table.looked_up(self)
+            self._tables[codes.name] = table
+            return codes
+        if node.op_type == "Concat" and self._uses[y.name] == 1:
             parts = [self.value(name) for name in node.inputs]
             if all(self._per_tensor(part.name) for part in parts):
                 return self.Concat(*(self._codes(part, scale, zero) for part in parts), **node.attributes)

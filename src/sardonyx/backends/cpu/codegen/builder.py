@@ -42,7 +42,7 @@ class Type(NamedTuple):
         return Type(self.element, lanes)
 
 
-_FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+_FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 BIT, I8, I16, I32, I64 = (Type(f"i{bits}") for bits in (1, 8, 16, 32, 64))
 HALF, FLOAT, DOUBLE, POINTER, VOID = map(Type, ("half", "float", "double", "ptr", "void"))
 

@@ -10,11 +10,13 @@ import numpy as np
 from sardonyx.backends.cpu.codegen import transcendental
 from sardonyx.backends.cpu.codegen.builder import BIT, DOUBLE, FLOAT, HALF, I8, I16, I32, I64, Code, IRValue, Type
 from sardonyx.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
+from sardonyx.ir.narrow import BFLOAT16, NARROW_FLOATS
 
-#: The element types that kernels handle, with their LLVM type in memory. float16 is kept as its bits, in an i16.
+#: The element types that kernels handle, with their LLVM type in memory. A narrow float is kept as its bits.
 STORED: dict[DType, Type] = {
     np.dtype(bool): I8,
     FLOAT16: I16,
+    BFLOAT16: I16,
     FLOAT32: FLOAT,
     FLOAT64: DOUBLE,
     **{np.dtype(f"{sign}int{bits}"): Type(f"i{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -41,7 +43,9 @@ def register_type(dtype: DType) -> Type:
 
 
 def constant(code: Code, number: float, dtype: DType) -> IRValue:
-    return code.constant(int(np.float16(number).view(np.int16)) if dtype == FLOAT16 else number, register_type(dtype))
+    return code.constant(
+        int(np.array(number, dtype).view(np.int16)) if dtype in NARROW_FLOATS else number, register_type(dtype)
+    )
 
 
 def from_memory(value: IRValue, dtype: DType) -> IRValue:
@@ -65,9 +69,11 @@ def apply(operation: str, dtype: DType, *operands: IRValue) -> IRValue:
 
 
 def cast(value: IRValue, source: DType, to: DType) -> IRValue:
-    if source == FLOAT16:
-        value = value.convert("bitcast", HALF).convert("fpext", FLOAT)
+    if source in NARROW_FLOATS:
+        value = from_float16(value) if source == FLOAT16 else from_bfloat16(value)
         return value if to == FLOAT32 else cast(value, FLOAT32, to)
+    if to == BFLOAT16:
+        return _to_bfloat16(value, source)
     if to == FLOAT16:
         value = _rounded_to_odd(value) if source == FLOAT64 else cast(value, source, FLOAT32)
         return value.convert("fptrunc", HALF).convert("bitcast", I16)
@@ -86,12 +92,34 @@ def cast(value: IRValue, source: DType, to: DType) -> IRValue:
     return value.convert("trunc" if result.bits < value.type.bits else "sext" if source.kind == "i" else "zext", result)
 
 
+def from_float16(bits: IRValue) -> IRValue:
+    return bits.convert("bitcast", HALF).convert("fpext", FLOAT)
+
+
+def from_bfloat16(bits: IRValue) -> IRValue:
+    return (bits.convert("zext", I32) << 16).convert("bitcast", FLOAT)
+
+
+def _to_bfloat16(value: IRValue, source: DType) -> IRValue:
+    """Rounds once, to nearest even. A type that float32 cannot hold is first rounded to odd."""
+    code = value.code
+    if source.kind in "iu" and source.itemsize == 8:
+        is_exact = (value >= (0 if source.kind == "u" else -(2**53))) & (value <= 2**53)
+        value = code.select(is_exact, value, (value | ((value & 0x7FF) + 0x7FF)) & ~0x7FF)
+    if source.kind in "iu" and source.itemsize >= 4:
+        value, source = cast(value, source, FLOAT64), FLOAT64
+    value = _rounded_to_odd(value) if source == FLOAT64 else cast(value, source, FLOAT32)
+    bits = value.convert("bitcast", I32)
+    rounded = code.select(value.differs(value), bits | 0x400000, bits + ((bits >> 16) & 1) + 0x7FFF)
+    return (rounded >> 16).convert("trunc", I16)
+
+
 def is_not_finite(value: IRValue) -> IRValue:
     return (value - value).convert("bitcast", Type(f"i{value.type.bits}")).differs(0)
 
 
 def _rounded_to_odd(value: IRValue) -> IRValue:
-    """Narrows a double to a float by rounding to odd, so that a further rounding to float16 is correct."""
+    """Narrows a double to a float by rounding to odd, so that a further rounding to 16 bits is correct."""
     code, nearest = value.code, value.convert("fptrunc", FLOAT)
     back = nearest.convert("fpext", DOUBLE)
     is_rounded_up = code.intrinsic("fabs", back) > code.intrinsic("fabs", value)

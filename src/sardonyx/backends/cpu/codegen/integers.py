@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from sardonyx.backends.cpu.codegen.builder import FLOAT, I8, I16, I32, IRValue, Type
+from sardonyx.backends.cpu.codegen.builder import I8, I16, I32, I64, IRValue, Type
 
-#: A float32 of this size has no fraction bits. Adding it rounds to the nearest even integer, which the low bits hold.
-_ROUNDER = 1.5 * 2**23
+#: x86's byte shuffles, by the number of lanes. Each 16 lanes pick from their own 16 bytes.
+_PSHUFB = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}
 
 
-def quantize(value: IRValue, zero: IRValue, *, signed: bool) -> IRValue:
-    """round(value) + zero, saturated to a byte. A NaN gives the lowest."""
-    code = value.code
-    low = (-128 if signed else 0) - zero.convert("sitofp" if signed else "uitofp", FLOAT)
-    clamped = code.minimum(code.select(value > low, value, low), low + 255)
-    return (clamped + _ROUNDER).convert("bitcast", I32).convert("trunc", I8) + zero
+def look_up(table: IRValue, indices: IRValue) -> IRValue:
+    """The bytes at `indices`, which are uint8, in the 256 that start at the address `table`."""
+    code, lanes = table.code, indices.type.lanes
+    if not code.target.has_integer_dot_products or lanes == 1:
+        return code.vector([code.load(table + indices.lane(lane).convert("zext", I64), I8) for lane in range(lanes)])
+    width = min(each for each in _PSHUFB if each >= lanes)
+    indices = indices.shuffle([lane % lanes for lane in range(width)])
+    # The low four bits pick from each row of 16 bytes. Each of the other bits then halves the candidates.
+    rows = (code.load(table + start, I8.times(16)).shuffle([*range(16)] * (width // 16)) for start in range(0, 256, 16))
+    candidates = [code.call(f"llvm.x86.{_PSHUFB[width]}", indices.type, row, indices & 15) for row in rows]
+    for bit in range(4, 8):
+        is_set = (indices << (7 - bit)) < 0
+        candidates = [
+            code.select(is_set, odd, even) for even, odd in zip(candidates[::2], candidates[1::2], strict=True)
+        ]
+    return candidates[0].shuffle(range(lanes))
 
 
 def narrow_multiply(a: IRValue, b: IRValue) -> IRValue:

@@ -12,6 +12,7 @@ from sardonyx.compiler.loop_ir.steps import LoopNest
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Tensor, nominal
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import INT64
 from sardonyx.ir.scalar import ordered
 
 #: The fixed cost of starting a row, in vector operations.
@@ -42,7 +43,9 @@ def arrange(loop: LoopNest, tensors: Counter[Tensor], lanes: int, cost: int) -> 
         axes = [axes[axis] for axis in guide.memory_order()]
     axes = [*_merged(each for each in axes if not each.is_reduced), *_merged(each for each in axes if each.is_reduced)]
 
-    offsets = ordered(offset for expression, _ in loop.loads() for offset in expression.operands)
+    offsets = ordered(
+        offset for expression, _ in loop.loads() for offset in expression.operands if offset.dtype == INT64
+    )
     indices = {each.detail for each in offsets if isinstance(each.detail, Tensor)}
 
     pass_length = nominal(dims.product(loop.space[index] for index in loop.reduced))

@@ -98,7 +98,7 @@ class GemmScheduler:
             arguments,
             inputs=[*self._reads, *(tensor.buffer for stage in stages for _, tensor in stage.loads())],
             outputs=loop.writes(),
-            kind="attention" if loop.a_producer else "gemm" if gemm.types == FLOAT32_GEMM else "integer gemm",
+            kind="attention" if loop.a_producer else "gemm" if gemm.types.c.kind == "f" else "integer gemm",
             sizes=(
                 *([] if batches == 1 else [batches]),
                 rows,
