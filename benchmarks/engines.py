@@ -11,13 +11,13 @@ JUDGE = "ONNX Runtime"
 LITERAL_JUDGE = "ONNX Runtime, node by node"
 
 
-def _sardonyx(threads, device="cpu"):
+def _sardonyx(threads, device="cpu", precision="float32"):
     import sardonyx.backends.cpu.device
     import sardonyx.evaluator
     from sardonyx.ops.registry import built_ins
 
     built_ins()  # The operators' modules are imported on first use.
-    return lambda model: partial(sardonyx.Evaluator(model, device, threads).run, None)
+    return lambda model: partial(sardonyx.Evaluator(model, device, threads, precision=precision).run, None)
 
 
 def _onnxruntime(threads, literal=False):
@@ -32,12 +32,12 @@ def _onnxruntime(threads, literal=False):
     return lambda model: partial(onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run, None)
 
 
-def _openvino(threads):
+def _openvino(threads, precision="f32"):
     # OpenVINO imports its model converter if it can, and that import sends telemetry.
     sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None
     import openvino
 
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
 
     def load(model):
         request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
@@ -57,6 +57,8 @@ ENGINES = {
     JUDGE: _onnxruntime,
     LITERAL_JUDGE: partial(_onnxruntime, literal=True),
     "OpenVINO": _openvino,
+    "OpenVINO bfloat16": partial(_openvino, precision="bf16"),
+    **{f"{OURS} {each}": partial(_sardonyx, precision=each) for each in ("bfloat16", "int8")},
     "Sardonyx reference": partial(_sardonyx, device="reference"),
     "onnx.reference": _onnx_reference,
 }

@@ -15,7 +15,20 @@ SUITES = {
     "core": ("Core models", _races(workloads.CORE)),
     "others": ("Other models", _races(workloads.OTHERS)),
     "hard": ("Models picked for being hard", _races(workloads.HARD)),
-    "quantized": ("A quantized model", {"minilm-quantized-1x128": quantized.measure}),
+    "quantized": ("A dynamically quantized model", {"minilm-quantized-1x128": quantized.dynamic}),
+    "static": ("Statically quantized models", dict.fromkeys(quantized.STATIC, quantized.static)),
+    "quantized-memory": (
+        "Resident memory that a quantized model adds: weights, activations and code",
+        {f"{model}-memory": partial(quantized.memory, model) for model in ("resnet50-qdq", "minilm-quantized")},
+    ),
+    "precision": (
+        "A float32 file at a lower precision",
+        {
+            f"{model}-as-{dtype}": partial(quantized.precision, model, dtype)
+            for dtype in ("bfloat16", "int8")
+            for model in ("minilm", "resnet50")
+        },
+    ),
     "new-shapes": ("Shapes seen for the first time", {"minilm-40-shapes": first_use.new_shapes}),
     "start-up": (
         "From file to first result, imports aside",

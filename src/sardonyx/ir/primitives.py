@@ -153,9 +153,9 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Scatter:
-    """The first input, with the third written or combined into the elements that the gather `places` selects."""
+    """The first input, with the third written or combined into the elements that `lookup` selects."""
 
-    places: Lookup
+    lookup: Lookup
     combine: Combine | None = None
 
 

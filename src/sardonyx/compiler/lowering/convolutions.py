@@ -1,7 +1,7 @@
 """Lowering of convolutions.
 
-Once the input is padded and has its channels last, its windows are a strided view, and a convolution is a matrix
-product with that view. The copy that pads usually costs nothing: fusion turns it into the store of the step before.
+Once the input is padded and has its channels last, its windows are a strided view, and a convolution is a GEMM with
+that view as A. The copy that pads usually costs nothing: fusion turns it into the store of the step before.
 """
 
 from __future__ import annotations
@@ -45,15 +45,17 @@ def slide(emitter: Emitter, padded: Tensor, window: Window, weights: Tensor, bia
     """`weights` has the axes group, output channel, input channel, taps.
 
     A few output channels, such as an image's three, would leave a tile mostly empty. Then each tap of the last axis
-    gets columns of its own, and a second loop adds those up, each shifted by its tap's place.
+    gets columns of its own, and a second loop adds those up, each shifted by its tap's position.
     """
-    groups, outputs, *depth, taps = weights.shape
+    groups, outputs, *k_sizes, taps = weights.shape
     is_narrow = (
         isinstance(outputs, int) and isinstance(taps, int) and outputs < emitter.tuning.few_outputs <= outputs * taps
     )
     is_narrow = is_narrow and nominal(into.shape[-1]) >= nominal(taps)  # The margins are computed too.
     if not (
-        is_narrow and groups == window.strides[-1] == 1 and nominal(dims.product(depth)) >= emitter.tuning.min_tap_depth
+        is_narrow
+        and groups == window.strides[-1] == 1
+        and nominal(dims.product(k_sizes)) >= emitter.tuning.min_tap_depth
     ):
         _multiply(emitter, windows_of(padded, window, into.shape), weights, bias, into)
         return
@@ -81,6 +83,6 @@ def _multiply(emitter: Emitter, windows: Tensor, weights: Tensor, bias: Tensor |
         nominal(weights.shape[1]) < emitter.tuning.min_gemm_columns
     ):  # No tiles: vectors run along the window, as in the input.
         weights = emitter.arranged(weights, [0, 1, *taps, 2])
-    right = weights.permuted([0, *taps, 2, 1])
+    b = weights.permuted([0, *taps, 2, 1])
     bias = bias and as_rows(along_channels(bias, into.shape), groups)
-    emitter.write_gemm(as_rows(into, groups), GemmOp(as_rows(windows, groups), right, 1, rank - 1), bias)
+    emitter.write_gemm(as_rows(into, groups), GemmOp(as_rows(windows, groups), b, 1, rank - 1), bias)

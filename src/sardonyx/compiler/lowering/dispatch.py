@@ -1,4 +1,4 @@
-"""From each kind of operator to views and loops. `Unknown` from here sends a node to its next best way."""
+"""From each primitive to views and loops. After `Unknown` from here, the node is decomposed or falls back."""
 
 from __future__ import annotations
 
@@ -60,25 +60,25 @@ def _reshaping(primitive: primitives.Reshaping, emitter: Emitter, operands: Oper
 @lower.register
 def _view(primitive: primitives.View, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
     pairs = zip(primitive.outputs, operands.outputs, strict=False)
-    return [_walked(operands[0], walks, output.dims) if output else None for walks, output in pairs]
+    return [_sliced(operands[0], slices, output.dims) if output else None for slices, output in pairs]
 
 
-def _walked(source: Tensor, walks: Sequence[primitives.AxisSlice | None], shape: Shape) -> Tensor:
+def _sliced(source: Tensor, slices: Sequence[primitives.AxisSlice | None], shape: Shape) -> Tensor:
     axes: list[tuple[Dim, Dim]] = []
     shift: Dim = 0
-    for walk, length in zip(walks, shape, strict=True):
-        if walk is None or source.shape[walk.axis] == 1:
+    for each, length in zip(slices, shape, strict=True):
+        if each is None or source.shape[each.axis] == 1:
             axes.append((length, 0))
             continue
-        whole, stride = source.axes[walk.axis]
-        first, last = walk.start, walk.start + (length - 1) * walk.step
-        low, high = (first, last) if walk.step > 0 else (last, first)
-        if (length, walk.start, walk.step) != (whole, 0, 1) and not (
+        whole, stride = source.axes[each.axis]
+        first, last = each.start, each.start + (length - 1) * each.step
+        low, high = (first, last) if each.step > 0 else (last, first)
+        if (length, each.start, each.step) != (whole, 0, 1) and not (
             dims.at_most(0, low) and dims.at_most(high + 1, whole)
         ):
             require(dims.equal(whole, 1), "the bounds of a view")
             stride = 0
-        axes.append((length, stride * walk.step))
+        axes.append((length, stride * each.step))
         shift += first * stride
     return source.with_axes(axes, shift)
 
@@ -115,7 +115,7 @@ def _scatter(primitive: primitives.Scatter, emitter: Emitter, operands: Operands
 
 
 @lower.register
-def _ranking(primitive: primitives.TopKSelect, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+def _top_k(primitive: primitives.TopKSelect, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
     source, shape = operands[0], operands.output.dims
     length, axes = source.shape[primitive.axis], range(len(shape))
     require(
@@ -125,12 +125,12 @@ def _ranking(primitive: primitives.TopKSelect, emitter: Emitter, operands: Opera
     order = sorted(axes, key=lambda axis: axis == primitive.axis)
     if source.strides[primitive.axis] != 1:
         source = emitter.arranged(source, order)
-    places = Tensor.fresh(INT64, shape, order)
-    emitter.steps.append(TopKStep(source.permuted(order), places.permuted(order), primitive.largest))
+    indices = Tensor.fresh(INT64, shape, order)
+    emitter.steps.append(TopKStep(source.permuted(order), indices.permuted(order), primitive.largest))
     lookup = primitives.Lookup(
         tuple(primitives.Indexed() if axis == primitive.axis else axis for axis in axes), tuple(axes)
     )
-    return [lookups.gather(emitter, lookup, source, places, shape), places]
+    return [lookups.gather(emitter, lookup, source, indices, shape), indices]
 
 
 @lower.register

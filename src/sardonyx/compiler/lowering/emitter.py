@@ -166,12 +166,12 @@ class Emitter:
         self.steps.append(LoopNest(space, [Store(target, value)], reduced))
 
     def write_gemm(self, into: Tensor, gemm: GemmOp, bias: Tensor | None = None) -> None:
-        """`into` and `bias` have the product's batch axes, row axes and columns."""
-        left, right, batch_rank = gemm.a, gemm.b, gemm.batch_rank
+        """`into` and `bias` have the GEMM's batch axes, M axes and N."""
+        a, b, batch_rank = gemm.a, gemm.b, gemm.batch_rank
         # Attention for one new token reads its keys and values once, so packing them would not pay.
         is_one_row = dims.product(into.shape[batch_rank:-1]) == 1
-        is_read_once = is_one_row and right.buffer.constant is None and (batch_rank > 0 or not self._is_repeated)
-        if left.dtype == FLOAT32 and nominal(into.shape[-1]) >= self.tuning.min_gemm_columns and not is_read_once:
+        is_read_once = is_one_row and b.buffer.constant is None and (batch_rank > 0 or not self._is_repeated)
+        if a.dtype == FLOAT32 and nominal(into.shape[-1]) >= self.tuning.min_gemm_columns and not is_read_once:
             gemm = with_narrow_weights(self, gemm)
             value = gemm.result() if bias is None else gemm.result() + load(bias)
             self.steps.append(LoopNest(into.shape, [Store(into, value)], gemm=gemm))
@@ -179,25 +179,25 @@ class Emitter:
             self._write_untiled(into, gemm, bias)
 
     def _write_untiled(self, into: Tensor, gemm: GemmOp, bias: Tensor | None) -> None:
-        left, right, batch_rank = gemm.a, gemm.b, gemm.batch_rank
+        a, b, batch_rank = gemm.a, gemm.b, gemm.batch_rank
         outer = batch_rank + gemm.row_rank
-        space = (*into.shape, *left.shape[outer:])
-        if left.dtype == FLOAT64 and min(map(nominal, (into.shape[-1], dims.product(into.shape[batch_rank:-1])))) >= 32:
+        space = (*into.shape, *a.shape[outer:])
+        if a.dtype == FLOAT64 and min(map(nominal, (into.shape[-1], dims.product(into.shape[batch_rank:-1])))) >= 32:
             is_small = dims.at_most(dims.product(space) + 1, self.tuning.float64_blas_work)
             require(is_small, "its size in float64, where NumPy is faster")
-        *depth, columns = right.axes[batch_rank:]
-        left = left.with_axes([*left.axes[:outer], (into.shape[-1], 0), *left.axes[outer:]])
+        *k_axes, columns = b.axes[batch_rank:]
+        a = a.with_axes([*a.axes[:outer], (into.shape[-1], 0), *a.axes[outer:]])
         rows = [(size, 0) for size in into.shape[batch_rank:outer]]
-        right = right.with_axes([*right.axes[:batch_rank], *rows, columns, *depth])
-        working = summing_type(into.dtype, dims.product(size for size, _ in depth))
-        terms = fusable_multiply(load(left).astype(working), load(right).astype(working))
+        b = b.with_axes([*b.axes[:batch_rank], *rows, columns, *k_axes])
+        working = summing_type(into.dtype, dims.product(size for size, _ in k_axes))
+        terms = fusable_multiply(load(a).astype(working), load(b).astype(working))
         rank, moving = len(into.shape), [axis for axis in range(len(into.shape), len(space)) if space[axis] != 1]
-        is_deep = len(moving) > 1 and nominal(dims.product(space[rank:])) > self.tuning.deep_sum
-        if is_deep and dims.at_most(dims.product(space[: moving[0] + 1]), 4 * left.buffer.size):
+        has_large_k = len(moving) > 1 and nominal(dims.product(space[rank:])) > self.tuning.deep_sum
+        if has_large_k and dims.at_most(dims.product(space[: moving[0] + 1]), 4 * a.buffer.size):
             # As for the gradient of a depthwise kernel: all taps take a row of the image before any goes on.
             space = space[: moving[0] + 1]
-            parts = Tensor.fresh(working, space, left.with_axes(left.axes[: len(space)]).memory_order())
-            self.write_reduced(parts, left.shape, reduce("add", terms))
+            parts = Tensor.fresh(working, space, a.with_axes(a.axes[: len(space)]).memory_order())
+            self.write_reduced(parts, a.shape, reduce("add", terms))
             terms = load(parts)
         value = reduce("add", terms).astype(into.dtype)
         if bias is not None:

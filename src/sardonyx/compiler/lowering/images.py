@@ -20,7 +20,7 @@ def along_channels(vector: Tensor, shape: Shape) -> Tensor:
 
 
 def split_groups(tensor: Tensor, axis: int, groups: int) -> Tensor:
-    """`axis` as two: the group, and the place within it."""
+    """`axis` as two: the group, and the index within it."""
     axes = tensor.axes
     length, stride = axes[axis]
     axes[axis : axis + 1] = (groups, stride * (length // groups)), (length // groups, stride)
@@ -62,5 +62,5 @@ def windows_of(padded: Tensor, window: Window, shape: Shape) -> Tensor:
 
 
 def as_rows(image: Tensor, groups: int) -> Tensor:
-    """An image, or its windows, as a product takes it: group, batch, pixel, any taps, channel."""
+    """An image, or its windows, as a GEMM takes it: group, batch, pixel, any taps, channel."""
     return split_groups(image, 1, groups).permuted([1, 0, *range(3, len(image.shape) + 1), 2])

@@ -17,7 +17,7 @@ def gather(emitter: Emitter, primitive: Lookup, data: Tensor, indices: Tensor, s
     must_transpose = emitter.is_delivering and data.memory_order() != sorted(data.memory_order())
     if must_transpose and dims.at_most(2 * data.size, dims.product(space)):
         data = emitter.shared_copy(data, range(len(data.shape)))  # An image is transposed before it is enlarged.
-    start, offset = _places(primitive, data, indices, space)
+    start, offset = _addresses(primitive, data, indices, space)
     if offset is None:
         return start
     # The output keeps the data's layout, with the axes of the indices where the indexed axis was.
@@ -32,27 +32,27 @@ def gather(emitter: Emitter, primitive: Lookup, data: Tensor, indices: Tensor, s
 
 def scatter(emitter: Emitter, primitive: Scatter, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     require(data.dtype.kind != "b" or primitive.combine is None, "combining booleans")
-    if _is_sparse(emitter, primitive.places, data, updates):
+    if _is_sparse(emitter, primitive.lookup, data, updates):
         return _scatter_sparsely(emitter, primitive, data, indices, updates)
     # Among the axes of the indices, the order decides which write is the last. Into a constant, such as
     # a gradient's zeros, the others go as the updates lie.
-    places, indexing = primitive.places, iter(sorted(primitive.places.indices))
-    order = [next(indexing) if axis in places.indices else axis for axis in updates.memory_order()]
-    depths = [order.index(source) if isinstance(source, int) else -1 for source in places.data]
-    layout = None if any(data.strides) else sorted(range(len(depths)), key=depths.__getitem__)
+    lookup, indexing = primitive.lookup, iter(sorted(primitive.lookup.indices))
+    order = [next(indexing) if axis in lookup.indices else axis for axis in updates.memory_order()]
+    positions = [order.index(source) if isinstance(source, int) else -1 for source in lookup.data]
+    layout = None if any(data.strides) else sorted(range(len(positions)), key=positions.__getitem__)
     result = emitter.write(Tensor.fresh(data.dtype, data.shape, layout), load(data))
-    loop = _storing(*_places(places, result, indices, updates.shape), load(updates), primitive.combine)
+    loop = _storing(*_addresses(lookup, result, indices, updates.shape), load(updates), primitive.combine)
     emitter.steps.append(loop if layout is None else loop.viewed(lambda tensor: tensor.permuted(order)))
     return result
 
 
-def _is_sparse(emitter: Emitter, places: Lookup, data: Tensor, updates: Tensor) -> bool:
+def _is_sparse(emitter: Emitter, lookup: Lookup, data: Tensor, updates: Tensor) -> bool:
     """Whether a few whole rows go into a tensor of equal rows, as they go into zeros for an embedding's gradient."""
-    rank, row = len(places.indices), data.shape[1:]
-    by_rows = places.indices == tuple(range(rank)) and places.data[1:] == tuple(range(rank, rank + len(row)))
+    rank, row = len(lookup.indices), data.shape[1:]
+    by_rows = lookup.indices == tuple(range(rank)) and lookup.data[1:] == tuple(range(rank, rank + len(row)))
     return (
         by_rows
-        and not isinstance(places.data[0], int)
+        and not isinstance(lookup.data[0], int)
         and updates.shape[rank:] == row
         and data.strides[0] == 0
         and nominal(dims.product(row)) >= emitter.tuning.sparse_row
@@ -65,21 +65,21 @@ def _scatter_sparsely(emitter: Emitter, primitive: Scatter, data: Tensor, indice
 
     The result is a lookup in that table. Its readers can do that themselves, and then it is never stored.
     """
-    rank, row = len(primitive.places.indices), data.shape[1:]
+    rank, row = len(primitive.lookup.indices), data.shape[1:]
     numbers = Tensor.fresh(INT64, updates.shape[:rank])
     table = Tensor.fresh(data.dtype, (numbers.size + 1, *row))
     emitter.write(table, load(broadcast(data.sliced(0, 0, 1), table.shape)))
     # Of the updates to one row, the last gives its number to the entry in which they all meet.
     entries = emitter.write(Tensor.fresh(INT64, data.shape[:1]), scalar.constant(0, INT64))
-    entry = Lookup(primitive.places.data[:1], primitive.places.indices)
+    entry = Lookup(primitive.lookup.data[:1], primitive.lookup.indices)
     number = load(numbers._replace(buffer=COUNTING, offset=1))
-    emitter.steps.append(_storing(*_places(entry, entries, indices, numbers.shape), number, None))
+    emitter.steps.append(_storing(*_addresses(entry, entries, indices, numbers.shape), number, None))
 
     def in_table(space: Shape, entry: Scalar) -> tuple[Tensor, Scalar]:
         return broadcast(table.sliced(0, 0, 1), space), entry * size(table.strides[0] * table.dtype.itemsize, space)
 
-    place = in_table(updates.shape, load(*_places(entry, entries, indices, updates.shape)))
-    emitter.steps.append(_storing(*place, load(updates), primitive.combine))
+    address = in_table(updates.shape, load(*_addresses(entry, entries, indices, updates.shape)))
+    emitter.steps.append(_storing(*address, load(updates), primitive.combine))
     own_entry = load(entries.with_axes([*entries.axes, *((length, 0) for length in row)]))
     return emitter.write(Tensor.fresh(data.dtype, data.shape), load(*in_table(data.shape, own_entry)))
 
@@ -90,7 +90,7 @@ def _storing(start: Tensor, offset: Scalar | None, value: Scalar, combine: str |
     )
 
 
-def _places(primitive: Lookup, data: Tensor, indices: Tensor, space: Shape) -> tuple[Tensor, Scalar | None]:
+def _addresses(primitive: Lookup, data: Tensor, indices: Tensor, space: Shape) -> tuple[Tensor, Scalar | None]:
     """Where each point of `space` lies in `data`: a view, and the bytes to add if the indices are not constant."""
     strides: list[Dim] = [0] * len(space)
     index_axes: list[tuple[Dim, Dim]] = [(length, 0) for length in space]

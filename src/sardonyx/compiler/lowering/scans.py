@@ -57,10 +57,10 @@ def lower_scan(emitter: Emitter, primitive: Recurrence, operands: Operands, plan
     return [*(state if output else None for state, output in zip(states, outputs, strict=False)), *stacks]
 
 
-def _matched(result: Tensor, place: Tensor) -> Tensor:
-    same_rank = len(result.shape) == len(place.shape)
+def _matched(result: Tensor, into: Tensor) -> Tensor:
+    same_rank = len(result.shape) == len(into.shape)
     require(
-        same_rank and result.dtype == place.dtype and all(map(dims.equal, result.shape, place.shape)),
+        same_rank and result.dtype == into.dtype and all(map(dims.equal, result.shape, into.shape)),
         "a changing state",
     )
-    return result.with_axes(zip(place.shape, result.strides, strict=True))
+    return result.with_axes(zip(into.shape, result.strides, strict=True))

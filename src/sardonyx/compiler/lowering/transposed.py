@@ -79,7 +79,7 @@ def convolve_transposed(
 
 
 def _suits_one_gemm(emitter: Emitter, primitive: Convolution, weights: Tensor, shape: Shape) -> bool:
-    """Whether all phases of the last axis have the same taps, and each would be too narrow a product by itself."""
+    """Whether all phases of the last axis have the same taps, and each would be too narrow a GEMM by itself."""
     stride, taps, outputs = primitive.window.strides[-1], static(weights.shape[-1]), nominal(shape[1])
     is_regular = primitive.groups == primitive.window.dilations[-1] == 1 and stride > 1 and taps % stride == 0
     return is_regular and static(primitive.window.before[-1]) >= 0 and outputs < emitter.tuning.narrow_phase

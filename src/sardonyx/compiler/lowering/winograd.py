@@ -1,7 +1,7 @@
 """Winograd's convolution for 3x3 kernels, as three ordinary steps.
 
 Tiles of the input and the kernels are taken as polynomials and evaluated at a few points. There, a convolution
-is one matrix product for each point, and interpolation gives the output tiles. With 4x4 outputs from 6x6
+is one GEMM for each point, and interpolation gives the output tiles. With 4x4 outputs from 6x6
 points that is a quarter of the multiplications, for about ten times the rounding error.
 
 With a dilation, the pixels that lie so far apart form images of their own, the *phases*, which are convolved plainly.
