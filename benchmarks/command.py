@@ -16,7 +16,7 @@ def main():
     parser = _parser()
     options = parser.parse_args()
     if options.export:
-        print(*map(models.path_of, (*models.DOWNLOADS, *models.EXPORTS)), sep="\n")
+        print(*map(models.path_of, (*models.DOWNLOADS, *models.EXPORTS, *models.QUANTIZED)), sep="\n")
         return 0
     if options.write_docs:
         tables = results.read(options.results)
@@ -63,7 +63,7 @@ def _run(suite, workloads, settings, path):
 
 
 def _parser():
-    listing = "\n".join(f"  {suite:11} {' '.join(workloads)}" for suite, (_, workloads) in SUITES.items())
+    listing = "\n".join(f"  {suite:16} {' '.join(workloads)}" for suite, (_, workloads) in SUITES.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description="Race Sardonyx against its peers. A ratio above 1 is a win.",

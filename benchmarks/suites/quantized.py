@@ -53,7 +53,10 @@ def static(name, settings):
 
 
 def precision(model, dtype, name, settings):
-    """The peer of int8 is ONNX Runtime on what its dynamic quantizer writes. Errors are against the float32 file."""
+    """The peer of int8 is ONNX Runtime on what its dynamic quantizer writes. Errors are against the float32 file.
+
+    On a processor without bfloat16, OpenVINO computes in float32, as its error then shows.
+    """
     path, feeds = models.path_of(model), _feeds(model)
     peer = (JUDGE, models.path_of(f"{model}-dynamic")) if dtype == "int8" else ("OpenVINO bfloat16", path)
     entrants = {OURS: (f"{OURS} {dtype}", path), "peer": peer, "float32": (OURS, path)}

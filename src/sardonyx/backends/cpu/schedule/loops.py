@@ -271,6 +271,8 @@ def _rows_at_once(loop: LoopNest, outer: Sequence[Axis], middle: Sequence[Axis],
         return 1
     gains = nominal(dims.product(axis.size for axis in middle)) > 9 or nominal(inner.size) < 4 * context.machine.lanes
     together = context.tuning.rows_at_once
+    if sums[0].operands[0].detail == "narrow":  # The weights are four times as wide as the bytes that they multiply.
+        return together if nominal(outer[-1].size) >= together else 1
     return together if gains and nominal(outer[-1].size) >= 2 * together else 1
 
 
