@@ -37,6 +37,13 @@ class Imitation(Target):
         return f"+{feature}" in self.claimed.split(",") or (feature == "f16c" and super().has(feature))
 
 
+def recorded_kernels(monkeypatch):
+    """A set that collects the kernels which are linked from now on."""
+    kernels, object_code = set(), jit.object_code
+    monkeypatch.setattr(jit, "object_code", lambda kernel, *rest: kernels.add(kernel) or object_code(kernel, *rest))
+    return kernels
+
+
 def assembly(kernel, target):
     kernel.write(module := Module(target), "kernel")
     return jit._machine(target).emit_assembly(llvm.parse_assembly(str(module)))

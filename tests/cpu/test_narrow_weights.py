@@ -13,7 +13,7 @@ from sardonyx.backends.cpu.target import host_target
 from sardonyx.ir.dtypes import FLOAT16
 from sardonyx.ir.narrow import BFLOAT16
 from tests.cpu.plans import assert_as_reference, compiled, floats, kinds, model_of, optimized_plan
-from tests.cpu.stand_ins import PROCESSORS, assembly, imitate
+from tests.cpu.stand_ins import PROCESSORS, assembly, imitate, recorded_kernels
 from tests.support.oracle import onnxruntime_results
 
 needs_float16 = pytest.mark.skipif(not host_target().converts_float16, reason="this processor cannot convert float16")
@@ -71,6 +71,21 @@ def test_weights_stay_narrow(dtype, node, x, w):
     assert evaluator.run(["w"], {})[0].tobytes() == weight.tobytes()
 
 
+@pytest.mark.parametrize("dtype", [pytest.param(FLOAT16, marks=needs_float16), BFLOAT16], ids=str)
+@pytest.mark.parametrize("name", ["AVX-512", "ARM"])
+def test_narrow_weights_in_the_tiles_of_other_processors(dtype, name, monkeypatch):
+    text = """g (float[13, 70] x) => (y) {
+        a = Cast<to = 1>(w)  b = Cast<to = 1>(v)  h = MatMul(x, a)  y = Gemm<transB = 1>(h, b) }"""
+    model = model_of(text, w=(floats(70, 123) / 8).astype(dtype), v=(floats(59, 123) / 8).astype(dtype))
+    target, kernels = PROCESSORS[name][0], recorded_kernels(monkeypatch)
+    with monkeypatch.context() as patch:
+        assert_as_reference(
+            compiled(model, 1, target=imitate(target, patch), cache=False), model, {"x": floats(13, 70)}
+        )
+    assert any(isinstance(each, MacroKernel) and each.config.weight_format.types.b == dtype for each in kernels)
+    assert all(jit.compile_kernel(kernel, target).startswith(b"\x7fELF") for kernel in kernels)
+
+
 NETWORK = model_of(
     """g (float[N, 12, 6, 5] x) => (y) {
         c = Conv<pads = [1, 0, 1, 0], strides = [2, 1]>(x, kernel, shift)  r = Relu(c)  flat = Flatten(r)
@@ -109,8 +124,7 @@ def test_int8_rows_do_not_affect_each_other():
 
 
 def test_bfloat16_dot_products(monkeypatch):
-    target, kernels, object_code = PROCESSORS["AVX-512 VNNI"][0], set(), jit.object_code
-    monkeypatch.setattr(jit, "object_code", lambda kernel, *rest: kernels.add(kernel) or object_code(kernel, *rest))
+    target, kernels = PROCESSORS["AVX-512 VNNI"][0], recorded_kernels(monkeypatch)
     with monkeypatch.context() as patch:
         options = CpuOptions(target=imitate(target, patch), cache=False)
         assert (

@@ -11,9 +11,10 @@ import pytest
 import sardonyx as sx
 from sardonyx.backends.cpu import jit
 from sardonyx.backends.cpu.codegen.gemm_blocks import MacroKernel
+from sardonyx.backends.cpu.codegen.loops import LoopKernel
 from sardonyx.transforms.quantization.layers import MAX_K
 from tests.cpu.plans import compiled, kinds, model_of, optimized_plan
-from tests.cpu.stand_ins import PROCESSORS, assembly, imitate
+from tests.cpu.stand_ins import PROCESSORS, assembly, imitate, recorded_kernels
 from tests.support.oracle import onnxruntime_results
 
 
@@ -122,8 +123,7 @@ def test_random_layers(kind, seed):
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_other_processors_are_exact_and_get_their_instruction(name, monkeypatch):
     target, instruction = PROCESSORS[name]
-    kernels, object_code = set(), jit.object_code
-    monkeypatch.setattr(jit, "object_code", lambda kernel, *rest: kernels.add(kernel) or object_code(kernel, *rest))
+    kernels = recorded_kernels(monkeypatch)
     with monkeypatch.context() as patch:
         imitation = imitate(target, patch)
         for kind in ("dense", "depthwise", "MatMul"):
@@ -131,6 +131,7 @@ def test_other_processors_are_exact_and_get_their_instruction(name, monkeypatch)
             feeds = layer.feeds(N=3, H=6)
             (real,) = compiled(layer.model("real"), 1, target=imitation, cache=False).run(None, feeds)
             np.testing.assert_array_equal(real, layer.real(feeds["x"]))
+    assert all(jit.compile_kernel(kernel, target) for kernel in kernels if isinstance(kernel, LoopKernel))
     gemm = next(kernel for kernel in kernels if isinstance(kernel, MacroKernel))
     assert re.search(instruction, assembly(gemm, target))
 
@@ -217,8 +218,11 @@ def test_an_activation_function_is_a_table(name, length, monkeypatch):
         t = Tanh(d)  m = Mul(t, d)  y = QuantizeLinear(m, s) }}"""
     model = model_of(text, s=np.float32(0.0217), z=np.int8(-9))
     feeds = {"x": np.linspace(-2.7, 3.1, length, dtype="f")}
-    options = {} if name == "host" else {"target": imitate(PROCESSORS[name][0], monkeypatch), "cache": False}
-    np.testing.assert_equal(compiled(model, 1, **options).run(None, feeds), onnxruntime_results(model, feeds))
+    kernels = recorded_kernels(monkeypatch)
+    with monkeypatch.context() as patch:
+        options = {} if name == "host" else {"target": imitate(PROCESSORS[name][0], patch), "cache": False}
+        np.testing.assert_equal(compiled(model, 1, **options).run(None, feeds), onnxruntime_results(model, feeds))
+    assert name == "host" or all(jit.compile_kernel(kernel, PROCESSORS[name][0]) for kernel in kernels)
     (loop,) = optimized_plan(model, x=(length,)).steps
     assert {each.operation for each in loop.expressions()}.isdisjoint(("tanh", "index"))
 
