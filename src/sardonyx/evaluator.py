@@ -6,6 +6,7 @@ import pickle
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from sardonyx.ir.rename import resolve_links
 from sardonyx.ir.types import UNKNOWN, OptionalType, SequenceType, TensorType, ValueType
 from sardonyx.limits import Limits, exhausted, time_limit
 from sardonyx.ops.operator import Operator
+from sardonyx.shapes.interface import ValueInfo, describe_inputs, describe_outputs
 from sardonyx.transforms.autodiff.loading import load_checked
 from sardonyx.transforms.inference import Inference
 from sardonyx.transforms.pruning import prune
@@ -78,6 +80,7 @@ class Evaluator:
         if not isinstance(verbose, int):
             raise InputError(f"verbose must be 0, 1 or 2, not {verbose!r}")
         self._verbose = verbose
+        self._metadata = loaded.metadata
         self._requests: BoundedDict[Any, _Request] = BoundedDict(_MOST_REQUESTS)
 
     @property
@@ -88,6 +91,21 @@ class Evaluator:
     @property
     def output_names(self) -> list[str]:
         return list(self._graph.outputs)
+
+    @cached_property
+    def inputs(self) -> list[ValueInfo]:
+        """The name, type and shape of each input that must be fed."""
+        return describe_inputs(self._graph)
+
+    @cached_property
+    def outputs(self) -> list[ValueInfo]:
+        """The name, type and shape of each output. Shape inference fills in what the model leaves open."""
+        return describe_outputs(self._graph, self._registry)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The model's `metadata_props`."""
+        return dict(self._metadata)
 
     def run(
         self,

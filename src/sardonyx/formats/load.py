@@ -55,7 +55,8 @@ def load(
     else:
         graph = reader.graph(source.graph if isinstance(source, onnx.ModelProto) else source, weights)
     definitions = [reader.function(function) for function in functions]
-    return Model(graph, reader.opsets, definitions, defaults, _files_read(file, tensors))
+    metadata = {entry.key: entry.value for entry in source.metadata_props}
+    return Model(graph, reader.opsets, definitions, defaults, _files_read(file, tensors), metadata)
 
 
 def read_container(source: ModelSource) -> ModelContainer:

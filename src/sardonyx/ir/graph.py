@@ -115,3 +115,4 @@ class Model:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     #: The model's file, and then each file of its external data. Empty for a model from memory or from a pipe.
     files: tuple[SourceFile, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)

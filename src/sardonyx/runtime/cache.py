@@ -65,8 +65,8 @@ class DiskCache:
                 os.replace(temporary, folder / key)
             finally:
                 Path(temporary).unlink(missing_ok=True)
-            # Listing the folder is slow, so it happens about once for each thousandth of the capacity that is written.
-            if int.from_bytes(_checksum(key, head)) % max(self.capacity // 1000, 1) < size:
+            # Listing the folder is slow, so it happens about once for each fiftieth of the capacity that is written.
+            if int.from_bytes(_checksum(key, head)) % max(self.capacity // 50, 1) < size:
                 self._trim(folder)
 
     def least_recent(self, keys: Sequence[str]) -> str:

@@ -24,7 +24,7 @@ from sardonyx.evaluator import Evaluator
 from sardonyx.ir.dtypes import STRING
 from sardonyx.ir.types import type_of
 from sardonyx.limits import check_time, stop_when
-from sardonyx.shapes.interface import ValueInfo, describe_outputs
+from sardonyx.shapes.interface import ValueInfo
 
 
 class InferenceSession:
@@ -225,4 +225,4 @@ def _as_declared(value: Any, declared: ValueInfo) -> Any:
 
 
 def _infer_outputs(evaluator: Evaluator) -> dict[str, ValueInfo]:
-    return {each.name: each for each in describe_outputs(evaluator._graph, evaluator._registry)}
+    return {each.name: each for each in evaluator.outputs}
