@@ -78,3 +78,8 @@ def test_fused_arithmetic_is_neither_reordered_nor_contracted():
     a, b, c = (floats(1001, seed=seed) for seed in range(3))
     (y,) = compiled(model).run(None, {"a": a, "b": b, "c": c})
     np.testing.assert_array_equal(y, (a * b + c - a) / b)
+
+
+def test_an_outer_product_is_rounded_before_softmax_subtracts_its_maximum():
+    model = parse("(float[n, 3, 1] a, float[n, 1, 3] b) => (y) { scores = MatMul(a, b)  y = Softmax(scores) }")
+    assert_as_reference(compiled(model), model, {"a": floats(20, 3, 1) * 1e19, "b": floats(20, 1, 3)})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -190,7 +191,9 @@ class Emitter:
         rows = [(size, 0) for size in into.shape[batch_rank:outer]]
         b = b.with_axes([*b.axes[:batch_rank], *rows, columns, *k_axes])
         working = summing_type(into.dtype, dims.product(size for size, _ in k_axes))
-        terms = fusable_multiply(load(a).astype(working), load(b).astype(working))
+        # With K = 1 the product is the result itself. It must be rounded, so that all its readers see the same number.
+        multiply = operator.mul if all(size == 1 for size, _ in k_axes) else fusable_multiply
+        terms = multiply(load(a).astype(working), load(b).astype(working))
         rank, moving = len(into.shape), [axis for axis in range(len(into.shape), len(space)) if space[axis] != 1]
         has_large_k = len(moving) > 1 and nominal(dims.product(space[rank:])) > self.tuning.deep_sum
         if has_large_k and dims.at_most(dims.product(space[: moving[0] + 1]), 4 * a.buffer.size):
