@@ -3,6 +3,7 @@
 import numpy as np
 from onnx import helper, numpy_helper
 
+import sardonyx as sx
 from sardonyx.comparison.case import Case
 from tests.random_graphs.treatments import InFloat64, treated
 
@@ -10,6 +11,8 @@ from tests.random_graphs.treatments import InFloat64, treated
 STEPS = (1e-6, 1e-4, 1e-8)
 #: Gradient rules hold their constants in float32.
 RTOL = 1e-5
+#: Beside a larger value, a step is lost in rounding, as under a mask, or crosses many stairs of a Round.
+MAX_MAGNITUDE = 1e8
 
 
 @np.errstate(all="ignore")
@@ -17,7 +20,7 @@ def check_gradients(model, gradients, feeds, random):
     """How many of `gradients` were confirmed, and what is wrong with another, if anything. They are by variable.
 
     Each variable moves in a random direction, in float64. Where the loss or the gradient is not finite, or the slopes
-    to either side differ, there is no derivative to compare with.
+    to either side or for different steps differ, there is no derivative to compare with.
     """
     model, feeds = _with_fed(model, feeds, gradients)
     loss = treated(Case(model, feeds), InFloat64())
@@ -27,18 +30,28 @@ def check_gradients(model, gradients, feeds, random):
         claimed, scale = np.sum(gradient * direction), np.linalg.norm(gradient)
         if not np.isfinite([centre, scale]).all():
             continue
+        slopes = []
         for step in STEPS:
             ahead, behind = (loss({**feeds, name: np.asarray(feeds[name] + h * direction)})[0] for h in (step, -step))
             if not np.isfinite([ahead, behind]).all():
                 break
-            slope = (ahead - behind) / (2 * step)
+            slopes.append(slope := (ahead - behind) / (2 * step))
             doubt = (abs(ahead - 2 * centre + behind) + 1e-14 * (1 + abs(centre))) / step
             if abs(claimed - slope) <= RTOL * scale + doubt:
                 confirmed += doubt < 1e-3 * scale
                 break
         else:
-            return confirmed, f"along a random direction of {name!r}, the gradient is {claimed} and the slope {slope}"
+            if np.isclose(slopes[0], slopes[1:], 1e-2).any() and _largest_value(model, feeds) < MAX_MAGNITUDE:
+                return (
+                    confirmed,
+                    f"along a random direction of {name!r}, the gradient is {claimed} and the slope {slope}",
+                )
     return confirmed, None
+
+
+def _largest_value(model, feeds):
+    values = sx.Evaluator(model, "reference").run(None, feeds, intermediate=True).values()
+    return max(np.abs(each[np.isfinite(each)]).max(initial=0) for each in values if each.dtype.kind == "f")
 
 
 def _with_fed(model, feeds, names):

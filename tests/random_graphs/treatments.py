@@ -22,6 +22,9 @@ class Rounding(_Rounding):
 
     def after(self, operator, inputs, outputs):
         node = operator.node
+        if node.op_type in ("MatMul", "Gemm") and all(np.isfinite(each).all() for each in inputs.values()):
+            # If terms of both signs overflow, the order of the sum decides between an infinity and NaN.
+            outputs = {name: np.where(np.isinf(y), np.nan, y) if _is_float(y) else y for name, y in outputs.items()}
         if node.op_type not in ("Conv", "ConvTranspose") or operator.group > 1 or max(operator.strides or [1]) > 1:
             return super().after(operator, inputs, outputs)
         x, w = (np.square(inputs[name], dtype=DOUBLE) for name in node.inputs[:2])
