@@ -32,7 +32,7 @@ def run(sample, device="reference"):
     """The device "decomposed" is the reference, made to do without the operator's own NumPy rule."""
     if device != "decomposed":
         return sx.Evaluator(sample.model(), device).run(None, sample.feeds)
-    definition = built_ins()["", sample.op_type]
+    definition = type(operator_of(sample))
     if definition.decompose is sx.Operator.decompose:
         return run(sample)
 

@@ -25,7 +25,7 @@ INHERENT = ("empty", "object", "depends on data")
 ON_NUMPY = {
     *("BitCast", "BitShift", "Cast", "Col2Im", "Compress", "CumProd", "CumSum", "DFT", "Det", "GroupedMatMul"),
     *("LogCumSumExp", "MaxPool", "MaxRoiPool", "Pow", "RegexFullMatch", "ScatterElements", "Shrink", "TfIdfVectorizer"),
-    *("CategoryMapper", "LabelEncoder", "OneHotEncoder", "SVMClassifier", "SVMRegressor"),
+    *("CategoryMapper", "LabelEncoder", "MurmurHash3", "OneHotEncoder", "SVMClassifier", "SVMRegressor"),
     *("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
 }
 
