@@ -8,7 +8,7 @@ import sardonyx as sx
 from sardonyx.formats.load import load
 from sardonyx.ir import algebra
 from sardonyx.ir.types import type_of
-from sardonyx.ops.registry import Registry, built_ins
+from sardonyx.ops.registry import Registry, built_ins, early_forms
 from sardonyx.transforms.inference import Inference
 from tests.operators.sample import Draw, Sample, all_samples, fixed
 from tests.support.matching import assert_same
@@ -32,7 +32,7 @@ def run(sample, device="reference"):
     """The device "decomposed" is the reference, made to do without the operator's own NumPy rule."""
     if device != "decomposed":
         return sx.Evaluator(sample.model(), device).run(None, sample.feeds)
-    definition = type(operator_of(sample))
+    definition = built_ins()["", sample.op_type]
     if definition.decompose is sx.Operator.decompose:
         return run(sample)
 
@@ -63,8 +63,12 @@ PRODUCTS = {
     for name, sample in OWN.items()
     if sample.op_type in ("MatMul", "Einsum") and operator_of(sample).lower(*input_types(sample))
 }
+#: Without the early forms of standard operators, which have no NumPy rule to compare a decomposition with.
 DECOMPOSING = {
-    name: sample for name, sample in OWN.items() if operator_of(sample).has("decompose") and name not in PRODUCTS
+    name: sample
+    for name, sample in OWN.items()
+    if type(operator := operator_of(sample)) not in early_forms().values()
+    if operator.has("decompose") and name not in PRODUCTS
 }
 
 
