@@ -105,6 +105,11 @@ def test_the_runtime_compiles(target, kernel):
     assert_compiles(kernel, target)
 
 
+@pytest.mark.skipif(host_target().is_x86, reason="needs an ARM processor; see .ci/arm")
+def test_arms_dot_product_is_found_where_numpy_finds_it():
+    assert host_target().has_sdot == np._core._multiarray_umath.__cpu_features__["ASIMDDP"]
+
+
 def test_an_unknown_target_is_refused(monkeypatch):
     monkeypatch.setenv("SARDONYX_CPU_TARGET", "sse9")
     with pytest.raises(sx.Error, match=r"host, avx2 or baseline.*sse9"):

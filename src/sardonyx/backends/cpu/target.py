@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -12,6 +13,8 @@ import llvmlite.binding as llvm
 from sardonyx.errors import InputError
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+#: ARM features that LLVM does not look for on Linux: the entry of the auxiliary vector that has each, and its bit.
+_ARM_HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13)}
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,10 @@ def host_target() -> Target:
     except RuntimeError:  # LLVM cannot list them on some ARM systems; the processor's name implies them.
         features = ""
     host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, 16, 32, _cache_bytes())
+    if host.triple.startswith("aarch64") and "linux" in host.triple:
+        getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+        found = (f"+{name}" for name, (entry, bit) in _ARM_HWCAPS.items() if getauxval(entry) >> bit & 1)
+        return replace(host, features=",".join(filter(None, (features, *found))))
     if not host.is_x86:
         return host
     if host.has("avx512f") and host.has("avx512bw"):
