@@ -8,6 +8,7 @@ import pytest
 from onnx import TensorProto
 
 import sardonyx as sx
+from sardonyx.backends.cpu.target import host_target
 from sardonyx.ir import algebra, dims, dtypes
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.elementwise.error_function import erf
@@ -111,6 +112,13 @@ def test_the_root_of_negative_zero_is_positive(device):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.skipif(not host_target().is_x86, reason="the standard leaves the sign open, and ARM's maximum drops it")
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_relu_keeps_a_negative_zero(dtype, device):
+    sample = Sample("Relu", [np.full(37, -0.0, dtype)])
+    assert np.signbit(sx.Evaluator(sample.model(), device).run(None, sample.feeds)[0]).all()
+
+
 def test_a_default_bound_beyond_float16_is_no_bound(device):
     assert run("Clip", np.float16([1, np.inf]), opset=6, min=2.0, device=device).tolist() == [2, np.inf]
 

@@ -24,7 +24,7 @@ class Relu(Unary):
     since = 6
 
     def evaluate(self, x: Array) -> Any:
-        return np.maximum(x, 0)
+        return np.maximum(0, x)  # In this order x86 keeps a negative zero, as compiled code and ONNX Runtime do.
 
     def formula(self, x: Scalar) -> Scalar:
         return scalar.maximum(x, 0)
