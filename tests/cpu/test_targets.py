@@ -12,6 +12,7 @@ from sardonyx.backends.cpu.codegen.binder import BinderKernel
 from sardonyx.backends.cpu.codegen.runner import ForLoopKernel, RunnerKernel, WorkerKernel
 from sardonyx.backends.cpu.target import AARCH64, Target, host_target
 from tests.cpu.plans import compiled, floats
+from tests.cpu.stand_ins import recorded_kernels
 from tests.support.matching import assert_same
 from tests.support.models import parse
 
@@ -89,8 +90,7 @@ def assert_compiles(kernel, target):
 @each_work
 @pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
 def test_kernels_run_here_in_the_targets_shape_and_compile_for_it(target, body, feeds, monkeypatch):
-    kernels, object_code = set(), jit.object_code
-    monkeypatch.setattr(jit, "object_code", lambda kernel, *rest: kernels.add(kernel) or object_code(kernel, *rest))
+    kernels = recorded_kernels(monkeypatch)
     run_in_shape_of(target, body, feeds)
     assert kernels
     for kernel in kernels:
