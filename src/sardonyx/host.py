@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import math
 import os
+import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -75,3 +77,10 @@ def in_background(work: Callable[[], object]) -> Callable[[], None]:
     except RuntimeError:  # The interpreter is shutting down, or the system has no thread to give.
         return lambda: None
     return thread.join
+
+
+@cache
+def import_submodules(package: str) -> None:
+    """Imports every module of a package whose modules register themselves."""
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        importlib.import_module(module.name)

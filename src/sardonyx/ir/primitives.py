@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 from sardonyx.ir.dims import Dim, Shape
 from sardonyx.ir.graph import Graph
@@ -159,12 +159,14 @@ class Scatter:
     combine: Combine | None = None
 
 
-@dataclass(frozen=True)
-class TopKSelect:
-    """The top elements along `axis`, sorted, and their indices. NaN is largest, and ties keep their order."""
+class Routine:
+    """A primitive that is no loop nest, such as a sort. A back end has a kernel of its own for each.
 
-    axis: int
-    largest: bool
+    Subclasses are frozen dataclasses in `ir/routines/`, whose docstrings say what the inputs and outputs are.
+    """
+
+    #: What `explain` and the printed IR call it.
+    name: ClassVar[str]
 
 
 @dataclass(frozen=True)
@@ -213,7 +215,7 @@ Primitive: TypeAlias = (
     | Pooling
     | Lookup
     | Scatter
-    | TopKSelect
+    | Routine
     | Concatenation
     | Padding
 )

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import difflib
-import importlib
-import pkgutil
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import NamedTuple, TypeVar
 
 from sardonyx.errors import InputError, LimitError, ModelError, UnsupportedError
+from sardonyx.host import import_submodules
 from sardonyx.ir.graph import Function, Graph, Link, Node
 from sardonyx.ir.opsets import NEWEST
 from sardonyx.ir.rename import resolve_links
@@ -43,9 +42,7 @@ def register_early(definition: Definition) -> Definition:
 @cache
 def built_ins() -> Mapping[tuple[str, str], type[Operator]]:
     """Every built-in by domain and name. A new file of operators is found without being listed."""
-    package = importlib.import_module("sardonyx.ops")
-    for module in pkgutil.walk_packages(package.__path__, "sardonyx.ops."):
-        importlib.import_module(module.name)
+    import_submodules("sardonyx.ops")
     return _BUILT_IN
 
 

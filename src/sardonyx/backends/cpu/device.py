@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from sardonyx.backends.cpu.codegen.elements import STORED
-from sardonyx.backends.cpu.codegen.top_k import MAX_ROW_LENGTH
 from sardonyx.backends.cpu.executable import CpuExecutable
 from sardonyx.backends.cpu.options import CpuOptions
+from sardonyx.backends.cpu.routines.top_k import MAX_ROW_LENGTH
 from sardonyx.backends.cpu.schedule.blocking import Machine
 from sardonyx.backends.cpu.target import Target
 from sardonyx.backends.cpu.threads import MAX_THREADS, WORKERS

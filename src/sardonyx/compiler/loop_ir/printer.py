@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from sardonyx.compiler.loop_ir.plan import Plan
-from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, GemmOp, LoopNest, Step, TopKStep, WinogradRepair
+from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, GemmOp, LoopNest, RoutineStep, Step
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor
 from sardonyx.ir.dims import Shape
 from sardonyx.ir.graph import Node
@@ -62,10 +62,8 @@ class _Printer:
                 yield f"for {self._name(step.counter.buffer)} < {step.iterations}:{comment}"
                 for inner in (*step.body, *step.latch):
                     yield from _indented(self.step(inner))
-            case TopKStep():
-                yield f"{self._flow(step, f'top {step.indices.shape[-1]}')}{comment}"
-            case WinogradRepair():
-                yield f"{self._flow(step, 'winograd repair')}{comment}"
+            case RoutineStep():
+                yield f"{self._flow(step, step.routine.name)}{comment}"
             case Fallback():
                 yield f"{self._flow(step, 'fallback')}{comment}: {step.reason}"
 

@@ -33,7 +33,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -43,6 +43,7 @@ from sardonyx.ir.dims import Dim, Shape
 from sardonyx.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType
 from sardonyx.ir.graph import Node
 from sardonyx.ir.narrow import BFLOAT16, INT8, INT16, UINT8
+from sardonyx.ir.primitives import Routine
 from sardonyx.ir.scalar import Scalar, ordered, substitute
 from sardonyx.ops.operator import Operator
 
@@ -240,53 +241,21 @@ class LoopNest:
 
 
 @dataclass(eq=False)
-class TopKStep:
-    """For each row of `source`, which is contiguous, the indices of its top elements in order."""
+class RoutineStep:
+    """A call of a routine. Nothing fuses with it. An output that it changes in place is among the inputs too."""
 
-    source: Tensor
-    indices: Tensor
-    largest: bool
+    routine: Routine
+    inputs: Sequence[Tensor | None]
+    outputs: Sequence[Tensor | None]
+    #: Sizes that the tensors' shapes do not tell.
+    sizes: Shape = ()
     nodes: list[Node] = field(default_factory=list)
 
     def reads(self) -> list[Buffer]:
-        return [self.source.buffer]
+        return [tensor.buffer for tensor in self.inputs if tensor]
 
     def writes(self) -> list[Buffer]:
-        return [self.indices.buffer]
-
-
-@dataclass(eq=False)
-class WinogradRepair:
-    """Recomputes, by direct convolution, those tiles of a 3x3 convolution whose Winograd result cannot be trusted.
-
-    The transforms mix all pixels of a tile. So the rounding error of one very large pixel, and any infinity or NaN,
-    reaches outputs whose own window does not hold it. A tile is repaired if, for any of its outputs, the largest energy
-    in the tile is not finite or exceeds `OUTLIER` times that of the output's window. An output whose window holds a NaN
-    is NaN either way, and does not count.
-    """
-
-    #: At this ratio the error is about 5e-5 of a typical output.
-    OUTLIER: ClassVar[int] = 512
-
-    #: The padded input, channels-last in memory. It and `result` have the axes batch, channel, row and column, and
-    #: cover whole tiles.
-    image: Tensor
-    #: A pixel's *energy* is the sum of the squares of its channels, each times its scale if there are any.
-    scales: Tensor | None
-    weights: Tensor
-    bias: Tensor | None
-    result: Tensor
-    #: The rows and columns of `result` that are used.
-    extent: Shape
-    tile: int
-    dilations: tuple[int, ...]
-    nodes: list[Node] = field(default_factory=list)
-
-    def reads(self) -> list[Buffer]:
-        return [each.buffer for each in (self.image, self.scales, self.weights, self.bias, self.result) if each]
-
-    def writes(self) -> list[Buffer]:
-        return [self.result.buffer]
+        return [tensor.buffer for tensor in self.outputs if tensor]
 
 
 @dataclass(eq=False)
@@ -330,4 +299,4 @@ class ForLoop:
         return [self.counter.buffer, *(buffer for step in (*self.body, *self.latch) for buffer in step.writes())]
 
 
-Step: TypeAlias = LoopNest | TopKStep | WinogradRepair | ForLoop | Fallback
+Step: TypeAlias = LoopNest | RoutineStep | ForLoop | Fallback

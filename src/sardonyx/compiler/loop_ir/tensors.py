@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Memory for `size` elements. Each is written once, except by a scatter, a repair or a for loop."""
+    """Memory for `size` elements. Each is written once, except by a scatter, a routine or a for loop."""
 
     dtype: DType
     size: Dim

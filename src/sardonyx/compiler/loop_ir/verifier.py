@@ -8,7 +8,7 @@ import numpy as np
 
 from sardonyx.compiler.loop_ir.plan import Plan
 from sardonyx.compiler.loop_ir.printer import format_step
-from sardonyx.compiler.loop_ir.steps import MEAN, ROOT_MEAN_SQUARE, Fallback, ForLoop, LoopNest, Step
+from sardonyx.compiler.loop_ir.steps import MEAN, ROOT_MEAN_SQUARE, Fallback, ForLoop, LoopNest, RoutineStep, Step
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor
 from sardonyx.ir import algebra
 from sardonyx.ir.dtypes import BOOL, FLOAT32, INT64
@@ -154,7 +154,7 @@ def _accesses(step: Step) -> list[Tensor]:
         return [*matrices, *(tensor for _, tensor in step.loads()), *(store.tensor for store in step.stores)]
     if isinstance(step, Fallback):
         return [*step.inputs.values(), *step.outputs.values()]
-    return [each for each in vars(step).values() if isinstance(each, Tensor)]
+    return [*filter(None, (*step.inputs, *step.outputs))] if isinstance(step, RoutineStep) else []
 
 
 def _is_within_buffer(tensor: Tensor, sizes: Mapping[str, int]) -> bool:

@@ -2,39 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import singledispatch
 
-from sardonyx.compiler.loop_ir.steps import TopKStep, load
+from sardonyx.compiler.loop_ir.steps import load
 from sardonyx.compiler.loop_ir.tensors import Tensor
-from sardonyx.compiler.lowering import contractions, convolutions, integers, lookups, maps, pooling, transposed
+from sardonyx.compiler.lowering import (
+    contractions,
+    convolutions,
+    integers,
+    lookups,
+    maps,
+    pooling,
+    routines,
+    transposed,
+)
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast, layout_like, require
+from sardonyx.compiler.lowering.operands import Operands
 from sardonyx.compiler.lowering.reductions import reduce_axes
 from sardonyx.compiler.lowering.statistics import reduce_statistic
+from sardonyx.host import import_submodules
 from sardonyx.ir import dims, primitives
 from sardonyx.ir.dims import Dim, Shape
-from sardonyx.ir.dtypes import INT64
-from sardonyx.ir.types import TensorType
-
-#: The tensor for an input of the node, or None if it is absent. Inputs that are never asked for may be of any type.
-Inputs = Callable[[int], Tensor | None]
-
-
-class Operands:
-    """A node's inputs as tensors, and the types that its outputs must have."""
-
-    def __init__(self, fetch: Inputs, count: int, outputs: Sequence[TensorType | None]) -> None:
-        self.optional, self.count, self.outputs = fetch, count, outputs
-
-    def __getitem__(self, index: int) -> Tensor:
-        tensor = self.optional(index)
-        assert tensor is not None
-        require(0 not in tensor.shape, "an empty input")
-        return tensor
-
-    @property
-    def output(self) -> TensorType:
-        return next(filter(None, self.outputs))
 
 
 @singledispatch
@@ -115,22 +104,9 @@ def _scatter(primitive: primitives.Scatter, emitter: Emitter, operands: Operands
 
 
 @lower.register
-def _top_k(primitive: primitives.TopKSelect, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
-    source, shape = operands[0], operands.output.dims
-    length, axes = source.shape[primitive.axis], range(len(shape))
-    require(
-        dims.at_most(shape[primitive.axis], length) and dims.at_most(length, emitter.capabilities.longest_top_k),
-        "the length of its axis",
-    )
-    order = sorted(axes, key=lambda axis: axis == primitive.axis)
-    if source.strides[primitive.axis] != 1:
-        source = emitter.arranged(source, order)
-    indices = Tensor.fresh(INT64, shape, order)
-    emitter.steps.append(TopKStep(source.permuted(order), indices.permuted(order), primitive.largest))
-    lookup = primitives.Lookup(
-        tuple(primitives.Indexed() if axis == primitive.axis else axis for axis in axes), tuple(axes)
-    )
-    return [lookups.gather(emitter, lookup, source, indices, shape), indices]
+def _routine(primitive: primitives.Routine, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    import_submodules(routines.__name__)
+    return routines.lower_routine(primitive, emitter, operands)
 
 
 @lower.register

@@ -11,8 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from sardonyx.compiler.loop_ir.tensors import Tensor
-from sardonyx.compiler.lowering.dispatch import Operands, lower
+from sardonyx.compiler.lowering.dispatch import lower
 from sardonyx.compiler.lowering.emitter import Emitter, require
+from sardonyx.compiler.lowering.operands import Operands
 from sardonyx.ir import primitives
 from sardonyx.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from sardonyx.ir.narrow import NARROW_FLOATS

@@ -9,14 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from sardonyx.compiler.loop_ir.plan import Plan
-from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, Step, TopKStep, load
+from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, RoutineStep, Step, load
 from sardonyx.compiler.loop_ir.tensors import Tensor
 from sardonyx.compiler.loop_ir.uses import Uses
 from sardonyx.compiler.lowering.constant_nodes import Host, defer, fold
-from sardonyx.compiler.lowering.dispatch import Operands, lower
+from sardonyx.compiler.lowering.dispatch import lower
 from sardonyx.compiler.lowering.emitter import Emitter
 from sardonyx.compiler.lowering.graph_break import GraphBreak
 from sardonyx.compiler.lowering.narrow_floats import is_narrow_float, lower_narrow_floats, widened, widened_weight
+from sardonyx.compiler.lowering.operands import Operands
 from sardonyx.compiler.lowering.scans import lower_scan
 from sardonyx.compiler.lowering.values import Values
 from sardonyx.errors import ModelError, ShapeError, UnsupportedError
@@ -98,7 +99,7 @@ class Planner:
             source = self._values.tensor(name)
             outputs[name] = into = Tensor.fresh(source.dtype, source.shape)
             own = writers.pop(source.buffer, []) if source.covers_buffer() and source.strides == into.strides else []
-            if len(own) > 1 or any(isinstance(step, ForLoop | TopKStep) for step in own):
+            if len(own) > 1 or any(isinstance(step, ForLoop | RoutineStep) for step in own):
                 outputs[name] = source
             elif 0 not in source.shape:
                 self._emitter.write(into, load(source))

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from sardonyx.compiler.loop_ir.steps import ForLoop, LoopNest, Step, Store, load, size
 from sardonyx.compiler.loop_ir.tensors import Tensor
-from sardonyx.compiler.lowering.dispatch import Operands
 from sardonyx.compiler.lowering.emitter import Emitter, require
+from sardonyx.compiler.lowering.operands import Operands
 from sardonyx.ir import dims
 from sardonyx.ir.dtypes import INT64
 from sardonyx.ir.graph import Graph

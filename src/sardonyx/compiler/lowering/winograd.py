@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.compiler.loop_ir.steps import GemmOp, LoopNest, Store, WinogradRepair, load
+from sardonyx.compiler.loop_ir.steps import GemmOp, LoopNest, RoutineStep, Store, load
 from sardonyx.compiler.loop_ir.tensors import Tensor, nominal
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast
 from sardonyx.compiler.lowering.images import channels_last
@@ -29,6 +29,7 @@ from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim, Shape
 from sardonyx.ir.dtypes import FLOAT32, Array
 from sardonyx.ir.primitives import Convolution, Window
+from sardonyx.ir.routines.winograd_repair import WinogradRepair
 from sardonyx.ir.types import static
 from sardonyx.scalar import Scalar
 
@@ -118,7 +119,8 @@ def convolve(
                 result.sliced(2, top, rows),
                 (shape[2] - top, shape[3]),
             )
-        emitter.steps.append(WinogradRepair(image, scales, weights, bias, part, used, tile, window.dilations))
+        repair = WinogradRepair(tile, window.dilations)
+        emitter.steps.append(RoutineStep(repair, [image, scales, weights, bias, part], [part], used))
     return result.sliced(2, 0, shape[2]).sliced(3, 0, shape[3])
 
 

@@ -10,7 +10,7 @@ from sardonyx.errors import ShapeError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import INT64, Array
-from sardonyx.ir.primitives import TopKSelect
+from sardonyx.ir.routines.top_k import TopKSelect
 from sardonyx.ir.types import TensorType, Unknown, normalize_axis
 from sardonyx.ops.building import positions, widened
 from sardonyx.ops.checks import check_inputs, size_from

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from sardonyx.backends.cpu import routines
 from sardonyx.backends.cpu.schedule.calls import KernelCall
 from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.backends.cpu.schedule.gemm import GemmScheduler
 from sardonyx.backends.cpu.schedule.loops import loop_call
 from sardonyx.backends.cpu.schedule.scans import ScanScheduler
-from sardonyx.backends.cpu.schedule.top_k import top_k_call
-from sardonyx.backends.cpu.schedule.winograd_repair import repair_call
-from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, LoopNest, Step, TopKStep, WinogradRepair
+from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, LoopNest, RoutineStep, Step
+from sardonyx.host import import_submodules
 from sardonyx.limits import check_time
 
 
@@ -24,10 +24,9 @@ def schedule(steps: Sequence[Step], context: Context) -> list[KernelCall | Fallb
                 scheduled += ScanScheduler(schedule, context).calls(step)
             case Fallback():
                 scheduled.append(step)
-            case TopKStep():
-                scheduled.append(top_k_call(step, context))
-            case WinogradRepair():
-                scheduled.append(repair_call(step, context))
+            case RoutineStep():
+                import_submodules(routines.__name__)
+                scheduled += routines.schedule_routine(step.routine, step, context)
             case LoopNest():
                 scheduled += GemmScheduler(context).calls(step) if step.gemm else [loop_call(step, context)]
     return scheduled
@@ -35,7 +34,7 @@ def schedule(steps: Sequence[Step], context: Context) -> list[KernelCall | Fallb
 
 def _with_scans_grouped(
     steps: Sequence[Step],
-) -> Iterator[LoopNest | TopKStep | WinogradRepair | Fallback | list[ForLoop]]:
+) -> Iterator[LoopNest | RoutineStep | Fallback | list[ForLoop]]:
     """Neighbouring for loops that do not depend on each other form a group."""
     group: list[ForLoop] = []
     for step in steps:

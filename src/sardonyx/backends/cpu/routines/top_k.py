@@ -12,15 +12,60 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sardonyx.backends.cpu.codegen import elements
-from sardonyx.backends.cpu.codegen.arguments import TASK, WORD, ArgumentBuffer
-from sardonyx.backends.cpu.codegen.builder import BIT, I64, IRValue, Module, Type
+from sardonyx.backends.cpu.codegen.arguments import TASK, WORD, ArgumentBuffer, axes_buffer
+from sardonyx.backends.cpu.codegen.builder import BIT, CACHE_LINE, I64, IRValue, Module, Type
 from sardonyx.backends.cpu.codegen.tasks import split_block
+from sardonyx.backends.cpu.routines import schedule_routine
+from sardonyx.backends.cpu.schedule.blocking import loop_blocks
+from sardonyx.backends.cpu.schedule.calls import KernelCall, address, in_bytes, scratch_memory
+from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.compiler.loop_ir.steps import RoutineStep
+from sardonyx.ir import dims
 from sardonyx.ir.dtypes import DType
+from sardonyx.ir.routines.top_k import TopKSelect
 
 _INDEX_BITS = 32
 MAX_ROW_LENGTH = 2**_INDEX_BITS - 1
 #: The size of the widest entry. A heap of k entries takes k + 1, with its sentinel.
 ENTRY_BYTES = 16
+#: Costs in vector operations: of scanning one vector of a row, and of the heap's work for each of the k results.
+_SCAN_COST, _HEAP_COST = 8, 400
+
+
+@schedule_routine.register
+def _schedule(routine: TopKSelect, step: RoutineStep, context: Context) -> list[KernelCall]:
+    """Each task takes some rows, and each thread has a heap."""
+    machine = context.machine
+    source, indices = filter(None, (*step.inputs, *step.outputs))
+    count = indices.shape[-1]
+    rows, length = dims.product(source.shape[:-1]), source.shape[-1]
+    cost = dims.ceil_divide(length, machine.lanes) * _SCAN_COST + count * _HEAP_COST
+    blocks = context.blocks(loop_blocks, rows, 1, cost, 0, 0)
+    scratch, heap_bytes = scratch_memory(), (count + 1) * ENTRY_BYTES + 2 * CACHE_LINE
+    arguments = TopKArguments(
+        source=address(source),
+        row_axes=axes_buffer(in_bytes(source, source.axes[:-1])),
+        length=length,
+        indices=address(indices),
+        count=count,
+        rows=rows,
+        row_block=blocks.rows,
+        scratch=address(scratch),
+        scratch_bytes=heap_bytes,
+    )
+    call = KernelCall(
+        TopKTask(source.dtype, routine.largest),
+        blocks.tasks,
+        arguments,
+        step.reads(),
+        step.writes(),
+        kind=routine.name,
+        sizes=(rows, length, count),
+        nodes=step.nodes,
+        operations=rows * (length + count * _HEAP_COST),
+        scratch={scratch.buffer: heap_bytes * machine.threads},
+    )
+    return [call]
 
 
 class TopKArguments(NamedTuple):

@@ -9,14 +9,74 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sardonyx.backends.cpu.codegen.arguments import TASK, ArgumentBuffer
-from sardonyx.backends.cpu.codegen.builder import BIT, FLOAT, I32, I64, POINTER, VOID, IRValue, Module
+from sardonyx.backends.cpu.codegen.builder import BIT, CACHE_LINE, FLOAT, I32, I64, POINTER, VOID, IRValue, Module
 from sardonyx.backends.cpu.codegen.tasks import split_block
 from sardonyx.backends.cpu.codegen.transposing import SIDE, transposed
-from sardonyx.compiler.loop_ir.steps import WinogradRepair
+from sardonyx.backends.cpu.routines import schedule_routine
+from sardonyx.backends.cpu.schedule.blocking import loop_blocks
+from sardonyx.backends.cpu.schedule.calls import KernelCall, address, scratch_memory
+from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.compiler.loop_ir.steps import RoutineStep
+from sardonyx.compiler.loop_ir.tensors import Tensor
+from sardonyx.ir import dims
+from sardonyx.ir.dtypes import FLOAT32
+from sardonyx.ir.routines.winograd_repair import WinogradRepair
 
 #: Output channels that are computed together.
 _CHANNELS = 4
+#: Costs in vector operations: for each vector of a pixel's channels, and for each pixel. They are set high, so that the
+#: work is split between threads, which then share any repairs.
+_VECTOR_COST, _PIXEL_COST = 6, 16
+
+
+@schedule_routine.register
+def _schedule(routine: WinogradRepair, step: RoutineStep, context: Context) -> list[KernelCall]:
+    """Each task takes some rows of tiles."""
+    image, scales, weights, bias, result = step.inputs
+    assert image and weights and result
+    batch, outputs, height, _ = result.shape
+    inputs, tile_rows_per_image = weights.shape[1], height // routine.tile
+    padded_width = image.shape[3]
+    tile_row_pixels = (routine.tile + 2) * padded_width
+    cost = tile_row_pixels * (dims.ceil_divide(inputs, context.machine.lanes) * _VECTOR_COST + _PIXEL_COST)
+    blocks = context.blocks(loop_blocks, batch * tile_rows_per_image, 1, cost, 0, 0)
+    scratch, scratch_bytes = scratch_memory(), (inputs * 9 * routine.tile**2 + tile_row_pixels) * 4 + 2 * CACHE_LINE
+    arguments = RepairArguments(
+        image=_strided(image),
+        scales=address(scales) if scales else 0,
+        padded_width=padded_width,
+        weights=_strided(weights),
+        bias=_strided(bias or Tensor.of_array(np.zeros(1, FLOAT32))),
+        result=_strided(result),
+        inputs=inputs,
+        outputs=outputs,
+        height=step.sizes[0],
+        width=step.sizes[1],
+        tile_rows_per_image=tile_rows_per_image,
+        tile_rows=batch * tile_rows_per_image,
+        tile_rows_per_task=blocks.rows,
+        scratch=address(scratch),
+        scratch_bytes=scratch_bytes,
+    )
+    call = KernelCall(
+        RepairTask(routine.tile, routine.dilations, scales is not None),
+        blocks.tasks,
+        arguments,
+        step.reads(),
+        step.writes(),
+        kind=routine.name,
+        sizes=(batch, *step.sizes),
+        nodes=step.nodes,
+        scratch={scratch.buffer: scratch_bytes * context.machine.threads},
+    )
+    return [call]
+
+
+def _strided(tensor: Tensor) -> tuple[Any, ...]:
+    return address(tensor), *(stride * tensor.dtype.itemsize for stride in tensor.strides)
 
 
 class RepairArguments(NamedTuple):

@@ -1,0 +1,1 @@
+"""Descriptions of routines, by family; see `primitives.Routine`."""
