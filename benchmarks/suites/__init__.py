@@ -1,5 +1,7 @@
 """The suites by name. Each maps its workloads' names to functions from the settings to rows."""
 
+import importlib
+import pkgutil
 from functools import partial
 
 from benchmarks import workloads
@@ -57,3 +59,7 @@ SUITES = {
         ),
     ),
 }
+
+# A module may list suites of its own.
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    SUITES |= getattr(importlib.import_module(_module.name), "SUITES", {})

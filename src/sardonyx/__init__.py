@@ -47,6 +47,8 @@ _HOMES = {
     "Backward": "sardonyx.ops.operator",
     "Builder": "sardonyx.ir.builder",
     "Evaluator": "sardonyx.evaluator",
+    "Generator": "sardonyx.generation.generator",
+    "LoRA": "sardonyx.transforms.lora",
     "Limits": "sardonyx.limits",
     "Map": "sardonyx.ir.primitives",
     "Operator": "sardonyx.ops.operator",
@@ -56,6 +58,7 @@ _HOMES = {
     "compare": "sardonyx.comparison.search",
     "grad": "sardonyx.transforms.autodiff.grad",
     "infer_shapes": "sardonyx.shapes.annotation",
+    "with_new_head": "sardonyx.training.heads",
     "with_optimizer_bodies": "sardonyx.transforms.optimizer_bodies",
 }
 
