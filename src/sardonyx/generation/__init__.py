@@ -1,0 +1,1 @@
+"""Text generation: model folders, tokenizers, the KV cache and sampling."""
