@@ -59,6 +59,8 @@ class HostStep(NamedTuple):
     outputs: Mapping[str, Placement]
     #: Whether an output may be a container, which would hold on to the inputs after their memory is reused.
     may_keep_inputs: bool
+    #: The outputs that are new sequences of maps, as ZipMap's are. They share memory with nothing.
+    map_outputs: Sequence[str]
 
 
 class StepDescription(NamedTuple):

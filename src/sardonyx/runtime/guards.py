@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,19 +24,42 @@ class Signature:
 
     def sizes_for(self, inputs: Sequence[Any], inherited: Mapping[str, int]) -> dict[str, int] | None:
         """The value of each symbol, if the plan serves these inputs."""
+        kinds, first_axes, distinct = self._pattern
+        if kinds != [
+            (each.dtype, each.ndim) if isinstance(each, np.ndarray) else _opaque_type(each) for each in inputs
+        ]:
+            return None
+        found = [size for each in inputs if isinstance(each, np.ndarray) for size in each.shape]
+        if found != [found[axis] for axis in first_axes]:
+            return None
         sizes = dict(inherited)
-        for expected, value in zip(self.types, inputs, strict=True):
-            if not isinstance(value, np.ndarray):
-                if expected != _opaque_type(value):
-                    return None
-            elif (
-                not isinstance(expected, TensorType)
-                or expected.shape is None
-                or (expected.dtype, expected.rank) != (value.dtype, value.ndim)
-                or not all(_unify(dim, size, sizes) for dim, size in zip(expected.shape, value.shape, strict=True))
-            ):
-                return None
-        return sizes if all(guard.holds(sizes) for guard in self.guards) else None
+        is_served = all(_unify(dim, found[axis], sizes) for dim, axis in distinct.items())
+        return sizes if is_served and all(guard.holds(sizes) for guard in self.guards) else None
+
+    @cached_property
+    def _pattern(self) -> _Pattern:
+        kinds: list[Any] = []
+        first_axes: list[int] = []
+        distinct: dict[Dim, int] = {}
+        for each in self.types:
+            if isinstance(each, TensorType) and each.shape is not None:
+                kinds.append((each.dtype, each.rank))
+                for dim in each.shape:
+                    first_axes.append(distinct.setdefault(dim, len(first_axes)))
+            else:
+                kinds.append(each)
+        return _Pattern(kinds, first_axes, distinct)
+
+
+class _Pattern(NamedTuple):
+    """A signature's types, arranged so that a dimension is unified once, however many inputs have it."""
+
+    #: For each input, its element type and rank, or its type if it is no tensor.
+    kinds: Sequence[Any]
+    #: The axes of all inputs are numbered in one series. For each axis, the first that has the same dimension.
+    first_axes: Sequence[int]
+    #: For each dimension, its first axis.
+    distinct: Mapping[Dim, int]
 
 
 def generalize(

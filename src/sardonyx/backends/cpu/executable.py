@@ -13,6 +13,7 @@ import numpy as np
 
 from sardonyx.backends.cpu.binding import Binding, Trap
 from sardonyx.backends.cpu.building import ArtifactBuilder
+from sardonyx.backends.cpu.convention import CallingConvention
 from sardonyx.backends.cpu.jit import NotCompilable
 from sardonyx.backends.cpu.loading import LoadedImage
 from sardonyx.backends.cpu.report import explanation
@@ -139,7 +140,7 @@ class CpuExecutable:
             return Trap(specialization.reason)
         if (table := specialization.image.bind(sizes)) is None:
             return Trap("a size or a stride does not fit in 64 bits")
-        return Binding(self, specialization, table, sizes)
+        return Binding(self.device, specialization, table, sizes)
 
     def _candidates(self, inputs: Sequence[Any], inherited: Mapping[str, int]) -> Iterator[Specialization | Uncompiled]:
         yield from self._specializations
@@ -159,6 +160,7 @@ class CpuExecutable:
         specialization = Specialization(
             artifact,
             image,
+            CallingConvention(artifact, self.names, self.graph.outputs, self.updates, self.borrowed_outputs),
             {part.node: device.registry.bind(part.node) for part in artifact.sequence if isinstance(part, HostStep)},
             {
                 name: read_only(each.evaluate() if isinstance(each, Constant) else each)

@@ -95,7 +95,7 @@ def _sequence(steps: Sequence[KernelCall | Fallback], table: TableBuilder) -> It
         inputs, outputs = (
             {name: table.add_placement(each) for name, each in side.items()} for side in (step.inputs, step.outputs)
         )
-        yield HostStep(step.operator.node, inputs, outputs, step.may_keep_inputs)
+        yield HostStep(step.operator.node, inputs, outputs, step.may_keep_inputs, step.map_outputs)
     if first < end:
         yield range(first, end)
 

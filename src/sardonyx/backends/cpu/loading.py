@@ -69,6 +69,7 @@ class LoadedImage:
         frame_bytes = round_up((Slot.ARENA + 1 + image.array_count) * WORD, 2 * CACHE_LINE)
         tables = image.sizes.instructions, image.buffers, image.patches
         self._arguments = np.array([*(word for each in tables for word in (each.ctypes.data, len(each))), frame_bytes])
+        self._arguments_address = self._arguments.ctypes.data
 
     def bind(self, sizes: Mapping[str, int]) -> BoundTable | None:
         """The table for these sizes. None if a size overflows 64 bits, or a buffer is too large for any machine."""
@@ -77,5 +78,5 @@ class LoadedImage:
         registers[image.table_register] = address = words.ctypes.data
         for symbol, register in image.sizes.symbols.items():
             registers[register] = sizes[symbol]
-        arena_bytes = _native_binder()(self._arguments.ctypes.data, registers.ctypes.data, address, scratch.ctypes.data)
+        arena_bytes = _native_binder()(self._arguments_address, registers.ctypes.data, address, scratch.ctypes.data)
         return BoundTable(words, address, arena_bytes) if arena_bytes >= 0 else None

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from sardonyx.backends.cpu.convention import CallingConvention
 from sardonyx.backends.cpu.loading import LoadedImage
 from sardonyx.ir.graph import Node
 from sardonyx.ops.operator import Operator
@@ -20,10 +22,11 @@ if TYPE_CHECKING:
 class Specialization:
     artifact: Artifact
     image: LoadedImage
+    convention: CallingConvention
     #: The operators of the artifact's host steps.
     operators: Mapping[Node, Operator]
     #: The artifact's constants for Python, evaluated and read-only.
-    constants: Mapping[str, Any]
+    constants: dict[str, Any]
     #: What runs after a graph break.
     rest: CpuExecutable | None
 
@@ -31,7 +34,7 @@ class Specialization:
     def signature(self) -> Signature:
         return self.artifact.signature
 
-    @property
+    @cached_property
     def fallbacks(self) -> list[str]:
         """Each node that runs on NumPy, with the reason."""
         return [f"{step.nodes[0]} ({step.reason})" for step in self.artifact.steps if step.reason]

@@ -268,6 +268,8 @@ class Fallback:
     reason: str
     #: Whether an output may be a container, which would hold on to the inputs after their memory is reused.
     may_keep_inputs: bool
+    #: The outputs that are new sequences of maps, as ZipMap's are. They share memory with nothing.
+    map_outputs: Sequence[str] = ()
 
     @property
     def nodes(self) -> Sequence[Node]:

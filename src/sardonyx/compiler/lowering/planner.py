@@ -28,7 +28,7 @@ from sardonyx.ir.dtypes import FLOAT32
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.opsets import NEWEST
 from sardonyx.ir.primitives import Recurrence, Reshaping, View
-from sardonyx.ir.types import UNKNOWN, TensorType, Unknown, ValueType
+from sardonyx.ir.types import UNKNOWN, MapType, SequenceType, TensorType, Unknown, ValueType
 from sardonyx.limits import check_time
 from sardonyx.ops.elementwise.cast import Cast
 from sardonyx.ops.operator import Operator
@@ -244,8 +244,11 @@ class Planner:
                 outputs[name] = tensor
             elif isinstance(self._values.types[name], TensorType) and not self._values.settle(name):
                 self._break.unshaped.add(name)
-        may_keep_inputs = not all(isinstance(self._values.types[name], TensorType) for name in node.outputs if name)
-        self._steps.append(Fallback(operator, inputs, outputs, reason, may_keep_inputs))
+        types = self._values.types
+        containers = [name for name in node.outputs if name and not isinstance(types[name], TensorType)]
+        reads_only_arrays = not node.subgraphs and all(isinstance(types[name], TensorType) for name in node.reads)
+        maps = [name for name in containers if reads_only_arrays and _is_sequence_of_maps(types[name])]
+        self._steps.append(Fallback(operator, inputs, outputs, reason, containers != maps, maps))
 
     def _commit(self, node: Node | None) -> None:
         """Takes over what the emitter has written for `node`."""
@@ -254,3 +257,7 @@ class Planner:
                 step.nodes.append(node)
         self._steps += self._emitter.steps
         self._emitter.steps.clear()
+
+
+def _is_sequence_of_maps(value_type: ValueType) -> bool:
+    return isinstance(value_type, SequenceType) and isinstance(value_type.item, MapType)
