@@ -101,6 +101,8 @@ def _is_well_typed(expression: Scalar, loop: LoopNest) -> bool:
             return loop.gemm is not None and loop.gemm.types.c == dtype
         case "cast":
             return len(operands) == 1
+        case "bitcast":
+            return len(operands) == 1 and operands[0].itemsize == dtype.itemsize
         case "reduce":
             count = _REDUCTIONS.get(str(expression.detail))
             return count is not None and operands == [dtype] * count and (count == 1 or dtype.kind == "f")

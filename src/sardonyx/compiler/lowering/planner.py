@@ -24,7 +24,7 @@ from sardonyx.errors import ModelError, ShapeError, UnsupportedError
 from sardonyx.ir import dims
 from sardonyx.ir.builder import Value
 from sardonyx.ir.constants import Initializers
-from sardonyx.ir.dtypes import FLOAT32
+from sardonyx.ir.dtypes import FLOAT32, STRING
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.opsets import NEWEST
 from sardonyx.ir.primitives import Recurrence, Reshaping, View
@@ -129,7 +129,8 @@ class Planner:
         if reads_weights and self._fold_weights(operator, outputs):
             return None
         waits = self._may_break and not self._break.unshaped.isdisjoint(reads)
-        if waits and (operator.has("lower") or operator.can_expand):
+        gives_strings = all(_is_string_tensor(self._values.types[name]) for name in names)
+        if waits and (operator.has("lower") or operator.can_expand) and not gives_strings:
             return self._break.add(node)
         if (reason := self._compile(operator, outputs)) is not None:
             self._fall_back(operator, reason)
@@ -150,9 +151,10 @@ class Planner:
         """Lowers or expands the node. The result is None, or the reason why neither can be done."""
         if any(each and isinstance(each.size, int) and each.size >= dims.UNREACHABLE for each in outputs.values()):
             return "its output is larger than any memory"
-        obstacle = next(filter(None, map(self._obstacle, outputs.values())), None)
+        obstacles = [*map(self._obstacle, outputs.values())]
+        obstacle = next(filter(None, obstacles), None)
         reason = obstacle or (self._lower(operator, outputs) if operator.has("lower") else "it has no lowering")
-        if reason is None or not operator.can_expand or (obstacle and operator.has("reference")):
+        if reason is None or not operator.can_expand or (all(obstacles) and operator.has("reference")):
             return reason
         try:
             self._expand(operator)
@@ -257,6 +259,10 @@ class Planner:
                 step.nodes.append(node)
         self._steps += self._emitter.steps
         self._emitter.steps.clear()
+
+
+def _is_string_tensor(value_type: ValueType) -> bool:
+    return isinstance(value_type, TensorType) and value_type.dtype == STRING
 
 
 def _is_sequence_of_maps(value_type: ValueType) -> bool:
