@@ -53,3 +53,14 @@ def assert_same_weights(actual, expected, tolerance=0.0):
     assert actual.keys() == expected.keys()
     for name, array in expected.items():
         np.testing.assert_allclose(actual[name], array, tolerance, tolerance, err_msg=name)
+
+
+def branching_model():
+    """A layer in the main graph, and one in each branch of an If, whose matrices have the same name."""
+    branch = "() => (float[n, 3] z) { z = MatMul(t, v) }"
+    nodes = f"h = MatMul(x, w) t = Tanh(h) y = If<then_branch = a {branch}, else_branch = b {branch}>(first)"
+    model = text_model(f"(float[n, 5] x, bool first) => (float[n, 3] y) {{ {nodes} }}", w=(5, 4))
+    for seed, attribute in enumerate(model.graph.node[-1].attribute, 1):
+        array = np.random.default_rng(seed).normal(0, 0.3, (4, 3)).astype(np.float32)
+        attribute.g.initializer.append(onnx.numpy_helper.from_array(array, "v"))
+    return model
