@@ -80,7 +80,7 @@ def test_version_1_gives_the_same_model_where_the_trained_set_has_changed(name, 
 
 def test_unfit_checkpoints_are_refused(tmp_path):
     (tmp_path / "short").write_bytes(PERCEPTRON.read_bytes()[:-9])
-    safetensors.numpy.save_file({}, tmp_path / "new", {"format": "sardonyx-checkpoint", "format_version": "3"})
+    safetensors.numpy.save_file({}, tmp_path / "new", {"format": "sardonyx-checkpoint", "format_version": "4"})
     sx.Trainer(perceptron(), trainable="w*").save_checkpoint(tmp_path / "part")
     for trainer, path, message in [
         (sx.Trainer(perceptron(hidden=8)), PERCEPTRON, r"'weights/w1' is F32\[5, 7\], but this model's is F32\[5, 8\]"),
@@ -90,7 +90,7 @@ def test_unfit_checkpoints_are_refused(tmp_path):
         (sx.Trainer(perceptron()), PERCEPTRON, "between two updates.*accumulate > 1"),
         (sx.Trainer(perceptron()), tmp_path / "part", "it lacks 'weights/b1'"),
         (sx.Trainer(perceptron()), tmp_path / "short", "cannot load"),
-        (sx.Trainer(perceptron()), tmp_path / "new", "format version 3"),
+        (sx.Trainer(perceptron()), tmp_path / "new", "format version 4"),
     ]:
         before = trainer.weights
         with pytest.raises(sx.Error, match=message):

@@ -4,10 +4,12 @@ An optimizer is only settings: its state lives in the trainer, and its arithmeti
 In the equations, w is a weight, g its gradient plus `weight_decay * w`, and t counts updates from 1.
 """
 
+# ruff: noqa: RUF009 (a DefaultRate is a float, and so immutable)
+
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from typing import Any, ClassVar, TypeAlias
@@ -18,19 +20,67 @@ from sardonyx.errors import InputError
 LearningRate: TypeAlias = float | Callable[[int], float]
 
 
+class DefaultRate(float):
+    """The `lr` of an optimizer that was given none. In its place, a trainer chooses a rate for each kind of weight."""
+
+
+@dataclass
+class ParameterGroup:
+    """Weights with a rate or a decay of their own. `lr` may be set again at any time.
+
+        sx.optim.AdamW(lr=1e-4, groups=[ParameterGroup("head*", lr=1e-3), ParameterGroup("*bias", weight_decay=0)])
+
+    `params` are names or glob patterns, as for `Trainer(trainable=...)`. Each setting of a weight is that of the
+    first group that matches it and gives that setting, or else the optimizer's.
+    """
+
+    params: str | Sequence[str]
+    _: KW_ONLY
+    lr: LearningRate | None = None
+    weight_decay: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.lr is not None:
+            rate_at(self.lr, 0)
+        if self.weight_decay is not None:
+            rate_at(self.weight_decay, 0, "weight_decay")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.__dataclass_fields__ or (name in vars(self) and (name != "lr" or self.lr is None)):
+            raise InputError("only the lr of a parameter group can be changed, and only if the group was given one")
+        super().__setattr__(name, value)
+
+
+def rate_at(lr: LearningRate | None, step: int, name: str = "lr") -> float:
+    """The value of a number or a schedule for the update that follows `step` others."""
+    rate = lr(step) if callable(lr) else lr
+    if not ((type(rate) is float or isinstance(rate, Real)) and 0 <= rate < math.inf):
+        raise InputError(f"{name} must be a finite number that is not negative, but is {rate!r} at step {step}")
+    return float(rate)
+
+
 @dataclass
 class Optimizer:
-    """The base of the optimizers. `lr` may be set again at any time, and compiles nothing; the rest is fixed."""
+    """The base of the optimizers. `lr` and `schedule` may be set again at any time, and compile nothing."""
 
     lr: LearningRate
     _: KW_ONLY
     maximize: bool = False
+    groups: Sequence[ParameterGroup] = ()
+    #: A factor on every weight's rate, such as `CosineDecay(1, steps)`.
+    schedule: LearningRate | None = None
 
     #: The operator that updates one weight.
     op_type: ClassVar[str]
+    #: The rate of a new head if `lr` is not given. Those of adapters and of a pretrained body are fractions of it.
+    head_rate: ClassVar[float] = 1e-3
 
     def __post_init__(self) -> None:
         self.learning_rate(0)
+        if self.schedule is not None:
+            rate_at(self.schedule, 0, "schedule")
+        if not (isinstance(self.groups, Sequence) and all(isinstance(each, ParameterGroup) for each in self.groups)):
+            raise InputError(f"groups must be a list of sardonyx.optim.ParameterGroup, not {self.groups!r:.80}")
         for name, value in self.attributes().items():
             number = float(value) if isinstance(value, Real) else math.nan
             if name in ("beta1", "beta2"):
@@ -46,24 +96,22 @@ class Optimizer:
         # A subclass may keep what it likes, but a misspelt setting of ours would silently do nothing.
         if type(self).__module__ == __name__ and name not in self.__dataclass_fields__:
             raise InputError(f"{type(self).__name__} has no setting {name!r}; the learning rate is lr")
-        if name != "lr" and name in vars(self):
-            raise InputError(f"{name} is compiled into the training step, so only lr can be changed")
+        if name not in ("lr", "schedule") and name in vars(self):
+            raise InputError(f"{name} is compiled into the training step, so only lr and schedule can be changed")
         super().__setattr__(name, value)
 
     def learning_rate(self, step: int) -> float:
-        """The rate of the update that follows `step` others."""
-        rate = self.lr(step) if callable(self.lr) else self.lr
-        if not ((type(rate) is float or isinstance(rate, Real)) and 0 <= rate < math.inf):
-            raise InputError(f"lr must be a finite number that is not negative, but is {rate!r} at step {step}")
-        return float(rate)
+        """The value of `lr` for the update that follows `step` others."""
+        return rate_at(self.lr, step)
 
-    def rates(self, step: int) -> tuple[float, ...]:
-        """The scalars of the update that follows `step` others."""
-        return (self.learning_rate(step),)
+    def rates(self, step: int, rate: float) -> tuple[float, ...]:
+        """The scalars of the update that follows `step` others, for weights with this learning rate."""
+        return (rate,)
 
     def attributes(self) -> dict[str, Any]:
         """The attributes of the operator."""
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "lr"}
+        names = (field.name for field in fields(self) if field.name not in ("lr", "groups", "schedule"))
+        return {name: getattr(self, name) for name in names}
 
     def slots(self) -> dict[str, float]:
         """The arrays of state that each weight has, by PyTorch's names, with their first values."""
@@ -78,21 +126,22 @@ class SGD(Optimizer):
     w -= lr * (g + momentum * v if nesterov else v)
     """
 
-    lr: LearningRate = 1e-3
+    lr: LearningRate = DefaultRate(1e-3)
     momentum: float = 0
     dampening: float = 0
     weight_decay: float = 0
     nesterov: bool = False
 
     op_type = "SgdStep"
+    head_rate = 1e-2
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.nesterov and (not self.momentum or self.dampening):
             raise InputError("nesterov needs a momentum, and no dampening")
 
-    def rates(self, step: int) -> tuple[float, ...]:
-        return self.learning_rate(step), 1 - self.dampening if step else 1
+    def rates(self, step: int, rate: float) -> tuple[float, ...]:
+        return rate, 1 - self.dampening if step else 1
 
     def slots(self) -> dict[str, float]:
         return {"momentum_buffer": 0} if self.momentum else {}
@@ -107,7 +156,7 @@ class Adam(Optimizer):
     w -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
     """
 
-    lr: LearningRate = 1e-3
+    lr: LearningRate = DefaultRate(1e-3)
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0
@@ -115,8 +164,8 @@ class Adam(Optimizer):
 
     op_type = "AdamStep"
 
-    def rates(self, step: int) -> tuple[float, ...]:
-        rate, (beta1, beta2) = self.learning_rate(step), self.betas
+    def rates(self, step: int, rate: float) -> tuple[float, ...]:
+        beta1, beta2 = self.betas
         return rate, rate / (1 - beta1 ** (step + 1)), 1 / math.sqrt(1 - beta2 ** (step + 1))
 
     def attributes(self) -> dict[str, Any]:
@@ -148,16 +197,17 @@ class Adagrad(Optimizer):
     w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
     """
 
-    lr: LearningRate = 1e-2
+    lr: LearningRate = DefaultRate(1e-2)
     lr_decay: float = 0
     weight_decay: float = 0
     initial_accumulator_value: float = 0
     eps: float = 1e-10
 
     op_type = "AdagradStep"
+    head_rate = 1e-2
 
-    def rates(self, step: int) -> tuple[float, ...]:
-        return (self.learning_rate(step) / (1 + step * self.lr_decay),)
+    def rates(self, step: int, rate: float) -> tuple[float, ...]:
+        return (rate / (1 + step * self.lr_decay),)
 
     def slots(self) -> dict[str, float]:
         return {"sum": self.initial_accumulator_value}
@@ -173,12 +223,13 @@ class Adadelta(Optimizer):
     w -= lr * d
     """
 
-    lr: LearningRate = 1.0
+    lr: LearningRate = DefaultRate(1.0)
     rho: float = 0.9
     eps: float = 1e-6
     weight_decay: float = 0
 
     op_type = "AdadeltaStep"
+    head_rate = 1.0
 
     def slots(self) -> dict[str, float]:
         return {"square_avg": 0, "acc_delta": 0}
@@ -193,7 +244,7 @@ class RMSprop(Optimizer):
     w -= lr * b
     """
 
-    lr: LearningRate = 1e-2
+    lr: LearningRate = DefaultRate(1e-2)
     alpha: float = 0.99
     eps: float = 1e-8
     weight_decay: float = 0

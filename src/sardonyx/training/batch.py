@@ -13,7 +13,7 @@ from sardonyx.formats.feeds import as_array, conform
 from sardonyx.ir import algebra, dims
 from sardonyx.ir.dtypes import BOOL, Array
 from sardonyx.ir.types import OptionalType, TensorType, ValueType
-from sardonyx.training.losses import Loss
+from sardonyx.training.losses.base import Loss
 from sardonyx.training.network import Network
 
 _MOST_SIGNATURES = 1024
@@ -39,6 +39,7 @@ class BatchReader:
         """The model's inputs followed by the target, if there is one; and the target's type in the graph."""
         if type(feeds) is not dict:
             feeds = self.named(feeds)
+        feeds, target = self._loss.adapt(feeds, target)
         values: list[Any] = [*map(feeds.get, self._names)]
         if target is not None:
             values.append(target)
@@ -131,7 +132,7 @@ class BatchReader:
         network, declared = self._network, self._network.output_type.shape
         shape = None if declared is None else [_size(dim, sizes) for dim in declared]
         self._targets.clear()
-        self._loss.prepare(lambda: network.forward(training=False).output, shape, target)
+        self._loss.prepare(network, shape, target)
 
     def _target_types(self, target: Array) -> tuple[TensorType, TensorType]:
         """What such a target must be, and how the graph declares it: an input's sizes are numbers or names."""

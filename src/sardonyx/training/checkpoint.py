@@ -23,11 +23,11 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.training.learner import Learner
 from sardonyx.training.migration import Migration
 from sardonyx.training.network import Inheritance, Network
-from sardonyx.training.state import Counters, History
+from sardonyx.training.state import Best, Counters, History
 
 FORMAT = "sardonyx-checkpoint"
-VERSION = 2
-_FROZEN = "frozen/"
+VERSION = 3
+_FROZEN, _BEST = "frozen/", "best/"
 
 
 def save_checkpoint(path: Path, learner: Learner) -> None:
@@ -43,6 +43,13 @@ def save_checkpoint(path: Path, learner: Learner) -> None:
     }
     arrays = state.arrays(accumulators=bool(state.counters.pending))
     arrays |= {_FROZEN + name: array for name, array in network.inheritance.frozen.items()}
+    if best := state.best:
+        metadata["best"] = json.dumps({"epoch": best.epoch, "loss": best.loss, "accuracy": best.accuracy})
+        arrays |= {_BEST + name: array for name, array in best.arrays.items()}
+    write_safetensors(path, arrays, metadata)
+
+
+def write_safetensors(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
     with replacing(path) as temporary:
         try:
             safetensors.numpy.save_file(arrays, temporary, metadata)
@@ -57,7 +64,8 @@ def load_checkpoint(path: Path, learner: Learner, rebuild: Callable[[Inheritance
     """
     with _opened(path) as file:
         metadata = file.metadata() or {}
-        version = _check_format(metadata, type(learner.optimizer).__name__)
+        version = _version(metadata)
+        _check_optimizer(metadata, type(learner.optimizer).__name__)
         counters, history = _read_counters(metadata)
         keys = set(file.keys())
 
@@ -80,23 +88,52 @@ def load_checkpoint(path: Path, learner: Learner, rebuild: Callable[[Inheritance
             arrays = learner.state.arrays(accumulators=bool(counters.pending))
             sources, extra = {name: name for name in arrays}, keys - arrays.keys() - set(frozen.values())
 
-        for name, key in sources.items():
+        state = learner.state
+        kept = state.weights | state.statistics if "best" in metadata else {}
+        needed = {key: arrays[name] for name, key in sources.items()} | {_BEST + name: kept[name] for name in kept}
+        for key, array in needed.items():
             if key not in keys:
-                raise InputError(f"it lacks {key!r}, so it belongs to another model, choice of weights or optimizer")
-            _check_array(file, key, arrays[name].itemsize, arrays[name].shape)
-        for key in sorted(extra):
+                raise InputError(
+                    f"it lacks {key!r}, so it belongs to another model, choice of weights or optimizer. "
+                    "To begin a new run from its weights, use load_weights"
+                )
+            _check_array(file, key, array.itemsize, array.shape)
+        for key in sorted(extra - needed.keys()):
             raise InputError(f"it holds {key!r}, which this trainer lacks")
         if version > 1:
-            _check_fingerprint(metadata, learner.network)
+            _check_fingerprint(metadata, learner.network.fingerprint)
+        best = _read_best(metadata, {name: np.array(file.get_tensor(_BEST + name)) for name in kept}) if kept else None
         if counters.pending >= (learner.accumulate if learner.group.size == 1 else 1):
             raise InputError(
                 f"it was saved between two updates, so it needs one process and accumulate > {counters.pending}"
             )
-        learner.state.clear_accumulators()
+        state.clear_accumulators()
         for name, key in sources.items():
             np.copyto(arrays[name], file.get_tensor(key))
-    learner.state.counters, learner.state.history = counters, history
+    state.counters, state.history, state.best = counters, history, best
     return learner
+
+
+def load_weights(path: Path, network: Network) -> None:
+    """Give the network the weights of a checkpoint, which may hold only some of those that the network trains."""
+    own = network.weights | network.statistics
+    with _opened(path) as file:
+        metadata, keys = file.metadata() or {}, sorted(file.keys())
+        version = _version(metadata)
+        groups = ("best",) if "best" in metadata else ("weights", "statistics", "frozen")
+        held = {name: key for key in keys for group, _, name in [key.partition("/")] if group in groups}
+        sources = {
+            name: key for name in own if (key := held.get(network.parameters.origin(name) if version == 1 else name))
+        }
+        for name, key in held.items():
+            if key not in sources.values():
+                raise InputError(f"it holds {name!r}, which this trainer does not train")
+        for name, key in sources.items():
+            _check_array(file, key, own[name].itemsize, own[name].shape)
+        if version > 1:
+            _check_fingerprint(metadata, network.fingerprint_without(sources))
+        for name, key in sources.items():
+            np.copyto(own[name], file.get_tensor(key))
 
 
 @contextmanager
@@ -110,17 +147,19 @@ def _opened(path: Path) -> Iterator[Any]:
         raise InputError(f"cannot load checkpoint {str(path)!r}: {error}") from error
 
 
-def _check_format(metadata: Mapping[str, str], optimizer: str) -> int:
-    """The file's version."""
+def _version(metadata: Mapping[str, str]) -> int:
     if metadata.get("format") != FORMAT:
         raise InputError("it is a safetensors file, but no checkpoint of a Sardonyx trainer")
     if (version := metadata.get("format_version", "")) not in map(str, range(1, VERSION + 1)):
         raise InputError(f"it has format version {version}, but this release reads versions up to {VERSION}")
+    return int(version)
+
+
+def _check_optimizer(metadata: Mapping[str, str], optimizer: str) -> None:
     if (written := metadata.get("optimizer")) is None:
-        raise InputError(f"it lacks the metadata of format version {version}")
+        raise InputError(f"it lacks the metadata of format version {metadata['format_version']}")
     if written != optimizer:
         raise InputError(f"it holds the state of {written}, but the trainer uses {optimizer}")
-    return int(version)
 
 
 def _read_counters(metadata: Mapping[str, str]) -> tuple[Counters, History]:
@@ -132,6 +171,13 @@ def _read_counters(metadata: Mapping[str, str]) -> tuple[Counters, History]:
             if type(value) not in kinds or (field.type == "int" and value < 0):
                 raise ValueError(f"{field.name} is {value!r}")
         return counters, History(*(list(map(float, each)) for each in asdict(history).values()))
+
+
+def _read_best(metadata: Mapping[str, str], arrays: dict[str, Array]) -> Best:
+    with _reading_metadata():
+        best = json.loads(metadata["best"])
+        accuracy = None if best["accuracy"] is None else float(best["accuracy"])
+        return Best(int(best["epoch"]), float(best["loss"]), accuracy, arrays)
 
 
 def _read_untied(metadata: Mapping[str, str]) -> frozenset[str]:
@@ -154,8 +200,8 @@ def _check_array(file: Any, key: str, itemsize: int, shape: tuple[int, ...]) -> 
         raise InputError(f"its {key!r} is {found}, but this model's is {needed}")
 
 
-def _check_fingerprint(metadata: Mapping[str, str], network: Network) -> None:
-    if metadata.get("fingerprint") != network.fingerprint:
+def _check_fingerprint(metadata: Mapping[str, str], fingerprint: str) -> None:
+    if metadata.get("fingerprint") != fingerprint:
         raise InputError(
             "it was trained on a different base model: the frozen weights, which a checkpoint does not hold, are not "
             "the same. Give the trainer the model that the run began with"

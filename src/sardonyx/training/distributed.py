@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from sardonyx.ir.dtypes import Array
 
 #: Gradients travel in buckets of this size: few messages, and no scratch space the size of the model.
 _BUCKET_BYTES = 16 * 2**20
+
+_T = TypeVar("_T")
 
 
 class Group:
@@ -32,6 +34,10 @@ class Group:
 
     def sum(self, *numbers: float) -> tuple[float, ...]:
         return numbers
+
+    def gather(self, own: _T) -> list[_T]:
+        """Each process's value, in the order of their ranks."""
+        return [own]
 
     def add_up(self, blocks: Iterable[Array]) -> None:
         """Replace each flat array by its sum over the processes."""
@@ -84,6 +90,9 @@ class _MpiGroup(Group):
         array = np.array(numbers, np.float64)
         self._world.Allreduce(self._mpi.IN_PLACE, array)
         return tuple(array.tolist())
+
+    def gather(self, own: _T) -> list[_T]:
+        return list(self._world.allgather(own))
 
     def add_up(self, blocks: Iterable[Array]) -> None:
         for block in blocks:

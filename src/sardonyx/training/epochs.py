@@ -10,29 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sardonyx.errors import InputError
+from sardonyx.training.callbacks import Callbacks
 from sardonyx.training.datasets import Arrays, Stream
+from sardonyx.training.early_stopping import EarlyStopping
+from sardonyx.training.evaluation import evaluate
 from sardonyx.training.learner import Batch, Learner
 from sardonyx.training.progress import ProgressBar
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    loss: float
-    #: The share of labels that have the highest score; None unless the targets are labels.
-    accuracy: float | None
-
-
-def evaluate(learner: Learner, data: Arrays | Stream) -> Evaluation:
-    total = terms = hits = labelled = 0.0
-    for batch in filter(None, data.epoch(0)):
-        own_total, own_terms, own_hits = learner.measure(batch)
-        total, terms = total + own_total, terms + own_terms
-        if own_hits is not None:
-            hits, labelled = hits + own_hits, labelled + own_terms
-    total, terms, hits, labelled = learner.group.sum(total, terms, hits, labelled)
-    if not terms:
-        raise InputError("there is nothing to evaluate: the data is empty, or every label is ignored")
-    return Evaluation(total / terms, hits / labelled if labelled else None)
 
 
 @dataclass
@@ -43,6 +26,10 @@ class Fit:
     #: Writes a checkpoint, if they are wanted.
     save: Callable[[], None]
     save_every: int | None
+    stopping: EarlyStopping | None
+    callbacks: Callbacks
+    #: Once this is set, the loop ends at the next update or epoch.
+    stop: threading.Event
 
     def run(self, epochs: int, show_progress: bool | None) -> None:
         counters = self.learner.state.counters
@@ -53,29 +40,51 @@ class Fit:
                 f"an epoch over {counters.batching} is under way, and cannot go on over {self.data.description}"
             )
         counters.batching = self.data.description
+        if self.stopping is None:
+            self.learner.state.best = None
         last = counters.epoch + epochs
         show_progress = show_progress if self.learner.group.rank == 0 else False
         with _postponed_interrupt() as interrupt, ProgressBar(last, self.data.length, show_progress) as bar:
-            while counters.epoch < last:
-                self._train(interrupt, bar)
+            while counters.epoch < last and not self._is_over():
+                if not self._train(interrupt, bar):
+                    return
                 self._finish_epoch()
                 bar.finish_epoch(counters.epoch, self.learner.state.history)
                 self.save()
-                if self._is_interrupted(interrupt):
+                self.callbacks.after_epoch()
+                if self._is_set(interrupt):
                     raise KeyboardInterrupt
 
-    def _train(self, interrupt: threading.Event, bar: ProgressBar) -> None:
+    def _is_over(self) -> bool:
+        return self._is_set(self.stop) or bool(self.stopping and self.stopping.is_over(self.learner.state))
+
+    def _train(self, interrupt: threading.Event, bar: ProgressBar) -> bool:
+        """Learn from the rest of the epoch's batches. False if `stop` came first."""
         counters = self.learner.state.counters
         for batch in self.data.epoch(counters.epoch, counters.position):
+            steps = counters.steps
             self._learn(batch)
             bar.advance(counters.epoch, counters.position, counters.epoch_total / (counters.epoch_terms or math.nan))
             if counters.pending:
                 continue
-            if self._is_interrupted(interrupt):
+            self._report_update(steps)
+            if self._is_set(interrupt):
                 self.save()
                 raise KeyboardInterrupt
+            if self._is_set(self.stop):
+                self.save()
+                return False
             if self.save_every and counters.steps % self.save_every == 0:
                 self.save()
+        steps = counters.steps
+        self.learner.flush()
+        self._report_update(steps)
+        return True
+
+    def _report_update(self, steps_before: int) -> None:
+        if self.learner.state.counters.steps != steps_before:
+            total, terms = self.learner.latest_loss
+            self.callbacks.after_step(total / (terms or math.nan))
 
     def _learn(self, batch: Batch | None) -> None:
         counters = self.learner.state.counters
@@ -93,9 +102,10 @@ class Fit:
         counters, history = self.learner.state.counters, self.learner.state.history
         if not counters.epoch_terms:
             raise InputError(f"the data gave nothing to learn from in epoch {counters.epoch + 1}")
-        self.learner.flush()
         if self.validation is not None:
             result = evaluate(self.learner, self.validation)
+            if self.stopping:
+                self.stopping.record(self.learner.state, counters.epoch + 1, result)
             history.validation_loss.append(result.loss)
             if result.accuracy is not None:
                 history.validation_accuracy.append(result.accuracy)
@@ -103,9 +113,9 @@ class Fit:
         counters.epoch += 1
         counters.position = counters.epoch_total = counters.epoch_terms = 0
 
-    def _is_interrupted(self, interrupt: threading.Event) -> bool:
-        """The signal reaches each process at another batch, and all must stop at the same one."""
-        return bool(self.learner.group.sum(interrupt.is_set())[0])
+    def _is_set(self, event: threading.Event) -> bool:
+        """Whether it is set in any process. A signal reaches each at another batch, and all must stop at the same."""
+        return bool(self.learner.group.sum(event.is_set())[0])
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from sardonyx.formats.to_proto import write_node
 from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import Array
 from sardonyx.training.parameters.stored import Edit, first_output
+from sardonyx.training.rates import NEW_WEIGHTS
 
 
 class Template:
@@ -38,6 +39,9 @@ class Template:
                 container.put(tensor, arrays[name])
         for edit in edits:
             _apply(edit, container)
+        metadata = container.proto.metadata_props
+        for entry in [each for each in metadata if each.key == NEW_WEIGHTS]:  # Once trained, a head is no longer new.
+            metadata.remove(entry)
         container.gather(reader)
         self._container = container.copy()
 

@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 
 from sardonyx.backends.protocol import Device, Executable, StepReport
 from sardonyx.errors import Error, InputError, RunError
-from sardonyx.ir.dtypes import Array
 from sardonyx.ir.types import TensorType
 from sardonyx.optim import Optimizer
 from sardonyx.training.batch import BatchReader
 from sardonyx.training.distributed import Group
-from sardonyx.training.losses import Loss
+from sardonyx.training.losses.base import Hits, Loss
 from sardonyx.training.network import Network
 from sardonyx.training.programs import Program, Programs
+from sardonyx.training.rates import Rates
 from sardonyx.training.state import State
 
 #: Feeds and a target.
@@ -37,16 +37,18 @@ class Learner:
         clip_norm: float | None,
         accumulate: int,
         seed: int,
+        body_share: float | None,
     ) -> None:
         self.network, self.loss, self.optimizer, self.group = network, loss, optimizer, group
         self.state = State(network, optimizer)
+        self.rates = Rates(optimizer, network, body_share)
         self.reader = BatchReader(network, loss)
         self.gradient_norm: float | None = None
         #: What `learn` found for the last batch that it counted.
         self.latest_loss = 0.0, 0.0
         self.accumulate, self._seed = accumulate, seed
         self._is_fused = accumulate == 1 and group.size == 1
-        self._programs = programs = Programs(network, loss, optimizer, self.state, device, clip_norm)
+        self._programs = programs = Programs(network, loss, optimizer, self.rates, self.state, device, clip_norm)
         # Each is compiled at its first use, when the target's type is known.
         self._training = cache(programs.step if self._is_fused else programs.accumulation)
         self._application, self._evaluation = cache(programs.application), cache(programs.evaluation)
@@ -70,14 +72,13 @@ class Learner:
             if not self._is_fused:
                 self._application()  # Compiling takes long, and must not come between a batch and its update.
         self._set_scalars()
-        target = None if target_type is None else values[-1]
         try:
             self._latest[1].run(values)
-            return self._count(before, target)
+            return self._count(before, batch)
         except BaseException:
             if report[0] and self.group.size == 1:  # Other processes would not join in a second time.
                 with suppress(Error):
-                    self._count(before, target)
+                    self._count(before, batch)
             raise
 
     def flush(self) -> None:
@@ -100,7 +101,7 @@ class Learner:
                     self._count_update(steps)
             raise
 
-    def _count(self, before: tuple[int, int, int, float], target: Array | None) -> tuple[float, float]:
+    def _count(self, before: tuple[int, int, int, float], batch: Batch | None) -> tuple[float, float]:
         """Bring the counters, which were at `before`, in line with a batch that has run. Repeating it does no harm."""
         counters = self.state.counters
         steps, batches, pending, pending_terms = before
@@ -108,12 +109,12 @@ class Learner:
         if self._is_fused:
             self.gradient_norm = norm
             if not is_finite:
-                self._stop(total / terms if terms else None, target)
+                self._stop(total / terms if terms else None, batch)
             counters.steps = steps + 1
         else:
             total, terms = self.group.sum(total, terms)
             if not math.isfinite(total):
-                self._stop(total, target)
+                self._stop(total, batch)
             if counters.steps == steps:
                 counters.pending, counters.pending_terms = pending + 1, pending_terms + terms
                 if counters.pending >= self.accumulate:
@@ -129,13 +130,18 @@ class Learner:
         self.state.counters.steps = steps + 1
         self.state.clear_accumulators()
 
-    def measure(self, batch: Batch) -> tuple[float, float, float | None]:
-        """The total loss, its number of terms and, if the targets are labels, how many are predicted."""
+    def measure(self, batch: Batch, *, has_failed: bool = False) -> tuple[float, float, Hits | None]:
+        """The total loss, its number of terms and, if the targets are labels, which of them are predicted.
+
+        If the loss is not finite, or the batch `has_failed` in training, this raises where the target is the cause.
+        """
         values, target_type = self.reader.read(*batch)
-        total, terms, output = self._evaluation(target_type).run(values)
-        if not math.isfinite(total) and target_type is not None:
-            self.loss.check(self.network.output_type, values[-1])
-        return float(total), float(terms), None if target_type is None else self.loss.hits(output, values[-1])
+        total, terms, scores = self._evaluation(target_type).run(values)
+        if target_type is None:
+            return float(total), float(terms), None
+        if has_failed or not math.isfinite(total):
+            self.loss.check(scores, values[-1])
+        return float(total), float(terms), self.loss.hits(scores, values[-1])
 
     def predict(self, feeds: Any) -> Any:
         return self._prediction().run(self.reader.inputs(feeds))[0]
@@ -155,16 +161,16 @@ class Learner:
 
     def _set_scalars(self) -> None:
         programs, counters = self._programs, self.state.counters
-        programs.set_rates(*self.optimizer.rates(counters.steps))
+        programs.set_rates(*self.rates.scalars(counters.steps))
         if self.network.dropout:
             programs.key[()] = hash((self._seed, self.group.rank, counters.batches)) % 2**32
 
-    def _stop(self, loss: float | None, target: Array | None) -> NoReturn:
+    def _stop(self, loss: float | None, batch: Batch | None) -> NoReturn:
         """Say why no update was made. A `loss` of None is the mean of no terms."""
         self.state.clear_accumulators()
         self._programs.batch_report[0] = 0  # Nothing is left to count.
-        if target is not None and (loss is None or not math.isfinite(loss)):
-            self.loss.check(self.network.output_type, target)
+        if batch is not None and (loss is None or not math.isfinite(loss)):
+            self.measure(batch, has_failed=True)
         if loss is None:
             raise InputError("the batch is empty, or all its labels are ignored, so it has no mean loss")
         cause = f"the gradient's norm is {self.gradient_norm}" if math.isfinite(loss) else f"the loss is {loss}"

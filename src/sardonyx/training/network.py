@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -44,11 +44,14 @@ class Forward:
     """One forward pass in a builder, ready for more nodes."""
 
     b: TypedBuilder
+    inputs: list[Value]
     output: Value
     #: The inputs that hold the weights and the running statistics, by their names in the model.
     held: dict[str, Value]
     #: The uint32 input from which Dropout draws.
     key: Value
+    #: Those of `held` that are trained.
+    weights: list[Value]
     #: The running statistics after this batch.
     statistics: dict[str, Value] = field(default_factory=dict)
 
@@ -68,6 +71,7 @@ class Network:
     ) -> None:
         self.parameters, self.patterns, self.inheritance = parameters, patterns, inheritance
         self.inference, self.dropout = inference, dropout
+        self.adapters = None
         graph, stored = parameters.graph, parameters.tensors
         self.model_inputs, output = list(graph.inputs), graph.outputs[0]
         read = {output, *(name for node in graph.nodes for name in node.reads)}
@@ -107,16 +111,24 @@ class Network:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the tensors that a checkpoint does not hold, in the order of their use and without their names.
+        """A digest of the tensors that a checkpoint does not hold."""
+        return self.fingerprint_without({*self.weights, *self.statistics, *self.inheritance.frozen})
+
+    def fingerprint_without(self, held: Collection[str]) -> str:
+        """A digest of the model's other tensors as they are now, in the order of their use and without their names.
 
         Shapes and indices are left out, since they differ between two exports of one network.
         """
-        digest, graphs = hashlib.sha256(), list(self._graph.walk())
+        digest, graphs = hashlib.sha256(), list(self.parameters.graph.walk())
         stored = {name: array for graph in graphs for name, array in stored_tensors(graph).items()}
+        stored |= self._as_stored({name: array for name, array in self.weights.items() if name not in held})
+        copies = {name for name, view in self.views.items() if view.weight in held}
         for name in dict.fromkeys(name for graph in graphs for node in graph.nodes for name in node.reads):
             array = stored.get(name)
-            if array is None or name in self.inheritance.frozen:
+            if array is None or name in held or name in copies:
                 continue
+            if name in self.views:
+                array = self.views[name].of_array(stored[self.views[name].weight])
             if dtypes.is_float(array.dtype) or (dtypes.is_integer(array.dtype) and array.itemsize < 8):
                 digest.update(f"{dtypes.onnx_name(array.dtype)}{list(array.shape)}".encode())
                 digest.update(np.ravel(array).view(np.uint8).data)
@@ -144,7 +156,8 @@ class Network:
                 b.add(alias(b.cast(held[name], stored).name, name))
         for name, view in self.views.items():
             b.add(alias(view.of_value(b.value(view.weight)).name, name))
-        forward = Forward(b, b.value(self._graph.outputs[0]), held, b.declare(TensorType(np.dtype(np.uint32), ())))
+        inputs, key = [*map(b.value, self.inputs)], b.declare(TensorType(np.dtype(np.uint32), ()))
+        forward = Forward(b, inputs, b.value(graph.outputs[0]), held, key, [held[name] for name in self.weights])
         for index, node in enumerate(self._graph.nodes):
             if (node.domain, node.op_type) == ("", "Dropout"):
                 _dropout(forward, node, index, is_on=training and self.dropout)

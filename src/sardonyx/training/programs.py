@@ -10,15 +10,14 @@ import numpy as np
 
 from sardonyx.backends.protocol import Device, Executable
 from sardonyx.errors import GradientError
-from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
-from sardonyx.ir.dtypes import Array
+from sardonyx.ir.dtypes import Array, DType
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.optimizers.steps import DOMAIN
 from sardonyx.optim import Optimizer
-from sardonyx.training.losses import Loss
-from sardonyx.training.means import mean_as_ratio
+from sardonyx.training.losses.base import Loss, Objective
 from sardonyx.training.network import Forward, Network
+from sardonyx.training.rates import Rates
 from sardonyx.training.state import State
 from sardonyx.transforms.autodiff.reverse import differentiate
 from sardonyx.transforms.inference import TypedBuilder
@@ -41,14 +40,22 @@ class Programs:
     """
 
     def __init__(
-        self, network: Network, loss: Loss, optimizer: Optimizer, state: State, device: Device, clip_norm: float | None
+        self,
+        network: Network,
+        loss: Loss,
+        optimizer: Optimizer,
+        rates: Rates,
+        state: State,
+        device: Device,
+        clip_norm: float | None,
     ) -> None:
         self._network, self._loss, self._optimizer = network, loss, optimizer
         self._state, self._device, self._clip_norm = state, device, clip_norm
         self._dtype = np.result_type(*(weight.dtype for weight in state.weights.values()))
-        self._rates = np.zeros(len(optimizer.rates(0)), self._dtype)
-        #: Takes the optimizer's rates. NumPy's own assignment would cost a small model's step a percent more.
-        self.set_rates = partial(struct.Struct(self._dtype.char * len(self._rates)).pack_into, self._rates.data, 0)
+        self._rates = rates
+        self._scalars = np.zeros((len(rates.cohorts), len(optimizer.rates(0, 0))), self._dtype)
+        #: Takes `rates.scalars`. NumPy's own assignment would cost a small model's step a percent more.
+        self.set_rates = partial(struct.Struct(self._dtype.char * self._scalars.size).pack_into, self._scalars.data, 0)
         #: What turns the accumulated gradients into those of the mean loss.
         self.scale = np.ones((), self._dtype)
         self.key = np.zeros((), np.uint32)
@@ -60,8 +67,9 @@ class Programs:
     def step(self, target: TensorType | None) -> Program:
         """Learns from a batch."""
         draft, forward = self._forward(target, training=True)
-        total, terms = self._total(draft, forward, self._loss.scores(forward.output))
-        grads = self._gradients(forward, total, 1 / terms)
+        objective = self._loss.objective(forward, draft.target, self._dtype)
+        total, terms = objective.total, objective.terms
+        grads = self._gradients(forward, _roots(objective, 1 / terms))
         weights = {name: forward.held[name] for name in grads}
         gate, norm = self._update(draft, weights, grads, _is_finite(forward.b, total / terms), None)
         self._update_statistics(draft, forward, gate)
@@ -71,8 +79,9 @@ class Programs:
     def accumulation(self, target: TensorType | None) -> Program:
         """Adds the gradients of a batch's total loss to the accumulators."""
         draft, forward = self._forward(target, training=True)
-        total, terms = self._total(draft, forward, self._loss.scores(forward.output))
-        for name, grad in self._gradients(forward, total, forward.b.like(1, total)).items():
+        objective = self._loss.objective(forward, draft.target, self._dtype)
+        total, terms = objective.total, objective.terms
+        for name, grad in self._gradients(forward, _roots(objective, forward.b.like(1, total))).items():
             earlier = draft.bind(self._state.accumulators[name])
             draft.overwrite(earlier, earlier + grad)
         gate = _is_finite(forward.b, total)
@@ -91,8 +100,8 @@ class Programs:
     def evaluation(self, target: TensorType | None) -> Program:
         """Changes nothing, and gives (total loss, terms, the scores that the loss judges)."""
         draft, forward = self._forward(target, training=False)
-        scores = self._loss.scores(forward.output)
-        return draft.compile(self._device, [*self._total(draft, forward, scores), scores])
+        total, terms, scores, _ = self._loss.objective(forward, draft.target, self._dtype)
+        return draft.compile(self._device, [total, terms, scores])
 
     def prediction(self) -> Program:
         draft, forward = self._forward(None, training=False, any_rank=True)
@@ -101,30 +110,17 @@ class Programs:
     def _forward(self, target: TensorType | None, *, training: bool, any_rank: bool = False) -> tuple[_Draft, Forward]:
         forward = self._network.forward(training=training, any_rank=any_rank)
         b = forward.b
-        draft = _Draft(b, [b.value(name) for name in self._network.inputs])
+        draft = _Draft(b, forward.inputs)
         draft.target = None if target is None else b.declare(target)
         for name, array in (self._state.weights | self._state.statistics).items():
             draft.bind(array, forward.held[name])
         draft.bind(self.key, forward.key)
         return draft, forward
 
-    def _total(self, draft: _Draft, forward: Forward, scores: Value) -> tuple[Value, Value]:
-        """The batch's total loss and its number of terms. A loss that shows no count is a mean over the examples."""
-        b, target = draft.b, draft.target
-        loss, terms = self._loss.build(b, _widened(scores), None if target is None else _widened(target))
-        if terms is not None:
-            return b.cast(loss, self._dtype), b.cast(terms, self._dtype)
-        if ratio := mean_as_ratio(loss, (forward.held[name] for name in self._state.weights), self._dtype):
-            return ratio
-        mean = b.cast(b.ReduceMean(loss, keepdims=0), self._dtype)
-        batched = [each for each in (target, *draft.batch) if each is not None and getattr(each.type, "shape", None)]
-        examples = b.cast(b.Squeeze(b.size(batched[0], 0), [0]), self._dtype) if batched else b.like(1, mean)
-        return mean * examples, examples
-
-    def _gradients(self, forward: Forward, result: Value, seed: Value) -> dict[str, Value]:
+    def _gradients(self, forward: Forward, roots: Sequence[tuple[Value, Value]]) -> dict[str, Value]:
         """As in PyTorch, a weight that no gradient reaches is not updated, and does not decay."""
-        names = list(self._state.weights)
-        grads = differentiate(forward.b, [result], [seed], [forward.held[name] for name in names])
+        names, (results, seeds) = list(self._state.weights), zip(*roots, strict=True)
+        grads = differentiate(forward.b, results, seeds, forward.weights)
         found = {name: grad for name, grad in zip(names, grads, strict=True) if grad is not None}
         if not found:
             raise GradientError(
@@ -136,7 +132,7 @@ class Programs:
     def _reached_weights(self) -> list[str]:
         """Found without the loss, since a process that has had no batch does not know the target's type."""
         forward = self._network.forward(training=True)
-        return list(self._gradients(forward, forward.output, forward.output))
+        return list(self._gradients(forward, [(forward.output, forward.output)]))
 
     def _update(
         self,
@@ -147,22 +143,25 @@ class Programs:
         scale: Value | None,
     ) -> tuple[Value, Value]:
         """Adds the optimizer's nodes. The results are whether they change anything, and the gradient's norm."""
-        b, optimizer = draft.b, self._optimizer
+        b = draft.b
         squares = [b.cast(b.ReduceSumSquare(grad, keepdims=0), self._dtype) for grad in grads.values()]
         factor = b.constant(1, self._dtype) if scale is None else scale
         norm = b.Sqrt(reduce(b.Add, squares)) * factor
         gate = _is_finite(b, norm) if gate is None else gate & _is_finite(b, norm)
         if self._clip_norm is not None:
             factor = factor * b.Min(self._clip_norm / (norm + 1e-6), 1.0)
-        scalars = [factor, *(draft.bind(self._rates[index, ...]) for index in range(len(self._rates)))]
-        typed = {dtype: [b.cast(each, dtype) for each in scalars] for dtype in {each.dtype for each in grads.values()}}
+        dtypes = {grad.dtype for grad in grads.values()}
+        scalars: dict[str, dict[DType, list[Value]]] = {}
+        for row, names in zip(self._scalars, self._rates.cohorts.values(), strict=True):
+            bound = [factor, *(draft.bind(row[index, ...]) for index in range(len(row)))]
+            typed = {dtype: [b.cast(each, dtype) for each in bound] for dtype in dtypes}
+            scalars |= dict.fromkeys(names, typed)
         for name, grad in grads.items():
-            factor, *rates = typed[grad.dtype]
             weight, state = weights[name], [draft.bind(slot[name]) for slot in self._state.slots.values()]
+            factor, *rates = scalars[name][grad.dtype]
             inputs = gate, factor, weight, grad, *state, *rates
-            results = b.multi(
-                optimizer.op_type, *inputs, outputs=1 + len(state), domain=DOMAIN, **optimizer.attributes()
-            )
+            attributes = self._rates.attributes(name)
+            results = b.multi(self._optimizer.op_type, *inputs, outputs=1 + len(state), domain=DOMAIN, **attributes)
             for old, new in zip((weight, *state), results, strict=True):
                 draft.overwrite(old, new)
         return gate, norm
@@ -213,7 +212,7 @@ def _is_finite(b: Builder, x: Value) -> Value:
     return b.Abs(x) < np.inf
 
 
-def _widened(value: Value) -> Value:
-    """A loss sums many terms, which 16-bit floats cannot hold."""
-    dtype = value.tensor.dtype
-    return value if dtype is None else value.builder.cast(value, dtypes.working(dtype))
+def _roots(objective: Objective, factor: Value) -> list[tuple[Value, Value]]:
+    """Where the backward pass of `factor` times the total begins, and the gradients there."""
+    scaled = [(value, grad * factor.builder.cast(factor, grad.dtype)) for value, grad in objective.roots]
+    return scaled or [(objective.total, factor)]

@@ -17,7 +17,7 @@ _ALIGNMENT = 16
 
 @dataclass
 class History:
-    """One entry for each finished epoch. Accuracy is kept for cross-entropy with integer labels."""
+    """One entry for each finished epoch. Accuracy is kept if the targets are labels."""
 
     loss: list[float] = field(default_factory=list)
     validation_loss: list[float] = field(default_factory=list)
@@ -41,6 +41,17 @@ class Counters:
     batching: str = ""
 
 
+@dataclass(frozen=True)
+class Best:
+    """The epoch, counted from 1, that has done best on the validation data."""
+
+    epoch: int
+    loss: float
+    accuracy: float | None
+    #: Its weights and running statistics.
+    arrays: dict[str, Array]
+
+
 class State:
     """Compiled steps are bound to these arrays, so they are only ever written in place."""
 
@@ -54,6 +65,7 @@ class State:
         }
         self.counters = Counters()
         self.history = History()
+        self.best: Best | None = None
         #: The memory of the accumulators: one array for each element type, once they exist.
         self.blocks: list[Array] = []
 
@@ -76,6 +88,15 @@ class State:
         self.counters.pending = self.counters.pending_terms = 0
         for block in self.blocks:
             block.fill(0)
+
+    def restore_best(self) -> int | None:
+        """Go back to the best epoch's weights, and say which that is. Later epochs are not compared with it."""
+        if (best := self.best) is None:
+            return None
+        for name, array in (self.weights | self.statistics).items():
+            array[...] = best.arrays[name]
+        self.best = None
+        return best.epoch
 
     def arrays(self, *, accumulators: bool) -> dict[str, Array]:
         """Every array, by its name in a checkpoint."""

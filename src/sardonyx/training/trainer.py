@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import os
+import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
@@ -24,10 +25,13 @@ from sardonyx.limits import Limits
 from sardonyx.ops.operator import Operator
 from sardonyx.optim import AdamW, Optimizer
 from sardonyx.training.batch import fixed_size
-from sardonyx.training.checkpoint import load_checkpoint, save_checkpoint, set_aside
+from sardonyx.training.callbacks import Callbacks
+from sardonyx.training.checkpoint import load_checkpoint, load_weights, save_checkpoint, set_aside
 from sardonyx.training.datasets import Batching, check_first_batch, dataset
 from sardonyx.training.distributed import join
-from sardonyx.training.epochs import Evaluation, Fit, evaluate
+from sardonyx.training.early_stopping import early_stopping
+from sardonyx.training.epochs import Fit
+from sardonyx.training.evaluation import Evaluation, evaluate
 from sardonyx.training.export import Template
 from sardonyx.training.learner import Learner
 from sardonyx.training.losses import NAMES, LossSource, find_loss
@@ -35,6 +39,7 @@ from sardonyx.training.network import Inheritance, Network
 from sardonyx.training.parameters import selection
 from sardonyx.training.parameters.recovery import recover
 from sardonyx.training.parameters.stored import stored_tensors
+from sardonyx.training.rates import body_share, marked_as_new
 from sardonyx.training.state import History
 from sardonyx.transforms.autodiff.loading import load_checked
 from sardonyx.transforms.inference import Inference
@@ -51,10 +56,11 @@ class Trainer:
 
     Args:
         model: a path, bytes or a `ModelProto`, which is left as it is.
-        loss: "cross_entropy", "mse", "l1" or "bce_with_logits"; a function `(output, target)` over graph values;
-            an ONNX graph or model with those two inputs; or the name of a value of the model that is its loss.
-            None says that `output` is the loss.
-        optimizer: one of `sx.optim`; by default, `AdamW()`.
+        loss: "cross_entropy", "mse", "l1", "bce_with_logits", "ctc" or "next_token"; a function `(output, target)`
+            over graph values; an ONNX graph or model with those two inputs; or the name of a value of the model that
+            is its loss. None says that `output` is the loss.
+        optimizer: one of `sx.optim`; by default, `AdamW()`. If it is given no `lr`, a pretrained body, a new head and
+            adapters each get a rate that suits them.
         trainable: names or glob patterns, of weights or of the modules that use them; by default, all weights.
         output: the value that the loss judges; by default, the first output.
         device: "cpu" or "reference".
@@ -63,6 +69,9 @@ class Trainer:
         accumulate: how many batches make one update.
         ignore_index: the label that cross-entropy leaves out.
         class_axis: the output's axis of classes, for cross-entropy; by default, as the model and the target show.
+        class_weights: how much each class counts in cross-entropy.
+        label_smoothing: the share of each target that cross-entropy spreads evenly over the classes.
+        blank: the class that "ctc" takes for no label.
         dropout: whether Dropout nodes drop, as `seed` decides.
         update_statistics: whether BatchNormalization uses each batch's statistics and updates the stored ones.
         distributed: whether to train together with the other processes of an MPI job.
@@ -85,6 +94,9 @@ class Trainer:
         accumulate: int = 1,
         ignore_index: int = -100,
         class_axis: int | None = None,
+        class_weights: Sequence[float] | Array | None = None,
+        label_smoothing: float = 0.0,
+        blank: int = 0,
         dropout: bool = False,
         update_statistics: bool = False,
         seed: int = 0,
@@ -101,10 +113,6 @@ class Trainer:
             raise InputError(f"clip_norm must be a positive number or None, not {clip_norm!r}")
         _check_counts(1, accumulate=accumulate)
         _check_counts(0, seed=seed)
-        if not isinstance(ignore_index, int | Integral):
-            raise InputError(f"ignore_index must be an integer, not {ignore_index!r}")
-        if not isinstance(class_axis, int | Integral | None):
-            raise InputError(f"class_axis must be an integer or None, not {class_axis!r}")
         patterns = selection.as_patterns(trainable)
         loaded, registry = load_checked(model, new_ops, limits)
         graph, inference = loaded.graph, Inference(registry)
@@ -114,14 +122,25 @@ class Trainer:
             raise ModelError("the model has no outputs")
         output = graph.outputs[0] if output is None else output
         check_names(graph, [output])
+        criterion = find_loss(
+            loss,
+            ignore_index=ignore_index,
+            class_axis=class_axis,
+            class_weights=class_weights,
+            label_smoothing=label_smoothing,
+            blank=blank,
+        )
         proto = read_proto(model)
-        parameters = recover(graph, proto, inference, output)
+        parameters = recover(graph, proto, inference, output, marked_as_new(loaded.metadata))
 
         def network_of(inheritance: Inheritance) -> Network:
             modes = {"dropout": dropout, "update_statistics": update_statistics}
             return Network(parameters, inference, patterns, inheritance, **modes)
 
         network = network_of(Inheritance())
+        share = body_share(parameters, network.weights)
+        self._stop = threading.Event()
+        self._best_epoch: int | None = None
         #: The checkpoints that this trainer has loaded or saved, and which `fit` may therefore replace.
         self._checkpoints: set[Path] = set()
         # Every checkpoint holds these, so their first values are never needed again.
@@ -135,13 +154,14 @@ class Trainer:
 
         new_learner = partial(
             Learner,
-            loss=find_loss(loss, int(ignore_index), None if class_axis is None else int(class_axis)),
+            loss=criterion,
             optimizer=optimizer,
             device=open_device(device, registry, group.threads() if threads is None else threads, fallback=fallback),
             group=group,
             clip_norm=clip_norm,
             accumulate=accumulate,
             seed=seed,
+            body_share=share,
         )
         self._learner = new_learner(network)
         self._rebuild = lambda inheritance: new_learner(network_of(inheritance))
@@ -175,6 +195,19 @@ class Trainer:
     @property
     def optimizer(self) -> Optimizer:
         return self._learner.optimizer
+
+    @property
+    def learning_rates(self) -> dict[str, float]:
+        """The rate of each trained weight in the next update, before the optimizer's `schedule` multiplies it."""
+        rates = self._learner.rates
+        found = {name: rates.rate(cohort, self.steps) for cohort, names in rates.cohorts.items() for name in names}
+        return {name: found[name] for name in self.trainable}
+
+    @property
+    def best_epoch(self) -> int | None:
+        """With `keep_best` or `patience`: the best epoch of the present or the last `fit`, counted from 1."""
+        best = self._learner.state.best
+        return best.epoch if best else self._best_epoch
 
     @property
     def steps(self) -> int:
@@ -215,6 +248,9 @@ class Trainer:
         seed: int = 0,
         drop_last: bool = False,
         validation: Any = None,
+        keep_best: bool | str = False,
+        patience: int | None = None,
+        callbacks: Any = (),
         checkpoint: PathLike | None = None,
         checkpoint_every: int | None = None,
         progress: bool | None = None,
@@ -228,11 +264,17 @@ class Trainer:
             batch_size: by default 32, or the size that the model fixes. Like `shuffle`, `seed` and `drop_last`,
                 it applies to arrays only.
             validation: a pair `(data, target)` of arrays, or batches, to evaluate after each epoch.
+            keep_best: whether to end with the weights of the best epoch: that with the lowest validation loss for True
+                or "loss", and with the highest validation accuracy for "accuracy".
+            patience: stop after so many epochs in a row that are not the best. It implies `keep_best`.
+            callbacks: functions of the trainer, called after each epoch; or objects with `on_step(trainer, loss)`,
+                `on_epoch(trainer)` or both. They may call `stop`.
             checkpoint: a file to save after each epoch, after each `checkpoint_every` updates, and on Ctrl-C.
             progress: whether to report on standard error; by default, only if that is a terminal.
         """
         _check_counts(0, epochs=epochs, seed=seed)
-        _check_counts(1, batch_size=batch_size, checkpoint_every=checkpoint_every, may_be_none=True)
+        _check_counts(1, batch_size=batch_size, checkpoint_every=checkpoint_every, patience=patience, may_be_none=True)
+        stopping = early_stopping(keep_best, patience, has_validation=validation is not None)
         if checkpoint is None and checkpoint_every:
             raise InputError("checkpoint_every needs a checkpoint path")
         if checkpoint is not None:
@@ -252,8 +294,18 @@ class Trainer:
                     set_aside(Path(checkpoint))
                 self.save_checkpoint(checkpoint)
 
-        Fit(learner, training, validation, save, checkpoint_every).run(epochs, progress)
+        self._stop.clear()
+        self._best_epoch = None
+        loop = Fit(
+            learner, training, validation, save, checkpoint_every, stopping, Callbacks(callbacks, self), self._stop
+        )
+        loop.run(epochs, progress)
+        self._best_epoch = learner.state.restore_best()
         return self.history
+
+    def stop(self) -> None:
+        """End the `fit` that is under way, after the present update. For callbacks and other threads."""
+        self._stop.set()
 
     def steps_per_epoch(
         self, data: Any, target: Any = None, *, batch_size: int | None = None, drop_last: bool = False
@@ -298,6 +350,10 @@ class Trainer:
         """Go on from a checkpoint. Settings, such as the learning rate, stay this trainer's own."""
         self._learner = load_checkpoint(_as_path("path", path), self._learner, self._rebuild)
         self._checkpoints.add(Path(path).resolve())
+
+    def load_weights(self, path: PathLike) -> None:
+        """Take only the weights of a checkpoint, whose run may have trained fewer of them: a head alone, say."""
+        load_weights(_as_path("path", path), self._learner.network)
 
     def export(self, path: PathLike, external_data: bool | None = None) -> None:
         """Write the original model with the present weights. Under MPI, rank 0 writes.

@@ -48,6 +48,8 @@ class Parameters:
     weights: Mapping[str, Weight]
     #: How those copies follow from their weights.
     views: Mapping[str, TiedView]
+    #: The weights of a new head.
+    new: frozenset[str]
 
     def origin(self, name: str) -> str:
         """The tensor of the file that `name` is, or was separated from."""
@@ -64,8 +66,10 @@ class Parameters:
         return replace(self, graph=replace(self.graph, initializers=initializers), tensors={**self.tensors, **hollow})
 
 
-def recover(graph: Graph, proto: onnx.ModelProto, inference: Inference, output: str) -> Parameters:
-    """`proto` is the model that `graph` was read from."""
+def recover(
+    graph: Graph, proto: onnx.ModelProto, inference: Inference, output: str, new: Collection[str]
+) -> Parameters:
+    """`proto` is the model that `graph` was read from. The tensors in `new` are weights, whatever they look like."""
     provenance = Provenance(proto.graph)
     is_torchscript = is_from_torchscript(graph, proto.producer_name)
     restoration = restore(graph, provenance)
@@ -76,7 +80,7 @@ def recover(graph: Graph, proto: onnx.ModelProto, inference: Inference, output: 
     flat, types = _flatten(edit_for(parts).applied_to(graph), inference, output)
     usage, classifier = Usage(flat, types), ConstantClassifier(graph, is_torchscript)
     all_roles = {part: usage.role(part.name, part.array) for part in parts if part.name in flat.defined}
-    roles = {part: role for part, role in all_roles.items() if classifier.is_weight(part, role)}
+    roles = {part: role for part, role in all_roles.items() if part.origin in new or classifier.is_weight(part, role)}
     statistics = {part for part, role in all_roles.items() if role == Role.STATISTIC}
     aliases = {part: _aliases(part, provenance, usage) for part in roles}
     joined = _join_constants(part for part in parts if part not in roles and part not in statistics)
@@ -113,7 +117,8 @@ def recover(graph: Graph, proto: onnx.ModelProto, inference: Inference, output: 
         if part in roles
     }
     flat, types = _flatten(graph, inference, output)
-    return Parameters(flat, types, (restoration, separation), tensors, weights, views)
+    head = frozenset(part.name for part in parts if part in roles and part.origin in new)
+    return Parameters(flat, types, (restoration, separation), tensors, weights, views, head)
 
 
 def _flatten(graph: Graph, inference: Inference, output: str) -> tuple[Graph, Mapping[str, ValueType]]:

@@ -16,20 +16,22 @@ from sardonyx.training.parameters.stored import stored_tensors
 Patterns = Sequence[str] | None
 
 
-def as_patterns(trainable: str | Iterable[str] | None) -> Patterns:
+def as_patterns(trainable: str | Iterable[str] | None, what: str = "trainable") -> Patterns:
     if trainable is None:
         return None
     is_several = isinstance(trainable, Iterable) and not isinstance(trainable, str | bytes)
     listed = list(trainable) if is_several else [trainable]
     for pattern in listed:
         if not isinstance(pattern, str):
-            raise InputError(f"trainable must be names or glob patterns, not {pattern!r:.80}")
+            raise InputError(f"{what} must be names or glob patterns, not {pattern!r:.80}")
     if not listed:
-        raise InputError("`trainable` is empty, so there is nothing to train")
+        raise InputError(f"{what} is empty, so it chooses nothing to train")
     return list(map(str, listed))
 
 
-def choose(parameters: Parameters, patterns: Patterns, untied: Collection[str] = ()) -> list[str]:
+def choose(
+    parameters: Parameters, patterns: Patterns, untied: Collection[str] = (), what: str = "trainable"
+) -> list[str]:
     """The names of the tensors to train. A copy of a weight stands for that weight, unless it is `untied`.
 
     A pattern picks among the weights; a full name can pick any stored floating-point tensor.
@@ -38,7 +40,7 @@ def choose(parameters: Parameters, patterns: Patterns, untied: Collection[str] =
         raise InputError(f"the output depends on no floating-point weights. {advice(parameters.graph)}")
     chosen = set(parameters.weights if patterns is None else ())
     for pattern in patterns or ():
-        chosen.update(_matches(parameters, pattern))
+        chosen.update(_matches(parameters, pattern, what))
     views = {name: view for name, view in parameters.views.items() if name not in untied}
     trained = {views[name].weight if name in views else name for name in chosen}
     return [name for name in parameters.tensors if name in trained]
@@ -76,7 +78,7 @@ def advice(graph: Graph) -> str:
     return "To train a stored tensor that was not taken for a weight, give its full name in `trainable`"
 
 
-def _matches(parameters: Parameters, pattern: str) -> list[str]:
+def _matches(parameters: Parameters, pattern: str, what: str) -> list[str]:
     if copies := [name for name, view in parameters.views.items() if view.weight == pattern]:
         return [*copies, pattern] if pattern in parameters.weights else copies
     if pattern in parameters.tensors:
@@ -90,4 +92,4 @@ def _matches(parameters: Parameters, pattern: str) -> list[str]:
     if matches := [name for name, names in known.items() if any(fnmatchcase(each, pattern) for each in names)]:
         return matches
     nearest = difflib.get_close_matches(pattern, sorted({each for names in known.values() for each in names}), 3, 0)
-    raise InputError(f"trainable {pattern!r} matches no weight; the nearest are {nearest}")
+    raise InputError(f"{what} {pattern!r} matches no weight; the nearest are {nearest}")

@@ -10,7 +10,7 @@ from sardonyx.errors import InputError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Value
 from sardonyx.ir.dtypes import Array
-from sardonyx.training.logits import feature_axis, logits_of
+from sardonyx.training.losses.logits import feature_axis, logits_of
 
 
 def fitted_shape(shape: dims.Shape | None, target: Array) -> dims.Shape:
@@ -49,6 +49,13 @@ def find_class_axis(output: Value, shape: Sequence[dims.Dim], target: Array) -> 
         f"the output is {list(shape)} and the target is {list(target.shape)}, so the classes could lie on axis 1 or "
         "on the last axis: say which with class_axis=1 or class_axis=-1 (--class-axis)"
     )
+
+
+def checked_axis(class_axis: int, rank: int) -> int:
+    """The user's axis, counted from the end."""
+    if not -rank <= class_axis < rank:
+        raise InputError(f"class_axis is {class_axis}, but the output has {rank} axes")
+    return class_axis % rank - rank
 
 
 def is_distribution(target: Array, axis: int) -> bool:
