@@ -26,6 +26,8 @@ class Capabilities:
     gemm_types: frozenset[GemmTypes]
     #: Whether the uint8 x int8 GEMM adds adjacent products in int16, which can saturate.
     byte_gemm_saturates: bool
+    #: Whether a GEMM with block-quantized weights is faster if its activations are int8.
+    quantizes_activations: bool
     #: The longest axis that the top-k kernel takes.
     longest_top_k: int
 

@@ -37,7 +37,7 @@ from sardonyx.limits import check_time
 from sardonyx.ops.registry import Registry
 from sardonyx.transforms import common_subexpressions, folding, inlining, pruning
 from sardonyx.transforms.patterns import identities, padded_convolution, transposes
-from sardonyx.transforms.quantization import integers, precision, qoperators
+from sardonyx.transforms.quantization import blocks, integers, precision, qoperators
 
 #: Graph to graph. These run once for a graph, whatever its input shapes.
 REWRITES: Sequence[Callable[[Graph, Registry], Graph]] = (
@@ -48,6 +48,7 @@ REWRITES: Sequence[Callable[[Graph, Registry], Graph]] = (
     transposes.merge_transposes,
     padded_convolution.merge_padding_into_convolutions,
     common_subexpressions.eliminate_common_subexpressions,
+    blocks.pack_block_quantized_weights,
     integers.compute_in_integers,
     pruning.remove_dead_nodes,
 )

@@ -12,6 +12,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,8 +32,16 @@ def array_digest(array: Array) -> str:
     return hasher.hexdigest()
 
 
+class Origin(NamedTuple):
+    """The weight that a constant was made from without loss, so that a packed copy of the one can replace the other."""
+
+    weight: Constant
+    #: Computes the weight from the constant's elements. It is pickled with the artifact.
+    restore: Callable[[Array], Array]
+
+
 class Constant:
-    __slots__ = ("_compute", "_key", "_last_result", "_operands", "dtype", "shape")
+    __slots__ = ("_compute", "_key", "_last_result", "_operands", "dtype", "origin", "shape")
 
     def __init__(
         self,
@@ -45,6 +54,7 @@ class Constant:
         self.dtype, self.shape = dtype, shape
         self._compute, self._operands, self._key = compute, operands, key
         self._last_result: Callable[[], Array | None] = _nothing
+        self.origin: Origin | None = None
 
     @staticmethod
     def of(array: Array, key: str | None = None) -> Constant:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from sardonyx.backends.cpu.block_formats import dot_product
 from sardonyx.backends.cpu.codegen.elements import STORED
 from sardonyx.backends.cpu.executable import CpuExecutable
 from sardonyx.backends.cpu.options import CpuOptions
@@ -66,5 +67,6 @@ def capabilities_of(target: Target) -> Capabilities:
         converts_float16=target.converts_float16,
         gemm_types=frozenset(types for types, each in FORMATS.items() if each.microkernel(target)),
         byte_gemm_saturates=target.has_integer_dot_products and not target.has_vnni,
+        quantizes_activations=dot_product(target) is not None,
         longest_top_k=MAX_ROW_LENGTH,
     )

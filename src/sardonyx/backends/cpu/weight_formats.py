@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from sardonyx.backends.cpu.codegen.builder import FLOAT, I8, I16, I32, IRValue, Type
 from sardonyx.backends.cpu.codegen.elements import from_bfloat16, from_float16
-from sardonyx.backends.cpu.codegen.integers import pmaddwd, reinterpreted
+from sardonyx.backends.cpu.codegen.integers import arm_dot, pmaddubsw, pmaddwd, reinterpreted, vpdpbusd
 from sardonyx.backends.cpu.codegen.packing import Contiguous, PackKernel
 from sardonyx.backends.cpu.target import Target
 from sardonyx.compiler.loop_ir.steps import (
@@ -96,21 +96,8 @@ def _pmaddwd(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
 
 def _pmaddubsw(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
     """Adds adjacent products in int16, with saturation. Lowering uses it only for weights too small to saturate."""
-    name = "avx2.pmadd.ub.sw" if sums.type.lanes == 8 else "avx512.pmaddubs.w.512"
-    pairs = sums.code.call(
-        f"llvm.x86.{name}", I16.times(2 * sums.type.lanes), reinterpreted(a, I8), reinterpreted(b, I8)
-    )
+    pairs = pmaddubsw(a, b)
     return _pmaddwd(sums, pairs, sums.code.constant(1, pairs.type))
-
-
-def _vpdpbusd(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
-    name = f"llvm.x86.avx512.vpdpbusd.{sums.type.lanes * 32}"
-    return sums.code.call(name, sums.type, sums, reinterpreted(a, I8), reinterpreted(b, I8))
-
-
-def _arm_dot(instruction: str, sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
-    name = f"llvm.aarch64.neon.{instruction}.v4i32.v16i8"
-    return sums.code.call(name, sums.type, sums, reinterpreted(a, I8), reinterpreted(b, I8))
 
 
 def _vdpbf16ps(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
@@ -134,11 +121,11 @@ _FLOAT32_WITH_F16C = (MicroKernel("fma", operator.attrgetter("converts_float16")
 _BFLOAT16 = (MicroKernel("vdpbf16ps", operator.attrgetter("has_bfloat16_dot_products"), _vdpbf16ps, 1),)
 _INT16 = MicroKernel("pmaddwd", _has_dot_products, _pmaddwd, 2), MicroKernel("widening", _anywhere, _widening, 2)
 _MIXED_BYTES = (
-    MicroKernel("vpdpbusd", _has_vnni, _vpdpbusd, 2),
+    MicroKernel("vpdpbusd", _has_vnni, vpdpbusd, 2),
     MicroKernel("pmaddubsw", _has_dot_products, _pmaddubsw, 3),
-    MicroKernel("usdot", _has_usdot, partial(_arm_dot, "usdot"), 2),
+    MicroKernel("usdot", _has_usdot, partial(arm_dot, "usdot"), 2),
 )
-_SIGNED_BYTES = (MicroKernel("sdot", _has_sdot, partial(_arm_dot, "sdot"), 2),)
+_SIGNED_BYTES = (MicroKernel("sdot", _has_sdot, partial(arm_dot, "sdot"), 2),)
 
 FORMATS = {
     each.types: each

@@ -44,6 +44,7 @@ from sardonyx.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType
 from sardonyx.ir.graph import Node
 from sardonyx.ir.narrow import BFLOAT16, INT8, INT16, UINT8
 from sardonyx.ir.primitives import Routine
+from sardonyx.ir.routines.blocks import BlockFormat
 from sardonyx.ir.scalar import Scalar, ordered, substitute
 from sardonyx.ops.operator import Operator
 
@@ -125,6 +126,8 @@ class GemmTypes(NamedTuple):
     #: How many adjacent elements along K are multiplied at once. A and B are viewed with one element for each such
     #: group: its first.
     group: int = 1
+    #: If B is block-quantized, its format. A group is then a block, and A is float32 or `QuantizeActivations`' bytes.
+    blocks: BlockFormat | None = None
 
 
 FLOAT32_GEMM = GemmTypes(FLOAT32, FLOAT32, FLOAT32)

@@ -19,12 +19,11 @@ from sardonyx.ir.types import static
 _NOMINAL_SYMBOL, _NOMINAL_CALL = 64, 47
 
 
-class Origin(NamedTuple):
-    """The weight that a constant was made from without loss, so that a packed copy of the one can replace the other."""
+class BlockScales(NamedTuple):
+    """What turns the codes of a block-quantized matrix into numbers. Both have the axes N and block."""
 
-    weight: Constant
-    #: Computes the weight from the constant's elements. It is pickled with the artifact.
-    restore: Callable[[Array], Array]
+    scales: Constant
+    zero_points: Constant | None
 
 
 @dataclass(eq=False, slots=True)
@@ -37,7 +36,8 @@ class Buffer:
     constant: Constant | None = None
     #: The elements, if they follow from the input shapes. They are int64.
     symbolic: Shape | None = None
-    origin: Origin | None = None
+    #: For the codes of a block-quantized matrix, which are bytes with the axes N, block and byte.
+    blocks: BlockScales | None = None
     #: For a constant that was widened to float32: the same elements in their own type, at the same positions.
     narrow: Buffer | None = None
     _elements: Array | None = None

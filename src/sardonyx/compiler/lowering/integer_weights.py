@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sardonyx.compiler.loop_ir.steps import BYTE_GEMM, INT16_BYTE_GEMM, SIGNED_BYTE_GEMM, GemmTypes
-from sardonyx.compiler.loop_ir.tensors import Origin, Tensor, strided_view
+from sardonyx.compiler.loop_ir.tensors import Tensor, strided_view
 from sardonyx.compiler.lowering.emitter import Emitter
+from sardonyx.ir.constants import Origin
 from sardonyx.ir.dtypes import INT32, Array
 from sardonyx.ir.narrow import INT8, INT16
 from sardonyx.ir.types import static
@@ -56,7 +57,8 @@ def integer_weights(emitter: Emitter, b: Tensor, zero: Tensor, batch_rank: int) 
     sums = Tensor.derived(("sums", k_axes), partial(_centred_sums, k_axes), [b, shift], INT32, by_column)
     rows = {index: elements[_row(index)].copy() for index in indices}
     if b.covers_buffer() and b.size == b.buffer.size:
-        narrow.buffer.origin = Origin(weight, partial(_restored, b.geometry, offset, rows, weight.shape))
+        assert narrow.buffer.constant is not None
+        narrow.buffer.constant.origin = Origin(weight, partial(_restored, b.geometry, offset, rows, weight.shape))
     outliers = {
         index: Tensor.of_array(np.subtract(np.expand_dims(row, k_axes), offset, dtype=INT32)).permuted(back)
         for index, row in rows.items()

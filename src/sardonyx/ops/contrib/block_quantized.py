@@ -12,6 +12,7 @@ from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import FLOAT32, INT32, INT64, Array, DType
+from sardonyx.ir.routines.blocks import BlockLookup
 from sardonyx.ir.types import TensorType, normalize_axis, static
 from sardonyx.ops.building import along, indices_along, length, reshape
 from sardonyx.ops.checks import agreed_shape, check_broadcasts_to, require_positive
@@ -108,6 +109,10 @@ class GatherBlockQuantized(Contrib):
             agreed_shape(scales, resized(blocks), "scales")
         agreed_shape(zero_points, resized(dims.ceil_divide(blocks, count)), "zero_points")
         return scales.with_shape((*shape[:gathered], *indices.dims, *shape[gathered + 1 :]))
+
+    def lower(self, data: TensorType, *rest: TensorType | None) -> BlockLookup | None:
+        is_table = data.dtype == np.uint8 and data.rank == 2 and self.axes(data) == (0, 1)
+        return BlockLookup(self.bits, self.block_size) if is_table else None
 
     def decompose(self, b: Builder, *inputs: Any) -> tuple[Value]:
         data, indices, scales, zero_points = self.all_inputs(inputs)

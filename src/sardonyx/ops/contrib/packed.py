@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -10,12 +11,18 @@ from sardonyx.errors import ModelError, ShapeError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
-from sardonyx.ir.types import TensorType, static
+from sardonyx.ir.routines.blocks import BlockContraction
+from sardonyx.ir.types import TensorType, Unknown, static
 from sardonyx.ops.building import reshape
 from sardonyx.ops.checks import require_positive
 from sardonyx.ops.composite import Sizes
 from sardonyx.ops.contrib.base import Contrib
+from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
+from sardonyx.ops.statistics.graphs import DOMAIN
+
+#: The `accuracy_level` that lets activations be rounded to int8.
+_INT8_LEVEL = 4
 
 
 def check_block_size(size: int) -> None:
@@ -23,21 +30,15 @@ def check_block_size(size: int) -> None:
         raise ModelError(f"block_size must be a power of two from 16 up, but is {size}")
 
 
-@register
-class MatMulNBits(Contrib):
-    """A matrix product with weights quantized in blocks along K. Their unpacking depends only on constants."""
+class PackedMatrix(Contrib):
+    """An operator on N rows of K weights that are quantized in blocks along K. A compiling device keeps them packed."""
 
-    input_names = ("A", "B", "scales", "zero_points", "g_idx", "bias")
-    optional_inputs = ("zero_points", "g_idx", "bias")
     integer_inputs = ("B", "zero_points", "g_idx")
     output_names = ("Y",)
-    fixed_attributes: ClassVar = {"weight_prepacked": 0}
     K: int
     N: int
     block_size: int
     bits: int = 4
-    #: The least precision that A may be rounded to. Not rounding it meets every level.
-    accuracy_level: int = 0
 
     def validate(self) -> None:
         super().validate()
@@ -52,6 +53,43 @@ class MatMulNBits(Contrib):
 
     def bytes_for(self, count: int) -> int:
         return static(dims.ceil_divide(count * self.bits, 8))
+
+    def dequantize(
+        self, b: Builder, packed: Value, scales: Value, zero_points: Value | None, groups: Value | None
+    ) -> Value:
+        """The weights as [N, K]."""
+        padded = self.blocks * self.block_size
+
+        def spread(per_block: Value) -> Value:
+            """One number for each block, reshaped to broadcast to [N, blocks, block size]."""
+            if groups is None:
+                return reshape(b, per_block, self.N, self.blocks, 1)
+            indices = b.Pad(b.Slice(groups, [0], [self.K]), [0, padded - self.K])
+            table = reshape(b, per_block, self.N, self.blocks)
+            return b.Gather(table, reshape(b, indices, self.blocks, self.block_size), axis=1)
+
+        if zero_points is not None and zero_points.dtype == np.uint8:
+            zero_points = b.Slice(self.unpack(b, zero_points, self.blocks), [0], [self.blocks], [1])
+        zero = 2 ** (self.bits - 1) if zero_points is None else spread(b.cast(zero_points, scales.dtype))
+        levels = reshape(b, self.unpack(b, packed, padded), self.N, self.blocks, self.block_size)
+        weights = reshape(b, (b.cast(levels, scales.dtype) - zero) * spread(scales), self.N, padded)
+        return weights if padded == self.K else b.Slice(weights, [0], [self.K], [1])
+
+    def unpack(self, b: Builder, packed: Value, count: int) -> Value:
+        """N rows of `count` numbers and their padding, lowest bits first, with a byte for each."""
+        length = self.bytes_for(count)
+        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)
+        shifted = b.BitShift(reshape(b, packed, self.N, length, 1), shifts, direction="RIGHT")
+        return reshape(b, b.BitwiseAnd(shifted, np.uint8(2**self.bits - 1)), self.N, length * len(shifts))
+
+
+@register
+class MatMulNBits(PackedMatrix):
+    input_names = ("A", "B", "scales", "zero_points", "g_idx", "bias")
+    optional_inputs = ("zero_points", "g_idx", "bias")
+    fixed_attributes: ClassVar = {"weight_prepacked": 0}
+    #: The least precision that A may be rounded to. The reference does not round it, which meets every level.
+    accuracy_level: int = 0
 
     def infer(
         self,
@@ -90,6 +128,24 @@ class MatMulNBits(Contrib):
         if tensor.shape is not None:
             dims.agree(tensor.size, self.N * per_row, f"the size of {name} and what N, K and block_size imply")
 
+    def lower(self, x: TensorType, packed: TensorType, *rest: TensorType | None) -> BlockContraction | None:
+        if self.is_omitted(packed) or self.has_groups:
+            return None
+        return BlockContraction(self.bits, self.block_size, self.K, self.N, self.accuracy_level == _INT8_LEVEL)
+
+    def gradient(self, b: Builder, back: Backward, x: Value, packed: Value, *rest: Value | None) -> Value:
+        if any(back.needed[1:]) or self.has_groups or self.is_omitted(packed.tensor):
+            raise Unknown("the weights' gradients, which the decomposition gives")
+        attributes = {name: getattr(self, name) for name in ("K", "N", "bits", "block_size")}
+        return b.op("MatMulNBitsTransposed", back.grad, packed, *rest[:2], domain=DOMAIN, **attributes)
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 2 * inputs[0].size * self.N
+
+    @property
+    def has_groups(self) -> bool:
+        return any(self.node.inputs[4:5])
+
     def build(
         self,
         b: Builder,
@@ -106,30 +162,26 @@ class MatMulNBits(Contrib):
             y = x @ b.Transpose(self.dequantize(b, packed, scales, zero_points, groups))
         return y if bias is None else y + bias
 
-    def dequantize(
-        self, b: Builder, packed: Value, scales: Value, zero_points: Value | None, groups: Value | None
-    ) -> Value:
-        """The weights as [N, K]."""
-        padded = self.blocks * self.block_size
 
-        def spread(per_block: Value) -> Value:
-            """One number for each block, reshaped to broadcast to [N, blocks, block size]."""
-            if groups is None:
-                return reshape(b, per_block, self.N, self.blocks, 1)
-            indices = b.Pad(b.Slice(groups, [0], [self.K]), [0, padded - self.K])
-            table = reshape(b, per_block, self.N, self.blocks)
-            return b.Gather(table, reshape(b, indices, self.blocks, self.block_size), axis=1)
+@register
+class MatMulNBitsTransposed(PackedMatrix):
+    """The product with the weights as [N, K], as in the gradient of MatMulNBits."""
 
-        if zero_points is not None and zero_points.dtype == np.uint8:
-            zero_points = b.Slice(self.unpack(b, zero_points, self.blocks), [0], [self.blocks], [1])
-        zero = 2 ** (self.bits - 1) if zero_points is None else spread(b.cast(zero_points, scales.dtype))
-        levels = reshape(b, self.unpack(b, packed, padded), self.N, self.blocks, self.block_size)
-        weights = reshape(b, (b.cast(levels, scales.dtype) - zero) * spread(scales), self.N, padded)
-        return weights if padded == self.K else b.Slice(weights, [0], [self.K], [1])
+    domain = DOMAIN
+    input_names = ("A", "B", "scales", "zero_points")
+    optional_inputs = ("zero_points",)
 
-    def unpack(self, b: Builder, packed: Value, count: int) -> Value:
-        """N rows of `count` numbers and their padding, lowest bits first, with a byte for each."""
-        length = self.bytes_for(count)
-        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)
-        shifted = b.BitShift(reshape(b, packed, self.N, length, 1), shifts, direction="RIGHT")
-        return reshape(b, b.BitwiseAnd(shifted, np.uint8(2**self.bits - 1)), self.N, length * len(shifts))
+    def infer(self, x: TensorType, *weights: TensorType | None) -> TensorType:
+        if x.shape is None:
+            return x.plain()
+        Sizes(self).match("A", x, *x.shape[:-1], self.N)
+        return x.with_shape((*x.shape[:-1], self.K))
+
+    def lower(self, *inputs: TensorType | None) -> BlockContraction:
+        return BlockContraction(self.bits, self.block_size, self.K, self.N, transposed=True)
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 2 * inputs[0].size * self.K
+
+    def build(self, b: Builder, x: Value, packed: Value, scales: Value, zero_points: Value | None = None) -> Value:
+        return x @ self.dequantize(b, packed, scales, zero_points, None)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sardonyx.backends.cpu.codegen.arguments import WORD
+from sardonyx.backends.cpu.codegen.arguments import C_BYTES, WORD
+from sardonyx.backends.cpu.codegen.block_tiles import BlockTileConfig
 from sardonyx.backends.cpu.codegen.builder import CACHE_LINE, VOID, IRValue, Module
-from sardonyx.backends.cpu.codegen.gemm_tiles import UNROLL, TileConfig, TileLoopArguments, parameter_types, tile_height
+from sardonyx.backends.cpu.codegen.gemm_tiles import UNROLL, TileConfig, TileLoopArguments, parameter_types
 
 #: The prefetch distance within a panel, for a block that is only one tile high.
 _SHORT_PREFETCH_DISTANCE = 8 * CACHE_LINE
@@ -52,19 +53,17 @@ class MacroKernelArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class MacroKernel:
-    config: TileConfig
+    config: TileConfig | BlockTileConfig
 
     def write(self, module: Module, name: str) -> None:
-        height = tile_height(module.target, self.config.vectors, self.config.weight_format)
-        c_row_bytes = self.config.vectors * module.target.vector_bytes
-        b_row_bytes = self.config.vectors * module.target.lanes * self.config.weight_format.b_bytes
-        # The cache lines of B that one iteration of the unrolled loop reads, and so the most that it need prefetch.
-        max_prefetches = 1 if self.config.unrolled_length else -(-UNROLL * b_row_bytes // CACHE_LINE)
+        height, width = self.config.height(module.target), self.config.width(module.target)
+        c_row_bytes, b_row_bytes = width * C_BYTES, width * self.config.b_bytes
+        max_prefetches = self.config.prefetches(module.target)
         full = {
             prefetches: self.config.write_tile_loop(
                 module, f"{name}.full.{prefetches}", height, prefetches, is_full=True
             )
-            for prefetches in sorted({1, min(4, max_prefetches), max_prefetches})
+            for prefetches in sorted({min(1, max_prefetches), min(4, max_prefetches), max_prefetches})
         }
         edge = {
             rows: self.config.write_tile_loop(module, f"{name}.{rows}", rows, max_prefetches)
@@ -98,7 +97,7 @@ class MacroKernel:
             last_segment = block.a + code.load(block.segment_offsets + (block.segments - 1) * WORD)
             for row in code.loop(0, full_rows, height):
                 next_row = code.load(block.row_offsets + code.minimum(row + height, block.rows_in_table - 1) * WORD)
-                code.call(full[1], VOID, *across._replace(row=row, prefetch_start=last_segment + next_row))
+                code.call(full[min(full)], VOID, *across._replace(row=row, prefetch_start=last_segment + next_row))
             edge_tiles(
                 across._replace(prefetch_start=last_segment, prefetch_per_tile=zero, prefetch_per_iteration=zero)
             )

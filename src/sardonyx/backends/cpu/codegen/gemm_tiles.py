@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from sardonyx.backends.cpu.codegen.arguments import WORD
 from sardonyx.backends.cpu.codegen.builder import CACHE_LINE, I64, POINTER, Code, IRValue, Module, Type, Variable
@@ -96,6 +96,28 @@ class TileConfig:
     weight_format: WeightFormat
     #: The length of a segment if it is short enough to be unrolled completely, which saves the loop's overhead; else 0.
     unrolled_length: int = 0
+
+    #: The time that one step takes for a vector of C, in multiply-adds.
+    step_cost: ClassVar[int] = 1
+
+    @property
+    def a_bytes(self) -> int:
+        """The bytes of A for each row in one step along K; likewise of B for each column."""
+        return self.weight_format.a_bytes
+
+    @property
+    def b_bytes(self) -> int:
+        return self.weight_format.b_bytes
+
+    def width(self, target: Target) -> int:
+        return self.vectors * target.lanes
+
+    def height(self, target: Target) -> int:
+        return tile_height(target, self.vectors, self.weight_format)
+
+    def prefetches(self, target: Target) -> int:
+        """The most cache lines of the next panel that one iteration of the unrolled loop over K need prefetch."""
+        return 1 if self.unrolled_length else -(-UNROLL * self.width(target) * self.b_bytes // CACHE_LINE)
 
     def write_tile_loop(
         self, module: Module, name: str, rows: int, prefetches: int, *, is_full: bool = False

@@ -46,6 +46,25 @@ def pmaddwd(a: IRValue, b: IRValue) -> IRValue:
     return a.code.call(f"llvm.x86.{name}", I32.times(lanes), reinterpreted(a, I16), reinterpreted(b, I16))
 
 
+def pmaddubsw(unsigned: IRValue, signed: IRValue) -> IRValue:
+    """x86's sum of each two adjacent products of bytes, as int16 with saturation."""
+    unsigned, signed = reinterpreted(unsigned, I8), reinterpreted(signed, I8)
+    name = "avx2.pmadd.ub.sw" if signed.type.lanes == 32 else "avx512.pmaddubs.w.512"
+    return signed.code.call(f"llvm.x86.{name}", I16.times(signed.type.lanes // 2), unsigned, signed)
+
+
+def vpdpbusd(sums: IRValue, unsigned: IRValue, signed: IRValue) -> IRValue:
+    """VNNI: adds four adjacent products of bytes to each int32."""
+    name = f"llvm.x86.avx512.vpdpbusd.{sums.type.lanes * 32}"
+    return sums.code.call(name, sums.type, sums, reinterpreted(unsigned, I8), reinterpreted(signed, I8))
+
+
+def arm_dot(instruction: str, sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
+    """As `vpdpbusd`, with ARM's "usdot", or with "sdot", for which `a` is signed too."""
+    name = f"llvm.aarch64.neon.{instruction}.v4i32.v16i8"
+    return sums.code.call(name, sums.type, sums, reinterpreted(a, I8), reinterpreted(b, I8))
+
+
 def reinterpreted(vector: IRValue, element: Type) -> IRValue:
     """The same bits, as a vector of other elements."""
     other = element.times(vector.type.lanes * vector.type.bits // element.bits)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TypeAlias
 
+from sardonyx.backends.cpu.block_formats import Panels
 from sardonyx.backends.cpu.codegen.arguments import C_BYTES, axes_buffer, innermost_stride
+from sardonyx.backends.cpu.codegen.block_tiles import BlockTileConfig
 from sardonyx.backends.cpu.codegen.gemm_blocks import MacroKernel
 from sardonyx.backends.cpu.codegen.gemm_tasks import (
     MAX_OPERANDS,
@@ -13,20 +16,23 @@ from sardonyx.backends.cpu.codegen.gemm_tasks import (
     GemmTask,
     GemmTaskArguments,
 )
-from sardonyx.backends.cpu.codegen.gemm_tiles import TileConfig, tile_height, widest_panel
-from sardonyx.backends.cpu.codegen.packing import PackKernel
+from sardonyx.backends.cpu.codegen.gemm_tiles import TileConfig, widest_panel
+from sardonyx.backends.cpu.codegen.packing import PackArguments, PackKernel
 from sardonyx.backends.cpu.options import ScheduleTuning
 from sardonyx.backends.cpu.schedule.calls import KernelAddress, KernelCall, address, in_bytes, scratch_memory
 from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.backends.cpu.schedule.gemm_blocking import Tiling, block_gemm, block_whole_rows, k_block
 from sardonyx.backends.cpu.schedule.loops import schedule_loop
-from sardonyx.backends.cpu.schedule.packing import pack, packer
+from sardonyx.backends.cpu.schedule.packing import pack, pack_block_quantized, packer
 from sardonyx.backends.cpu.weight_formats import FORMATS, WeightFormat
-from sardonyx.compiler.loop_ir.steps import FLOAT32_GEMM, GemmOp, LoopNest
+from sardonyx.compiler.loop_ir.steps import FLOAT32_GEMM, GemmOp, GemmTypes, LoopNest
 from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor, merged_axes, nominal
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import FLOAT32
 from sardonyx.ir.types import static
+
+_Config: TypeAlias = TileConfig | BlockTileConfig
 
 
 class GemmScheduler:
@@ -39,22 +45,27 @@ class GemmScheduler:
 
     def calls(self, loop: LoopNest) -> list[KernelCall]:
         stages = [loop.a_producer, loop] if loop.a_producer else [loop]
-        gemms = [self._gemm_arguments(stage, writes_next_a=stage is not loop) for stage in stages]
+        gemms, configs = zip(
+            *(self._gemm_arguments(each, writes_next_a=each is not loop) for each in stages), strict=True
+        )
         gemm, space, first, last = stages[0].gemm, stages[0].space, gemms[0], gemms[-1]
         assert gemm is not None
         batches, rows = dims.product(space[: gemm.batch_rank]), dims.product(space[gemm.batch_rank : -1])
         k = first.segments * first.segment_length
-        weight_format, context = FORMATS[gemm.types], self._context
-        height = tile_height(self._target, first.panel_width // self._target.lanes, weight_format)
+        config, context = configs[0], self._context
         has_groups = 0 < nominal(innermost_stride(first.a_batch_axes)) < nominal(innermost_stride(first.a_row_axes))
         tiling = Tiling(
-            height, first.panel_width, weight_format.a_bytes, weight_format.b_bytes, first.pack_kernel != 0, has_groups
+            config.height(self._target),
+            first.panel_width,
+            config.a_bytes,
+            config.b_bytes,
+            first.pack_kernel != 0,
+            has_groups,
+            config.step_cost,
         )
         if loop.a_producer or loop.reduced:
             padded = [dims.ceil_divide(each.columns, each.panel_width) * each.panel_width for each in gemms]
-            second_b_bytes = (
-                padded[-1] * first.columns * weight_format.b_bytes if loop.a_producer and last.pack_kernel else 0
-            )
+            second_b_bytes = padded[-1] * first.columns * config.b_bytes if loop.a_producer and last.pack_kernel else 0
             row_length = dims.maximum(padded[0], padded[-1])
             blocks = context.blocks(
                 block_whole_rows, tiling, batches, rows, first.columns, k, row_length, second_b_bytes
@@ -98,7 +109,7 @@ class GemmScheduler:
             arguments,
             inputs=[*self._reads, *(tensor.buffer for stage in stages for _, tensor in stage.loads())],
             outputs=loop.writes(),
-            kind="attention" if loop.a_producer else "gemm" if gemm.types.c.kind == "f" else "integer gemm",
+            kind="attention" if loop.a_producer else _kind(gemm.types),
             sizes=(
                 *([] if batches == 1 else [batches]),
                 rows,
@@ -111,38 +122,34 @@ class GemmScheduler:
         )
         return [*self._packing, call]
 
-    def _gemm_arguments(self, loop: LoopNest, *, writes_next_a: bool) -> GemmArguments:
+    def _gemm_arguments(self, loop: LoopNest, *, writes_next_a: bool) -> tuple[GemmArguments, _Config]:
         """`writes_next_a` marks the first GEMM of a back-to-back pair. `calls` fills in the scratch layout later."""
         gemm, columns = loop.gemm, loop.space[-1]
         assert gemm is not None
-        weight_format = FORMATS[gemm.types]
-        vectors = self._panel_vectors(columns, weight_format)
-        width, height = vectors * self._target.lanes, tile_height(self._target, vectors, weight_format)
-        pack_kernel, pack_arguments = packer(gemm.b, gemm.batch_rank, width, weight_format, self._target.lanes)
-        tasks_pack = self._context.counter is None and _should_pack_in_tasks(gemm, pack_kernel, self._tuning)
-        b = gemm.b if tasks_pack else self._packed(gemm.b, gemm.batch_rank, width, weight_format)
+        config, b, packing = self._operand_b(gemm, columns)
+        width, height = config.width(self._target), config.height(self._target)
         self._reads.append(b.buffer)
         if not loop.a_producer:
             gemm = self._with_packed_a(gemm, height)
             self._reads.append(gemm.a.buffer)
         a, batch_rank, outer = gemm.a, gemm.batch_rank, gemm.batch_rank + gemm.row_rank
         k_axes = [(loop.a_producer.space[-1], C_BYTES)] if loop.a_producer else in_bytes(a, a.axes[outer:])
-        *segment_axes, (length, k_stride) = k_axes or [(1, weight_format.a_bytes)]
+        *segment_axes, (length, k_stride) = k_axes or [(1, config.a_bytes)]
         segments = dims.product(size for size, _ in segment_axes)
         blocks = self._context.blocks(k_block, segments, length)
         operands = () if writes_next_a else _prefetched_operands(loop)
         needs_epilogue = not (operands and _only_stores(loop, width))
         epilogue = schedule_loop(loop, self._context, width, writes_next_a=writes_next_a) if needs_epilogue else None
-        fixed_k_stride = next(
-            (each for each in (weight_format.a_bytes, weight_format.a_bytes * height) if each == k_stride), None
-        )
-        is_hot = segment_axes or nominal(dims.product(loop.space[:-1])) >= self._tuning.min_unrolled_rows
-        is_short = isinstance(length, int) and length <= self._tuning.short_k
-        unrolled_length = length if is_hot and k_stride == weight_format.a_bytes and is_short else 0
-        return GemmArguments(
-            macro_kernel=KernelAddress(
-                MacroKernel(TileConfig(vectors, fixed_k_stride, weight_format, static(unrolled_length)))
-            ),
+        if isinstance(config, TileConfig):
+            fixed_k_stride = next(
+                (each for each in (config.a_bytes, config.a_bytes * height) if each == k_stride), None
+            )
+            is_hot = segment_axes or nominal(dims.product(loop.space[:-1])) >= self._tuning.min_unrolled_rows
+            is_short = isinstance(length, int) and length <= self._tuning.short_k
+            unrolled_length = length if is_hot and k_stride == config.a_bytes and is_short else 0
+            config = replace(config, k_stride=fixed_k_stride, unrolled_length=static(unrolled_length))
+        arguments = GemmArguments(
+            macro_kernel=KernelAddress(MacroKernel(config)),
             a=0 if loop.a_producer else address(a),
             a_batch_axes=axes_buffer(in_bytes(a, a.axes[:batch_rank])),
             a_row_axes=axes_buffer(in_bytes(a, a.axes[batch_rank:outer])),
@@ -152,13 +159,13 @@ class GemmScheduler:
             k_stride=k_stride,
             columns=columns,
             panel_width=width,
-            panel_row_bytes=width * weight_format.b_bytes,
+            panel_row_bytes=width * config.b_bytes,
             k_block_segments=blocks.segments,
             k_block_length=blocks.length,
-            b=0 if tasks_pack else address(b),
-            b_batch_axes=0 if tasks_pack else axes_buffer(in_bytes(b, b.axes[:batch_rank])),
-            pack_kernel=KernelAddress(pack_kernel) if tasks_pack else 0,
-            pack_arguments=pack_arguments if tasks_pack else 0,
+            b=0 if packing else address(b),
+            b_batch_axes=0 if packing else axes_buffer(in_bytes(b, b.axes[:batch_rank])),
+            pack_kernel=KernelAddress(packing[0]) if packing else 0,
+            pack_arguments=packing[1] if packing else 0,
             packed_b_offset=0,
             packed_b_k=segments * length,
             epilogue=KernelAddress(epilogue.kernel) if epilogue else 0,
@@ -166,6 +173,21 @@ class GemmScheduler:
             operands=operands,
             operand_count=len(operands),
         )
+        return arguments, config
+
+    def _operand_b(self, gemm: GemmOp, columns: Dim) -> tuple[_Config, Tensor, tuple[PackKernel, PackArguments] | None]:
+        """The tiles for B's format, and packed B. If tasks pack B, it is B itself, with their kernel and arguments."""
+        if gemm.types.blocks:
+            panels = Panels.on(self._target, gemm.types.blocks)
+            packed = pack_block_quantized(self._context, gemm.b.buffer, static(columns), panels)
+            return BlockTileConfig(panels, gemm.a.dtype != FLOAT32), packed, None
+        weight_format = FORMATS[gemm.types]
+        config = TileConfig(self._panel_vectors(columns, weight_format), None, weight_format)
+        width = config.width(self._target)
+        packing = packer(gemm.b, gemm.batch_rank, width, weight_format, self._target.lanes)
+        if self._context.counter is None and _should_pack_in_tasks(gemm, packing[0], self._tuning):
+            return config, gemm.b, packing
+        return config, self._packed(gemm.b, gemm.batch_rank, width, weight_format), None
 
     def _with_packed_a(self, gemm: GemmOp, height: int) -> GemmOp:
         """Packs a large transposed A, as in a weight's gradient. Unpacked, it would cost a cache line per step of K."""
@@ -203,6 +225,12 @@ class GemmScheduler:
         if needed == 3 and weight_format.types == FLOAT32_GEMM:
             return needed
         return min(range(widest, 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
+
+
+def _kind(types: GemmTypes) -> str:
+    if types.blocks:
+        return f"{types.blocks.bits}-bit {'gemm' if types.a == FLOAT32 else 'integer gemm'}"
+    return "gemm" if types.c.kind == "f" else "integer gemm"
 
 
 def _should_pack_in_tasks(gemm: GemmOp, kernel: PackKernel, tuning: ScheduleTuning) -> bool:

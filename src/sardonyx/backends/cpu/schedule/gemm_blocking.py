@@ -30,6 +30,8 @@ class Tiling(NamedTuple):
     packs_b: bool
     #: Whether the batches are interleaved within each row of A, as the groups of a convolution are.
     has_groups: bool
+    #: The time that one step takes for a vector of C, in multiply-adds.
+    step_cost: int = 1
 
 
 class GemmBlocks(NamedTuple):
@@ -88,7 +90,8 @@ def block_gemm(
     """
     has_work = minimum(batches, rows, columns) > 0
     batches, rows, columns = (maximum(each, 1) for each in (batches, rows, columns))
-    tuning, cache, (height, width, a_bytes, b_bytes, packs_b, has_groups) = machine.tuning, machine.cache_bytes, tiling
+    tuning, cache = machine.tuning, machine.cache_bytes
+    height, width, a_bytes, b_bytes, packs_b, has_groups, step_cost = tiling
     tiles, panels, k = ceil(rows, height), ceil(columns, width), segments * length
     block = k_block(machine, segments, length)
     block_k, wanted = block.segments * block.length, _wanted_tasks(machine, tiling, batches, rows, panels, k)
@@ -96,7 +99,7 @@ def block_gemm(
 
     # How many ways to split M and N into tasks, if B is the operand that stays in cache.
     m_for_b = ceil(tiles, MAX_ROWS // height)
-    n_for_b = ceil(panels, maximum(cache * 3 // 8 // (maximum(block_k, 64) * width * b_bytes), 1))
+    n_for_b = ceil(panels, maximum(cache * 3 // 8 // (maximum(block_k, ceil(64, step_cost)) * width * b_bytes), 1))
     if packs_b:  # With several K blocks, every task packs its B anew. Prefer splitting N, which repeats no packing.
         split = minimum(ceil(wanted, m_for_b), panels // tuning.min_prefetch_panels)
         n_for_b = maximum(n_for_b, split * (block_k < k))
@@ -121,7 +124,7 @@ def block_gemm(
 
     task_rows, task_columns = ceil(tiles, m_splits) * height, ceil(panels, n_splits) * width
     stride = _c_stride(task_columns)
-    m_block_tiles = minimum(ceil(tuning.m_block_work, block_k), tuning.m_block_bytes // (height * stride))
+    m_block_tiles = minimum(ceil(tuning.m_block_work, block_k * step_cost), tuning.m_block_bytes // (height * stride))
     m_block = select(b_stays, minimum(maximum(m_block_tiles, 1) * height, task_rows), task_rows)
     per_panel, per_iteration = _a_prefetch(tiling, task_columns // width, block, row_stride, k_stride)
     prefetches = b_stays * (task_columns // width >= tuning.min_prefetch_panels)
@@ -164,7 +167,7 @@ def block_whole_rows(
     """
     has_work = minimum(batches, rows, columns) > 0
     batches, rows, columns, row_length = (maximum(each, 1) for each in (batches, rows, columns, row_length))
-    height, width, a_bytes, b_bytes, packs_b, _ = tiling
+    height, width, a_bytes, b_bytes, packs_b, *_ = tiling
     tiles, panels = ceil(rows, height), ceil(columns, width)
     wanted = _wanted_tasks(machine, tiling, batches, rows, panels, k)
     max_rows = minimum(
@@ -202,7 +205,7 @@ def _wanted_tasks(
     machine: Machine, tiling: Tiling, batches: Integer, rows: Integer, panels: Integer, k: Integer
 ) -> Integer:
     """How many tasks to aim for in each batch."""
-    vectors = maximum(rows, _MIN_COSTED_ROWS) * panels * k * (tiling.width // machine.lanes)
+    vectors = maximum(rows, _MIN_COSTED_ROWS) * panels * k * (tiling.step_cost * tiling.width // machine.lanes)
     return ceil(task_count(machine, batches * vectors // 2), batches)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from sardonyx.backends.cpu.block_formats import Panels
 from sardonyx.backends.cpu.codegen.arguments import axes_buffer
 from sardonyx.backends.cpu.codegen.packing import Contiguous, PackArguments, PackKernel
 from sardonyx.backends.cpu.codegen.tasks import PackTask, PackTaskArguments
@@ -22,6 +23,7 @@ from sardonyx.formats.alignment import LARGE_BYTES
 from sardonyx.ir import dims
 from sardonyx.ir.constants import Constant
 from sardonyx.ir.dtypes import FLOAT32, Array
+from sardonyx.ir.narrow import UINT8
 from sardonyx.ir.types import static
 from sardonyx.runtime.artifact import Unpacking
 
@@ -108,10 +110,37 @@ def _packed_weight(context: Context, source: Tensor, packed: Tensor, weight_form
         and groups.size == weight.size
     ):
         decode = partial(_unpack, weight_format.types, groups.geometry, weight.shape)
-        context.unpackings.append(Unpacking(weight.key, result.key, decode))
-        if origin := source.buffer.origin:
-            context.unpackings.append(Unpacking(origin.weight.key, result.key, partial(_then, decode, origin.restore)))
+        context.unpackings.extend(Unpacking(each.key, result.key, how) for each, how in with_origins(weight, decode))
     return result
+
+
+def pack_block_quantized(context: Context, codes: Buffer, rows: int, panels: Panels) -> Tensor:
+    """The panels of a block-quantized matrix, as a lazy constant. A GEMM and a lookup in its weights share them."""
+    assert codes.constant and codes.blocks
+    parts = [codes.constant, *filter(None, codes.blocks)]
+    shape = -(-rows // panels.width), codes.blocks.scales.size // rows, panels.step_bytes
+    replaced = [
+        each
+        for name, part in zip(panels.step_type.names or (), parts, strict=True)
+        for each in with_origins(part, partial(panels.unpack, name, rows, part.dtype, part.shape))
+    ]
+
+    def compute(*arrays: Array) -> Array:
+        panels.pack(packed := context.slabs.empty(shape, UINT8), rows, *arrays)
+        for weight, decode in replaced:  # At once, so that a model is never in memory twice.
+            weight.release(partial(decode, packed))
+        return packed
+
+    result = Constant.derived(("pack blocks", panels), compute, parts, UINT8, shape)
+    context.unpackings.extend(Unpacking(weight.key, result.key, decode) for weight, decode in replaced)
+    return Tensor.of_constant(result)
+
+
+def with_origins(weight: Constant, decode: Callable[[Array], Array]) -> list[tuple[Constant, Callable[[Array], Array]]]:
+    """A weight and those that it was made from, each with what computes it from the packed elements."""
+    if weight.origin is None:
+        return [(weight, decode)]
+    return [(weight, decode), *with_origins(weight.origin.weight, partial(_then, decode, weight.origin.restore))]
 
 
 def _then(first: Callable[[Array], Array], second: Callable[[Array], Array], array: Array) -> Array:
