@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import AttributeProto
 
 from sardonyx.errors import ModelError
 from sardonyx.formats.tensors import TensorReader
 from sardonyx.ir import dims, dtypes
-from sardonyx.ir.dtypes import Array
+from sardonyx.ir.dtypes import Array, DType
 from sardonyx.ir.graph import Function, Graph, Link, Node
+from sardonyx.ir.lists import LongList, numbered
 from sardonyx.ir.order import sort_nodes
 from sardonyx.ir.types import (
+    SMALL,
     UNKNOWN,
     MapType,
     OptionalType,
@@ -104,15 +107,15 @@ class ProtoReader:
             case AttributeProto.INT:
                 return proto.i
             case AttributeProto.INTS:
-                return tuple(proto.ints)
+                return _numbers(proto.ints, dtypes.INT64)
             case AttributeProto.FLOAT:
                 return proto.f
             case AttributeProto.FLOATS:
-                return tuple(proto.floats)
+                return _numbers(proto.floats, dtypes.FLOAT32)
             case AttributeProto.STRING:
                 return _text(proto.s)
             case AttributeProto.STRINGS:
-                return tuple(map(_text, proto.strings))
+                return _strings(proto.strings[:])
             case AttributeProto.TENSOR:
                 return self.tensors.dense(proto.t)
             case AttributeProto.TENSORS:
@@ -130,6 +133,17 @@ class ProtoReader:
             case AttributeProto.TYPE_PROTOS:
                 return tuple(read_type(each, f"attribute {proto.name!r}") for each in proto.type_protos)
         raise ModelError(f"attribute {proto.name!r} has no type")
+
+
+def _numbers(entries: Sequence[float], dtype: DType) -> tuple[float, ...]:
+    return LongList(np.array(entries, dtype)) if len(entries) > SMALL else tuple(entries)
+
+
+def _strings(entries: Sequence[bytes]) -> tuple[str, ...]:
+    if len(entries) <= SMALL:
+        return tuple(map(_text, entries))
+    distinct, positions = numbered(entries)
+    return LongList(positions, [*map(_text, distinct)])
 
 
 def _check_text(*names: str | bytes) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import marshal
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +9,7 @@ import numpy as np
 
 from sardonyx.ir.constants import Initializers, array_digest, digest
 from sardonyx.ir.graph import Graph, Node
-from sardonyx.ir.types import SMALL
+from sardonyx.ir.lists import LongList
 
 
 def operation_of(node: Node) -> tuple[Any, ...]:
@@ -37,9 +35,8 @@ def _spelled(value: Any) -> Any:
         return "tensor", array_digest(value)
     if isinstance(value, Graph):
         return "graph", graph_digest(value)
+    if isinstance(value, LongList):
+        return "long list", value.digest
     if isinstance(value, tuple) and value and isinstance(value[0], np.ndarray | Graph):
         return tuple(map(_spelled, value))
-    if isinstance(value, tuple) and len(value) > SMALL and type(value[0]) in (int, float, str):
-        # A tree ensemble has millions of numbers. Version 2 of this format does not depend on which objects are shared.
-        return "list", hashlib.sha256(marshal.dumps(value, 2)).hexdigest()
     return value

@@ -10,6 +10,7 @@ from sardonyx.errors import ModelError, ShapeError
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
+from sardonyx.ir.lists import LongList
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.ml.transforms import TRANSFORMS
 from sardonyx.ops.operator import Operator
@@ -30,6 +31,8 @@ class MLOperator(Operator):
         if len(given) > 1:
             raise ModelError(f"only one of {' and '.join(given)} may be given")
         entries = self.attributes[given[0]] if given else np.empty(0, INT64)
+        if isinstance(entries, LongList) and entries.distinct is None:
+            return entries.array
         return entries.ravel() if isinstance(entries, np.ndarray) else np.array(entries, _DTYPES[type(entries[0])])
 
     def required_table(self, *names: str) -> Array:

@@ -11,10 +11,10 @@ from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import Array
 
 #: SOFTMAX_ZERO takes a score this small for zero, and leaves it out unless the whole row is zero.
-_NEGLIGIBLE = 1e-7
+NEGLIGIBLE = 1e-7
 #: The constant in Winitzki's formula for the inverse of erf. The formula is good to only three digits, but it is
 #: what PROBIT means in other engines.
-_WINITZKI = 0.147
+WINITZKI = 0.147
 
 
 class Transform(NamedTuple):
@@ -32,27 +32,27 @@ def _softmax(scores: Array) -> Array:
 
 
 def _softmax_of_nonzero(scores: Array) -> Array:
-    is_zero = np.abs(scores) <= _NEGLIGIBLE
+    is_zero = np.abs(scores) <= NEGLIGIBLE
     return _softmax(np.where(is_zero & ~is_zero.all(axis=-1, keepdims=True), -np.inf, scores))
 
 
 def _build_softmax_of_nonzero(b: Builder, scores: Value) -> Value:
     sizes = b.Abs(scores)
-    return b.Softmax(b.Where((sizes <= _NEGLIGIBLE) & (b.ReduceMax(sizes, [-1]) > _NEGLIGIBLE), -np.inf, scores))
+    return b.Softmax(b.Where((sizes <= NEGLIGIBLE) & (b.ReduceMax(sizes, [-1]) > NEGLIGIBLE), -np.inf, scores))
 
 
 def _probit(scores: Array) -> Array:
     centred = 2 * scores - 1
     logarithm = np.log1p(-(centred**2))
-    middle = 2 / (np.pi * _WINITZKI) + logarithm / 2
-    return np.asarray(np.copysign(np.sqrt(2 * (np.sqrt(middle**2 - logarithm / _WINITZKI) - middle)), centred))
+    middle = 2 / (np.pi * WINITZKI) + logarithm / 2
+    return np.asarray(np.copysign(np.sqrt(2 * (np.sqrt(middle**2 - logarithm / WINITZKI) - middle)), centred))
 
 
 def _build_probit(b: Builder, scores: Value) -> Value:
     centred = 2 * b.cast(scores, np.dtype(np.float64)) - 1  # In float32 the roots would cancel near one half.
     logarithm = b.Log(1 - centred * centred)
-    middle = 2 / (np.pi * _WINITZKI) + logarithm / 2
-    return b.Sign(centred) * b.Sqrt(2 * (b.Sqrt(middle * middle - logarithm / _WINITZKI) - middle))
+    middle = 2 / (np.pi * WINITZKI) + logarithm / 2
+    return b.Sign(centred) * b.Sqrt(2 * (b.Sqrt(middle * middle - logarithm / WINITZKI) - middle))
 
 
 #: In the order in which TreeEnsemble numbers them.
