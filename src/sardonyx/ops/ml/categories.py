@@ -5,12 +5,14 @@ from __future__ import annotations
 from functools import cached_property
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from sardonyx.errors import RunError, ShapeError
 from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
-from sardonyx.ir.types import TensorType
+from sardonyx.ir.types import TensorType, Unknown
+from sardonyx.ops.checks import checked
 from sardonyx.ops.keys import KeyTable
 from sardonyx.ops.ml.base import MLOperator, check_lengths
 from sardonyx.ops.operator import Backward
@@ -29,17 +31,40 @@ class _Mapping:
 
     def __init__(self, keys: Array, values: Array, default: object) -> None:
         check_lengths(keys=keys, values=values)
-        self._keys, self._find = keys.dtype, KeyTable(keys)
+        self._keys, self._find = keys, KeyTable(keys)
         self._values = np.append(values, np.array(default, values.dtype))  # Position -1 is the default.
 
     def result_type(self, x: TensorType) -> TensorType:
-        if x.dtype is not None and x.dtype != self._keys:
-            raise ShapeError(f"the keys are {dtypes.onnx_name(self._keys)}, so the input must be too")
+        if x.dtype is not None and x.dtype != self._keys.dtype:
+            raise ShapeError(f"the keys are {dtypes.onnx_name(self._keys.dtype)}, so the input must be too")
         return x.with_dtype(self._values.dtype)
 
     def __call__(self, x: Array) -> Array:
-        self.result_type(TensorType(x.dtype))
-        return self._values[self._find(x).ravel()].reshape(x.shape)
+        if x.dtype != self._keys.dtype:
+            self.result_type(TensorType(x.dtype))
+        return np.asarray(self._values[self._find(x)], self._values.dtype)
+
+    def build(self, b: Builder, x: Value) -> Value:
+        """A binary search, unrolled."""
+        _require_numbers(x.tensor, self.result_type(x.tensor))
+        default, numbers = self._values[-1, ...], np.unique(self._keys[~np.isnan(self._keys)])
+        if len(numbers):
+            levels = (len(numbers) - 1).bit_length()
+            keys = np.pad(numbers, (0, 2**levels - len(numbers)), "edge")
+            table, position = b.constant(keys), b.constant(0, INT64)
+            for level in reversed(range(levels)):
+                further = position + 2**level
+                position = b.Where(b.Gather(table, further) <= x, further, position)
+            result = b.Where(b.Equal(b.Gather(table, position), x), b.Gather(self(keys), position), default)
+        else:
+            result = b.Expand(default, b.shape(x))
+        return b.Where(b.IsNaN(x), self(np.array(np.nan, x.dtype)), result) if np.isnan(self._keys).any() else result
+
+
+def _require_numbers(*tensors: TensorType) -> None:
+    for tensor in tensors:
+        if tensor.element == STRING:
+            raise Unknown("its strings, which are Python objects")
 
 
 @register
@@ -66,6 +91,9 @@ class LabelEncoder(Encoder):
 
     def infer(self, x: TensorType) -> TensorType:
         return self.mapping.result_type(x)
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        return self.mapping.build(b, x)
 
     def upgrade(self, b: Builder, x: Value) -> Value:
         """The first version maps strings to their positions in a list, or back."""
@@ -114,12 +142,29 @@ class OneHotEncoder(Encoder):
     def find(self) -> KeyTable:
         return KeyTable(self.categories)
 
+    @cached_property
+    def rows(self) -> Array:
+        """The result for each category, and then zeros. Each row is a window on one vector with a single 1."""
+        count = len(self.categories)
+        return sliding_window_view(np.asarray(np.arange(2 * count) == count, FLOAT32), count)[::-1]
+
     def reference(self, x: Array) -> Array:
-        self.infer(TensorType(x.dtype))
-        positions = self.find(x if x.dtype == STRING else x.astype(INT64))
-        if not self.zeros and (positions < 0).any():
+        if x.dtype != self.categories.dtype:
+            self.infer(TensorType(x.dtype))
+        positions = self.find(x.astype(self.categories.dtype, copy=False))
+        if not self.zeros and np.count_nonzero(positions < 0):
             raise RunError(f"{x[positions < 0].tolist()[0]!r} is not one of the categories")
-        return np.asarray(positions[..., None] == np.arange(len(self.categories)), FLOAT32)
+        return np.asarray(self.rows[positions])
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        _require_numbers(x.tensor)
+        matches = b.Equal(b.Unsqueeze(b.cast(x, INT64), [-1]), self.categories)
+        # Of equal categories, the last one counts.
+        counts = b.constant(self.find(self.categories) == np.arange(len(self.categories)))
+        result = b.cast(matches & counts, FLOAT32)
+        if self.zeros:
+            return result
+        return checked(b, result, b.ReduceMax(result, [-1]) > 0, "each element must be one of the categories")
 
     def infer(self, x: TensorType) -> TensorType:
         if x.dtype is not None and (x.dtype == STRING) != (self.categories.dtype == STRING):

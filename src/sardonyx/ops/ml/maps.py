@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from sardonyx.errors import RunError
 from sardonyx.ir import dims
 from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
 from sardonyx.ir.types import MapType, SequenceType, TensorType, ValueType, type_of
-from sardonyx.ops.checks import require_positive
+from sardonyx.ops.checks import check_inputs, require_positive
 from sardonyx.ops.ml.base import MLOperator, check_rows
 from sardonyx.ops.registry import register
 
@@ -73,10 +74,16 @@ class ZipMap(MLOperator):
     def keys(self) -> Array:
         return self.required_table("classlabels_strings", "classlabels_int64s")
 
+    @cached_property
+    def labels(self) -> list[Any]:
+        return list(self.keys.tolist())
+
     def reference(self, x: Array) -> list[dict[Any, float]]:
-        self.infer(TensorType(x.dtype, x.shape))
-        keys = self.keys.tolist()
-        return [dict(zip(keys, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+        labels = self.labels
+        if x.shape[1:] != (len(labels),):
+            check_inputs(self, x)
+            x = x[None]
+        return [*map(dict, map(zip, repeat(labels), x.tolist()))]
 
     def infer(self, x: TensorType) -> SequenceType:
         check_rows("the scores", x)

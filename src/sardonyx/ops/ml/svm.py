@@ -11,12 +11,15 @@ from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import FLOAT32, FLOAT64, Array
 from sardonyx.ops.control.backward import walk_back, write_body
 from sardonyx.ops.ml.base import Classifier, Predictor, check_lengths
+from sardonyx.ops.ml.coupling import PairwiseCoupling, couple
 from sardonyx.ops.ml.transforms import TRANSFORMS, logistic
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 
 #: How many entries of the kernel matrix are held at a time.
 _BLOCK = 1 << 20
+#: No class beats another with a smaller probability.
+_LEAST_CHANCE = 1e-7
 
 
 class SupportVectorMachine(Predictor):
@@ -79,29 +82,43 @@ class SupportVectorMachine(Predictor):
         blocks = np.array_split(rows, len(rows) * self.vector_count // _BLOCK + 1)
         return np.asarray(np.concatenate([self.kernel(block) @ self.weights for block in blocks]) + self.rho)
 
-    def build_scores(self, b: Builder, rows: Value) -> Value:
-        """The scores before the transform, as a graph."""
+    def build_decisions(self, b: Builder, x: Value, *, is_differentiated: bool = False) -> Value:
+        rows = b.Unsqueeze(x, [0]) if x.rank == 1 else x
+        rows = rows if x.dtype == FLOAT64 else b.cast(rows, FLOAT32)
         if self.vector_count:
-            gamma, offset, degree = self.kernel_params or (0, 0, 0)
-            products = rows @ b.like(self.vectors.T, rows)
-            match self.kernel_name:
-                case "POLY":
-                    products = (gamma * products + offset) ** degree
-                case "SIGMOID":
-                    products = b.Tanh(gamma * products + offset)
-                case "RBF":
-                    lengths = b.ReduceSum(rows * rows, [1]) + b.like((self.vectors**2).sum(axis=1), rows)
-                    products = b.Exp(-gamma * (lengths - 2 * products))
-            rows = products
+            rows = self.build_kernel(b, rows, is_differentiated=is_differentiated)
         return rows @ b.like(self.weights, rows) + b.like(self.rho, rows)
+
+    def build_kernel(self, b: Builder, rows: Value, *, is_differentiated: bool) -> Value:
+        gamma, offset, degree = self.kernel_params or (0, 0, 0)
+        vectors = b.like(self.vectors.T.copy(), rows)
+        if self.kernel_name == "RBF" and not is_differentiated:
+            # The expanded square would cancel for features far from 0. Fusion never stores the differences.
+            differences = b.Unsqueeze(rows, [2]) - vectors
+            return b.Exp(-gamma * b.ReduceSum(differences * differences, [1], keepdims=0))
+        products = rows @ vectors
+        match self.kernel_name:
+            case "POLY":
+                return (gamma * products + offset) ** degree
+            case "SIGMOID":
+                return b.Tanh(gamma * products + offset)
+            case "RBF":
+                lengths = b.ReduceSum(rows * rows, [1]) + b.like((self.vectors**2).sum(axis=1), rows)
+                return b.Exp(-gamma * (lengths - 2 * products))
+        return products
+
+    def build_scores(self, b: Builder, decisions: Value) -> Value:
+        return b.cast(TRANSFORMS[self.transform_name].build(b, decisions), FLOAT32)
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> Value | None:
         def write(x: Value, grad: Value) -> list[Value]:
-            scores = self.build_scores(b, b.Unsqueeze(x, [0]) if x.rank == 1 else x)
-            return walk_back(back, [b.cast(TRANSFORMS[self.transform_name].build(b, scores), FLOAT32)], [grad], [x])
+            scores = self.build_scores(b, self.build_decisions(b, x, is_differentiated=True))
+            return walk_back(back, [scores], [grad], [x])
 
         if (grad := back.grads[-1]) is None or self.attributes.get("one_class"):
             return None
+        if self.vector_count and self.attributes.get("prob_a"):
+            raise GradientError("its probabilities come from an iterative solver, which is not differentiable")
         return b.inline(write_body(b, [x.tensor.plain(), grad.tensor.plain()], write), [x, grad])[0]
 
 
@@ -128,6 +145,10 @@ class SVMRegressor(SupportVectorMachine):
     def reference(self, x: Array) -> Array:
         decisions = self.decisions(x)
         return self.transform(np.where(decisions > 0, 1, -1) if self.one_class else decisions).astype(FLOAT32)
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        decisions = self.build_decisions(b, x)
+        return self.build_scores(b, 2 * b.cast(decisions > 0, FLOAT32) - 1 if self.one_class else decisions)
 
 
 @register
@@ -172,48 +193,34 @@ class SVMClassifier(SupportVectorMachine, Classifier):
             standing = np.zeros((len(scores), len(self.labels)))
             np.add.at(standing, (np.arange(len(scores))[:, None], winners), 1)
             if self.prob_a:
-                scores = self.probabilities(scores)
+                slopes, offsets = self.sigmoids
+                first_wins = np.clip(logistic(-(scores * slopes + offsets)), _LEAST_CHANCE, 1 - _LEAST_CHANCE)
+                scores = couple(first_wins, len(self.labels))
             elif len(self.labels) == 2:
                 scores = np.hstack([-scores, scores])
         return self.labels[standing.argmax(axis=1)], self.transform(scores).astype(FLOAT32)
 
-    def build_scores(self, b: Builder, rows: Value) -> Value:
+    def decompose(self, b: Builder, x: Value) -> tuple[Value, Value]:
+        standing = decisions = self.build_decisions(b, x)
+        if self.vector_count:
+            # Each pair votes for its second class, unless its decision moves that vote to the first.
+            first, second = (np.eye(len(self.labels), dtype=FLOAT32)[side] for side in self.pairs)
+            standing = b.cast(decisions > 0, FLOAT32) @ b.constant(first - second) + b.constant(second.sum(axis=0))
+        return b.Gather(self.labels, b.ArgMax(standing, axis=1, keepdims=0)), self.build_scores(b, decisions)
+
+    def build_scores(self, b: Builder, decisions: Value) -> Value:
         if self.vector_count and self.prob_a:
-            raise GradientError("its probabilities come from an iterative solver, which is not differentiable")
-        scores = super().build_scores(b, rows)
-        return b.Concat(-scores, scores, axis=1) if self.vector_count and len(self.labels) == 2 else scores
+            slopes, offsets = (b.constant(each, FLOAT64) for each in self.sigmoids)
+            first_wins = b.Sigmoid(-(b.cast(decisions, FLOAT64) * slopes + offsets))
+            first_wins = b.Clip(first_wins, _LEAST_CHANCE, 1 - _LEAST_CHANCE)
+            decisions = b.PairwiseCoupling(first_wins, domain=PairwiseCoupling.domain, classes=len(self.labels))
+        elif self.vector_count and len(self.labels) == 2:
+            decisions = b.Concat(-decisions, decisions, axis=1)
+        return super().build_scores(b, decisions)
 
-    def probabilities(self, decisions: Array) -> Array:
-        """Platt's sigmoid for each pair, and then one distribution that agrees with them all."""
-        (first, second), slopes, offsets = self.pairs, self.table("prob_a"), self.table("prob_b")
-        check_lengths(prob_a=slopes, prob_b=offsets, pairs_of_classes=first)
-        first_wins = np.clip(logistic(-(decisions * slopes + offsets)), 1e-7, 1 - 1e-7)
-        wins = np.zeros((len(decisions), len(self.labels), len(self.labels)))
-        wins[:, first, second], wins[:, second, first] = first_wins, 1 - first_wins
-        return _couple(wins)
-
-
-def _couple(wins: Array) -> Array:
-    """Class probabilities from `wins[row, i, j]`, the chance that i beats j.
-
-    This is the second method of Wu, Lin and Weng (2004): minimise p'Qp over distributions p, one coordinate at
-    a time. Each row stops where LIBSVM does, short of the minimum, so that the results match LIBSVM's.
-    """
-    rows, classes, _ = wins.shape
-    diagonal = np.arange(classes)
-    quadratic = -wins * wins.transpose(0, 2, 1)
-    quadratic[:, diagonal, diagonal] = (wins**2).sum(axis=1)
-    estimate = np.full((rows, classes), 1 / classes)
-
-    def residual() -> Array:
-        slope = np.matvec(quadratic, estimate)
-        return np.asarray(np.vecdot(estimate, slope)[:, None] - slope)
-
-    for _ in range(max(100, classes)):
-        unsettled = ~(np.abs(residual()).max(axis=1) < 0.005 / classes)
-        if not unsettled.any():
-            break
-        for index in range(classes):
-            estimate[:, index] += np.where(unsettled, residual()[:, index] / quadratic[:, index, index], 0)
-            estimate /= estimate.sum(axis=1, keepdims=True)
-    return estimate
+    @cached_property
+    def sigmoids(self) -> tuple[Array, Array]:
+        """The slope and offset of Platt's sigmoid for each pair, which turns its decision into a probability."""
+        slopes, offsets = self.table("prob_a"), self.table("prob_b")
+        check_lengths(prob_a=slopes, prob_b=offsets, pairs_of_classes=self.pairs[0])
+        return slopes, offsets

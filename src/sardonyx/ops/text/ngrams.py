@@ -17,25 +17,33 @@ from sardonyx.ops.registry import register
 
 
 class _Grams:
-    """The n-grams of one length, as a trie with a `KeyTable` for each level. `first` is the number of the first."""
+    """The n-grams of one length, as a trie. Words are numbers, and an unknown word is -1.
+
+    A prefix is numbered by the last n-gram that has it. `first` is the number of the first n-gram among all lengths.
+    """
 
     def __init__(self, words: Array, first: int, vocabulary_size: int) -> None:
-        self.length, self._first, self._radix = words.shape[1], first, vocabulary_size + 1
+        self.length, self._radix = words.shape[1], vocabulary_size + 1
+        self.numbers = slice(first, first + len(words))
+        self._by_first_word = np.full(self._radix, -1)
+        np.maximum.at(self._by_first_word, words[:, 0], np.arange(len(words)))
         self._levels: list[KeyTable] = []
-        prefixes = np.zeros(len(words), INT64)
-        for word in words.T:
+        prefixes = self._by_first_word[words[:, 0]]
+        for word in words.T[1:]:
             keys = prefixes * self._radix + word
             self._levels.append(KeyTable(keys))
             prefixes = self._levels[-1](keys)
 
     def find(self, words: Array, stride: int) -> tuple[Array, Array]:
-        """The row and the number of each n-gram found with `stride` between its words. An unknown word is -1."""
-        rows, starts = np.nonzero(words[:, : max(words.shape[1] - (self.length - 1) * stride, 0)] >= 0)
-        prefixes = np.zeros(len(rows), INT64)
-        for offset, level in enumerate(self._levels):
+        """The row and the position in this trie of each n-gram that is found with `stride` between its words."""
+        prefixes = self._by_first_word[words[:, : max(words.shape[1] - (self.length - 1) * stride, 0)]]
+        rows, starts = found = (prefixes >= 0).nonzero()
+        prefixes = prefixes[found]
+        for offset, level in enumerate(self._levels, 1):
             prefixes = level(prefixes * self._radix + words[rows, starts + offset * stride])
-            rows, starts, prefixes = (each[prefixes >= 0] for each in (rows, starts, prefixes))
-        return rows, self._first + prefixes
+            is_found = prefixes >= 0
+            rows, starts, prefixes = rows[is_found], starts[is_found], prefixes[is_found]
+        return rows, prefixes
 
 
 @register
@@ -78,25 +86,25 @@ class TfIdfVectorizer(Operator):
 
     @cached_property
     def columns_and_weights(self) -> tuple[Array, Array]:
-        is_weighted = self.weights and self.weighting != "TF"
-        return np.array(self.ngram_indexes), np.array(self.weights if is_weighted else [1] * len(self.ngram_indexes))
+        weights = self.weights if self.weights and self.weighting != "TF" else [1] * len(self.ngram_indexes)
+        return np.array(self.ngram_indexes), np.array(weights, FLOAT32)
 
     def reference(self, x: Array) -> Array:
-        check_inputs(self, x)
+        if x.ndim not in (1, 2) or (x.dtype == STRING) != bool(self.pool_strings):
+            check_inputs(self, x)
         vocabulary, all_grams = self.tables
-        words = vocabulary(np.atleast_2d(x))
+        words = vocabulary(x if x.ndim == 2 else x[None])
         columns, weights = self.columns_and_weights
-        result = np.zeros((len(words), self.width), FLOAT32)
+        result = np.zeros(len(words) * self.width, FLOAT32)
         for grams in all_grams:
             widest = 1 if grams.length == 1 else min(self.max_skip_count + 1, words.shape[1])
             for stride in range(1, widest + 1):
                 rows, found = grams.find(words, stride)
+                cells = rows * self.width + columns[grams.numbers][found]
                 if self.weighting == "IDF":
-                    result[rows, columns[found]] = weights[found]
+                    result[cells] = weights[grams.numbers][found]
                 else:
-                    cells, counts = np.unique(rows * len(columns) + found, return_counts=True)
-                    rows, found = np.divmod(cells, len(columns))
-                    np.add.at(result, (rows, columns[found]), counts * weights[found])
+                    np.add.at(result, cells, weights[grams.numbers][found])
         return result.reshape(*x.shape[:-1], self.width)
 
     def infer(self, x: TensorType) -> TensorType:

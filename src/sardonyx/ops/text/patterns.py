@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cached_property
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,17 @@ from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.schemaless import Schemaless
 from sardonyx.ops.text.strings import padded
+
+#: Patterns for a run of characters of one class, such as scikit-learn's tokens. For these, Python's `re` finds the same
+#: matches as RE2, also in linear time, and is many times faster than RE2 called once for each token.
+_RUN_OF_ONE_CLASS = re.compile(
+    r"""
+    (?P<class> \\[wd] | \[ \^? (?: \w-\w | \\[wd] | [^-\\\[\]^&~|] )+ \] ) (?P=class)? (?: \+ | \{[1-9],\} )
+    | \\b \\w (?: \\w )? \+ \\b
+    """,
+    re.VERBOSE | re.ASCII,
+)
+_PLAIN_TEXT = re.compile(r"[^\\.^$*+?()\[\]{}|]+")
 
 
 def _compile(pattern: str, *, longest: bool = False) -> Any:
@@ -70,11 +84,20 @@ class Tokenizer(Schemaless):
             raise ModelError(f"mincharnum must be positive, but is {self.mincharnum}")
 
     @cached_property
-    def patterns(self) -> list[Any]:
-        return [_compile(pattern, longest=True) for pattern in self.separators or (self.tokenexp,)]
+    def splitters(self) -> list[Callable[[str], Iterable[str]]]:
+        """Functions from a text to its pieces. Each works on the pieces that the one before has found."""
+        if self.separators == ("",) or self.tokenexp == ".":
+            return [list]
+        if self.separators:
+            return [*map(_splitter, self.separators)]
+        if _RUN_OF_ONE_CLASS.fullmatch(self.tokenexp):
+            with suppress(re.error):  # RE2 says what is wrong.
+                return [re.compile(self.tokenexp, re.ASCII).findall]
+        return [partial(self._matches, _compile(self.tokenexp, longest=True))]
 
     def reference(self, x: Array) -> Array:
-        check_inputs(self, x)
+        if x.ndim not in (1, 2):
+            check_inputs(self, x)
         if not x.size:
             return x
         rows = list(map(self.tokens, x.flat))
@@ -91,19 +114,16 @@ class Tokenizer(Schemaless):
         return TensorType(STRING, None if is_empty is None else x.dims if is_empty else (*x.dims, self.unknown()))
 
     def tokens(self, text: str) -> list[str]:
-        if self.separators == ("",) or self.tokenexp == ".":
-            return list(text)
-        if self.tokenexp:
-            return list(self._matches(text.encode()))
         pieces = [text]
-        for separator in self.patterns:
-            parts = (part for piece in pieces for part in _between(separator, piece.encode()))
-            pieces = [part for part in parts if len(part) >= self.mincharnum]
+        for split in self.splitters:
+            pieces = [*chain.from_iterable(map(split, pieces))]
+            if split is not list and min(map(len, pieces), default=0) < self.mincharnum:
+                pieces = [piece for piece in pieces if len(piece) >= self.mincharnum]
         return pieces
 
-    def _matches(self, text: bytes) -> Iterator[str]:
-        start = 0
-        while start < len(text) and (match := self.patterns[0].search(text, start)):
+    def _matches(self, pattern: Any, string: str) -> Iterator[str]:
+        text, start = string.encode(), 0
+        while start < len(text) and (match := pattern.search(text, start)):
             if len(token := match.group().decode()) >= self.mincharnum:
                 yield token
                 start = match.end()
@@ -111,8 +131,14 @@ class Tokenizer(Schemaless):
                 start = _next_character(text, match.start())
 
 
-def _between(separator: Any, text: bytes) -> Iterator[str]:
-    start = 0
+def _splitter(separator: str) -> Callable[[str], Iterable[str]]:
+    if _PLAIN_TEXT.fullmatch(separator):
+        return partial(str.split, sep=separator)
+    return partial(_between, _compile(separator, longest=True))
+
+
+def _between(separator: Any, string: str) -> Iterator[str]:
+    text, start = string.encode(), 0
     while start < len(text) and (match := separator.search(text, start)):
         yield text[start : match.start()].decode()
         start = match.end() if match.group() else _next_character(text, match.start())

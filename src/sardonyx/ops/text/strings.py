@@ -20,10 +20,12 @@ _CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPP
 
 def padded(rows: Sequence[Sequence[str]], shape: Sequence[int], filler: str) -> Array:
     """A row of strings for each element of a tensor of `shape`, along a new last axis as long as the longest."""
-    table = np.full((len(rows), max(map(len, rows), default=0)), filler, STRING)
-    for index, row in enumerate(rows):
-        table[index, : len(row)] = row
-    return table.reshape(*shape, table.shape[1])
+    width = max(map(len, rows), default=0)
+    flat: list[str] = []
+    for row in rows:
+        flat += row
+        flat += [filler] * (width - len(row))
+    return np.fromiter(flat, STRING, len(flat)).reshape(*shape, width)
 
 
 @register
@@ -70,9 +72,11 @@ class StringNormalizer(Operator):
         return frozenset(map(self.comparable, self.stopwords or ()))
 
     def reference(self, x: Array) -> Array:
-        check_inputs(self, x)
-        kept = [self.change_case(word) for word in x.flat if self.comparable(word) not in self.dropped]
-        return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
+        if x.ndim != 1:
+            check_inputs(self, x)
+            return self.reference(x[0])[None]
+        words = [word for word in x if self.comparable(word) not in self.dropped] if self.stopwords else x.tolist()
+        return np.array([*map(self.change_case, words)] or [""], STRING)
 
     def infer(self, x: TensorType) -> TensorType:
         if x.rank not in (1, 2):
