@@ -20,6 +20,8 @@ from sardonyx.compiler.options import Options, Precision
 from sardonyx.errors import InputError, ModelError, ShapeError
 from sardonyx.formats.feeds import conform, is_static, placeholder
 from sardonyx.formats.load import Source, check_attributes, check_names
+from sardonyx.formats.tables.frames import is_frame
+from sardonyx.formats.tables.inputs import TableInputs
 from sardonyx.host import collection_paused
 from sardonyx.ir.builder import as_attribute
 from sardonyx.ir.constants import Initializers
@@ -120,11 +122,13 @@ class Evaluator:
 
         Any value of the graph can be asked for, and any can be fed in place of what the model would compute.
         With `intermediate`, the result is a dict of all values by name. `attributes` are those of a function.
-        After `timeout` seconds the run is stopped with an error.
+        After `timeout` seconds the run is stopped with an error. `feeds` may also be a pandas, Polars or Arrow table.
         """
         if timeout is not None:
             with time_limit(timeout):
                 return self.run(output_names, feeds, attributes, intermediate)
+        if type(feeds) is not dict:
+            feeds = self._by_name(feeds)
         try:
             request = self._request(output_names, feeds, attributes, intermediate)
             results = request.executable.run(request.inputs(feeds))
@@ -134,7 +138,7 @@ class Evaluator:
 
     def explain(self, feeds: Mapping[str, Any] | None = None) -> str:
         """`plan` as text: the steps, the nodes fused in each, where each runs, and the arena's size."""
-        request, inputs = self._placeholders(feeds or {})
+        request, inputs = self._placeholders(feeds)
         return request.executable.explain(inputs)
 
     def plan(self, feeds: Mapping[str, Any] | None = None) -> list[StepReport]:
@@ -143,13 +147,14 @@ class Evaluator:
         Only shapes count, so an input may be given as a tuple of sizes or a `TensorType`, or left out if the model
         declares all its sizes.
         """
-        request, inputs = self._placeholders(feeds or {})
+        request, inputs = self._placeholders(feeds)
         return request.executable.plan(inputs)
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> list[StepReport]:
         """The steps of the plan, each with its median time over `runs` runs after a first one."""
         if not isinstance(runs, int) or runs < 1:
             raise InputError(f"runs must be a whole number, at least 1, not {runs!r}")
+        feeds = self._by_name(feeds)
         request = self._request(None, feeds, None, False)
         _, *timed = (request.executable.profile(request.inputs(feeds)) for _ in range(runs + 1))
         return [
@@ -157,7 +162,15 @@ class Evaluator:
             for same in zip(*timed, strict=False)
         ]
 
-    def _placeholders(self, feeds: Mapping[str, Any]) -> tuple[_Request, list[Any]]:
+    @cached_property
+    def _table_inputs(self) -> TableInputs:
+        return TableInputs(self._graph)
+
+    def _by_name(self, feeds: Any) -> Any:
+        return self._table_inputs.of_frame(feeds) if is_frame(feeds) else feeds
+
+    def _placeholders(self, given: Mapping[str, Any] | None) -> tuple[_Request, list[Any]]:
+        feeds = self._by_name(given) or {}
         if isinstance(feeds, Mapping):
             declared = {name: self._graph.types.get(name) for name in self.input_names if name not in feeds}
             feeds = {**feeds, **{name: each for name, each in declared.items() if is_static(each)}}

@@ -65,7 +65,7 @@ def test_nameless_values_go_in_order(tmp_path):
         ("a.json", '{"x": {"dtype": "int64", "shape": [1], "values": [1.5]}}', "must be int64"),
         ("a.json", '{"x": [1,', "cannot read"),
         ("a.json", '{"x": [1, null]}', "must hold numbers, but holds null"),
-        ("a.csv", "1", "format is not known"),
+        ("a.mat", "1", "format is not known"),
         *(
             (f"a{suffix}", text, "cannot read")
             for suffix in (".npy", ".npz", ".pb", ".safetensors")

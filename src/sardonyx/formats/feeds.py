@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from sardonyx.errors import InputError
+from sardonyx.formats.tables.frames import is_frame, matrix_of
 from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import FLOAT64, STRING, Array, DType
 from sardonyx.ir.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType, static
@@ -31,6 +32,8 @@ def conform(name: str, value: Any, declared: ValueType) -> Any:
             return {key: _map_item(f"{name}[{key!r}]", each, item) for key, each in value.items()}
     if declared == UNKNOWN and _is_container(value):
         return value
+    if declared.dtype is not None and type(value) is not np.ndarray and is_frame(value):
+        value = matrix_of(value, declared.dtype)
     array = as_array(name, value)
     if declared.dtype is not None and array.dtype != declared.dtype:
         array = _convert(name, array, declared.dtype)

@@ -9,8 +9,7 @@ import re
 import tokenize
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +21,14 @@ from google.protobuf.message import DecodeError
 
 from sardonyx.errors import InputError
 from sardonyx.formats.feeds import conform
+from sardonyx.formats.tables.files import TABLE_FORMATS, is_table_file, open_table, without_repeats
+from sardonyx.formats.tables.inputs import TableInputs
 from sardonyx.formats.tensors import TensorReader
 from sardonyx.ir import dtypes
 from sardonyx.ir.graph import Graph
 from sardonyx.ir.types import UNKNOWN, MapType, OptionalType, SequenceType, TensorType, ValueType
 
-FORMATS = ".npz, .npy, .pb, .safetensors, .json or a folder of ONNX test data"
+FORMATS = f".npz, .npy, .pb, .safetensors, .json, a folder of ONNX test data, or a table: {TABLE_FORMATS}"
 
 _SMALL_FLOATS = {
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
@@ -64,8 +65,11 @@ def read_feeds(graph: Graph, sources: Iterable[str]) -> dict[str, Any]:
     inputs, known = required_inputs(graph), graph.defined
     feeds: dict[str, Any] = {}
     for source in sources:
-        name, path = _split(source, known)
-        if name is None:
+        name, path = split_source(source, known)
+        if is_table_file(path):
+            unfed = [each for each in inputs if each not in feeds]
+            values = _read_table(path, TableInputs(graph, [name] if name else unfed))
+        elif name is None:
             values = read_values(path, inputs, taken=feeds)
         else:
             values = read_values(path, {name: graph.types.get(name, UNKNOWN)}, alone=True)
@@ -105,12 +109,26 @@ def read_values(
     return {free: values[free] if free in values else next(iter(values.values()))}
 
 
-def _split(source: str, known: frozenset[str]) -> tuple[str | None, Path]:
-    """Names and paths may both hold "=", so the names of the model and the files that exist decide."""
+def split_source(source: str, known: frozenset[str]) -> tuple[str | None, Path]:
+    """The parts of [NAME=]PATH. Both may hold "=", so the names of the model and the files that exist decide."""
     if "=" not in source or Path(source).exists():
         return None, Path(source)
     name = max((name for name in known if source.startswith(f"{name}=")), key=len, default=source.split("=")[0])
     return name, Path(source[len(name) + 1 :]).expanduser()
+
+
+def _read_table(path: Path, inputs: TableInputs) -> dict[str, Any]:
+    with open_table(path, inputs.names) as table:
+        columns = inputs.match(table.header)
+        return concatenated([inputs.of_rows(rows, columns) for rows in table.batches(4096)])
+
+
+def concatenated(batches: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The rows of all batches, by name."""
+    try:
+        return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+    except ValueError as error:
+        raise InputError(f"the rows do not all have one shape: {error}") from error
 
 
 def _read_file(path: Path, expected: Mapping[str, ValueType], free: str | None) -> dict[str, Any]:
@@ -192,7 +210,7 @@ def _read_proto(path: Path, declared: ValueType) -> tuple[str, Any]:
 
 def _read_json(path: Path, expected: Mapping[str, ValueType]) -> dict[str, Any]:
     try:
-        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats, parse_float=_finite)
+        document = json.loads(path.read_bytes(), object_pairs_hook=without_repeats, parse_float=_finite)
     except json.JSONDecodeError as error:
         if not error.doc.strip():
             raise ValueError("it is empty") from error
@@ -204,13 +222,6 @@ def _read_json(path: Path, expected: Mapping[str, ValueType]) -> dict[str, Any]:
     if isinstance(document.get("inputs"), dict) and "inputs" not in expected:
         document = document["inputs"]
     return {name: _from_json(name, value, expected.get(name, UNKNOWN)) for name, value in document.items()}
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} appears {count} times")
-    return dict(pairs)
 
 
 def _finite(text: str) -> float:

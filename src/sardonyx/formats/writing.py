@@ -15,9 +15,10 @@ import safetensors
 import safetensors.numpy
 from google.protobuf.message import EncodeError
 
-from sardonyx.errors import InputError, WriteError
+from sardonyx.errors import Error, InputError, WriteError
 from sardonyx.formats.atomic import replacing, replacing_together
 from sardonyx.formats.reading import FORMATS
+from sardonyx.formats.tables.results import columns_of, is_result_file, writing_table
 from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.types import type_of
@@ -29,10 +30,13 @@ def write_values(path: Path, values: Mapping[str, Any], stem: str = "output") ->
         if path.is_dir() or not path.suffix:
             path.mkdir(parents=True, exist_ok=True)
             _write_folder(path, values, stem)
+        elif is_result_file(path):
+            with writing_table(path) as append:
+                append(columns_of(values))
         else:
             with replacing(path) as temporary:
                 _write_file(temporary, path.suffix.lower(), values)
-    except WriteError:
+    except Error:
         raise
     except OSError as error:
         raise WriteError(f"cannot write {str(path)!r}: {error.strerror or error}") from error
