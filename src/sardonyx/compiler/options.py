@@ -80,6 +80,10 @@ class Tuning:
     min_band_tiles: int = 96
     max_bands: int = 8
 
+    # Attention
+    #: With fewer queries, each is multiplied by the keys alone, and threads split the keys.
+    min_tiled_queries: int = 4
+
     # Scatters
     #: A scatter is sparse if it writes rows of this length into data that is so many times larger than its updates.
     sparse_row: int = 16

@@ -66,6 +66,7 @@ LOSSY_REWRITES: Mapping[Precision, Sequence[Callable[[Graph, Registry], Graph]]]
 
 #: On the loop IR, in place. These run after lowering, once for each specialization.
 PASSES: Sequence[Callable[[Plan, Tuning], None]] = (
+    in_place.update_caches_in_place,
     in_place.split_off_updates,
     dead_code.eliminate_dead_code,
     rematerialization.rematerialize_activations,

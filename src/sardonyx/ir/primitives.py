@@ -167,6 +167,8 @@ class Routine:
 
     #: What `explain` and the printed IR call it.
     name: ClassVar[str]
+    #: Whether its output may be the memory of its first input, and that saves a copy.
+    may_overwrite_input: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,18 @@ from sardonyx.compiler.lowering.operands import Operands
 from sardonyx.ir import primitives
 from sardonyx.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from sardonyx.ir.narrow import NARROW_FLOATS
+from sardonyx.ir.routines.attention import CacheUpdate
 from sardonyx.ir.scalar import Scalar
 from sardonyx.ir.types import TensorType, ValueType
 
-_MOVING = primitives.Reshaping | primitives.View | primitives.Lookup | primitives.Concatenation | primitives.Padding
+_MOVING = (
+    primitives.Reshaping
+    | primitives.View
+    | primitives.Lookup
+    | primitives.Concatenation
+    | primitives.Padding
+    | CacheUpdate
+)
 
 
 def is_narrow_float(value_type: ValueType | None) -> bool:

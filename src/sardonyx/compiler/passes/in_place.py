@@ -6,11 +6,49 @@ follow one rule, `_write_in_place`. Where it does not hold, the new value is cop
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+
 from sardonyx.compiler.loop_ir.plan import Plan
-from sardonyx.compiler.loop_ir.steps import LoopNest, Step, Store, load
-from sardonyx.compiler.loop_ir.tensors import Buffer
+from sardonyx.compiler.loop_ir.steps import LoopNest, RoutineStep, Step, Store, load
+from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor
 from sardonyx.compiler.loop_ir.uses import Uses
 from sardonyx.compiler.options import Tuning
+from sardonyx.ir.primitives import Routine
+
+
+def update_caches_in_place(plan: Plan, tuning: Tuning) -> None:
+    """A routine that changes a few rows of an input, whose result is to replace that input, writes just those rows.
+
+    It cannot wait until the end of the run, as other updates do. But a run that fails has changed only those rows.
+    """
+    if not plan.updates:
+        return
+    uses = Uses(plan.steps)
+    for new, old in [*plan.updates.items()]:
+        match uses.writers[new]:
+            case [RoutineStep(Routine(may_overwrite_input=True), [Tensor() as source, *_], [result]) as step]:
+                is_alone = (
+                    uses.readers[old] == [step] and result == source._replace(buffer=new) and source.buffer is old
+                )
+                if is_alone and all(isinstance(each, LoopNest | RoutineStep) for each in uses.readers[new]):
+                    for each in {step, *uses.readers[new]}:
+                        _redirect(each, new, old)
+                    plan.outputs = {name: _moved(new, old, tensor) for name, tensor in plan.outputs.items()}
+                    del plan.updates[new]
+
+
+def _redirect(step: Step, old: Buffer, new: Buffer) -> None:
+    view = partial(_moved, old, new)
+    if isinstance(step, RoutineStep):
+        step.inputs, step.outputs = ([each and view(each) for each in side] for side in (step.inputs, step.outputs))
+    elif isinstance(step, LoopNest):
+        step.stores = step.rewritten(view, {})
+        step.gemm = step.gemm and replace(step.gemm, a=view(step.gemm.a), b=view(step.gemm.b))
+
+
+def _moved(old: Buffer, new: Buffer, tensor: Tensor) -> Tensor:
+    return tensor._replace(buffer=new) if tensor.buffer is old else tensor
 
 
 def split_off_updates(plan: Plan, tuning: Tuning) -> None:

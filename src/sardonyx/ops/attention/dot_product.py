@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from sardonyx.errors import ModelError, ShapeError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import DType
 from sardonyx.ir.graph import Graph
+from sardonyx.ir.routines.attention import ZeroRows
 from sardonyx.ir.types import TensorType
-from sardonyx.ops.attention.heads import append, merge_heads, per_batch, split_heads
+from sardonyx.ops.attention.fused import attend
+from sardonyx.ops.attention.heads import append, merge_heads, split_heads
 from sardonyx.ops.attention.scores import Scores, pad_keys
 from sardonyx.ops.checks import require_positive, require_together
 from sardonyx.ops.composite import Composite, Sizes, bounded, rank_of
@@ -135,32 +138,34 @@ class Attention(SoftmaxAttention):
             query = split_heads(b, query, self.q_num_heads)
             key, value = (split_heads(b, each, self.kv_num_heads) for each in (key, value))
         key, value = append(b, past_key, key), append(b, past_value, value)
-        scores = Scores(b, query, key, self.scale)
-
-        def stage(mode: int) -> Value | None:
-            return scores.read() if self.wants(3) and mode == self.qk_matmul_output_mode else None
-
-        stages = [stage(0)]
-        scores.cap(self.softcap)
-        stages.append(stage(1))
-        if mask is not None and mask.dtype == dtypes.BOOL:
-            scores.keep(pad_keys(b, mask, key, False) if mask.rank else mask)
-        elif mask is not None:
-            bias = b.cast(mask, query.dtype)
-            scores.add(pad_keys(b, bias, key, -math.inf) if mask.rank else bias)
-        offset = None if past_key is None else b.size(past_key, 2)
-        if lengths is not None:
-            ends = per_batch(b, bounded(b, "nonpad_kv_seqlen", lengths, b.size(key, 2)))
-            scores.keep_first(ends)
-            offset = ends - b.size(query, 2)
+        if mask is not None:
+            fill, mask = (False, mask) if mask.dtype == dtypes.BOOL else (-math.inf, b.cast(mask, query.dtype))
+            mask = pad_keys(b, mask, key, fill) if mask.rank else mask
+        ends = None if lengths is None else bounded(b, "nonpad_kv_seqlen", lengths, b.size(key, 2))
+        offsets = None if past_key is None else b.size(past_key, 2)
+        offsets = offsets if ends is None else ends - b.size(query, 2)
         before, after = (None if size < 0 else size for size in (self.left_window_size, self.right_window_size))
-        scores.keep_window(offset, before, 0 if self.is_causal else after)
-        stages.append(stage(2))
-        scores.cast(self.precision(query.dtype))
-        scores.softmax(zero_hidden_rows=mask is not None or lengths is not None or before is not None)
-        stages.append(stage(3))
-        output = scores.mix(value)
-        return merge_heads(b, output) if is_packed else output, key, value, stages[self.qk_matmul_output_mode]
+        after = 0 if self.is_causal else after
+        zero_rows: ZeroRows = "none" if mask is None and ends is None and before is None else "hidden"
+        if self.wants(3) or not self.precision(query.dtype) == query.dtype == value.dtype:
+            scores = Scores(b, query, key, self.scale)
+            stages = [scores.read()]
+            scores.cap(self.softcap)
+            stages.append(scores.read())
+            scores.mask(mask, offsets, ends, before, after)
+            stages.append(scores.read())
+            scores.cast(self.precision(query.dtype))
+            scores.softmax(zero_rows)
+            output, chosen = scores.mix(value), [*stages, scores.read()][self.qk_matmul_output_mode]
+        else:
+            attributes: dict[str, Any] = {
+                "scale": self.scale,
+                "softcap": self.softcap,
+                "before": before,
+                "after": after,
+            }
+            output, chosen = attend(b, query, key, value, mask, offsets, ends, zero_rows=zero_rows, **attributes), None
+        return merge_heads(b, output) if is_packed else output, key, value, chosen
 
 
 @register

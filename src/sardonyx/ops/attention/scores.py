@@ -10,7 +10,9 @@ import math
 
 from sardonyx.ir import dims
 from sardonyx.ir.builder import Builder, Value
-from sardonyx.ir.dtypes import DType
+from sardonyx.ir.dtypes import BOOL, DType
+from sardonyx.ir.routines.attention import ZeroRows
+from sardonyx.ops.attention.heads import per_batch
 from sardonyx.ops.building import along, indices_along, reshape
 
 
@@ -52,22 +54,24 @@ class Scores:
         if limit > 0:
             self._scores = self._b.Tanh(self._scores / limit) * limit
 
-    def add(self, bias: Value | None) -> None:
-        if bias is not None:
-            self._scores = self._scores + self._grouped(self._b.cast(bias, self._scores.dtype))
-
-    def keep(self, allowed: Value) -> None:
-        self._keep(self._grouped(allowed))
-
-    def keep_first(self, counts: Value) -> None:
-        """Mask all keys but the first `counts`."""
-        self._keep(self.key_positions() < self._grouped(counts))
+    def mask(
+        self, bias: Value | None, offsets: Value | None, ends: Value | None, before: int | None, after: int | None
+    ) -> None:
+        """Applies the bias, the lengths and the window, as the `Attention` routine describes them."""
+        b = self._b
+        if bias is not None and bias.dtype == BOOL:
+            self._keep(self._grouped(bias))
+        elif bias is not None:
+            self._scores = self._scores + self._grouped(b.cast(bias, self._scores.dtype))
+        if ends is not None:
+            self._keep(indices_along(b, self._key, 2) < self._grouped(per_batch(b, ends)))
+        self.keep_window(None if offsets is None else per_batch(b, offsets), before, after)
 
     def keep_window(self, offset: Value | None, before: int | None, after: int | None) -> None:
         """Let query i see the keys from `before` to `after` around position i + `offset`. None is no bound."""
         if before is None and after is None:
             return
-        b, keys = self._b, self.key_positions()
+        b, keys = self._b, indices_along(self._b, self._key, 2)
         queries = along(b, indices_along(b, self._query, 2), 1)
         if offset is not None:
             queries = queries + self._grouped(offset)
@@ -77,14 +81,12 @@ class Scores:
         if after is not None:
             self._keep(keys <= queries if after == 0 else keys - queries <= after)
 
-    def key_positions(self) -> Value:
-        return indices_along(self._b, self._key, 2)
-
-    def softmax(self, *, zero_hidden_rows: bool = False) -> None:
+    def softmax(self, zero_rows: ZeroRows = "none") -> None:
         """Turn the scores into weights. A query that sees no key gets NaN, unless zeros are asked for."""
         b, scores = self._b, self._scores
-        if not zero_hidden_rows:
-            self._scores = b.Softmax(scores, axis=-1)
+        if zero_rows != "hidden":
+            weights = b.Softmax(scores, axis=-1)
+            self._scores = b.Where(b.IsNaN(weights), 0.0, weights) if zero_rows == "nan" else weights
             return
         # Such rows are cleared before the Softmax too, or their NaN would come back in the gradient.
         hidden = b.Equal(b.ReduceMax(scores, [-1]), -math.inf)

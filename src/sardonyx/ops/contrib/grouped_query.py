@@ -8,10 +8,11 @@ from sardonyx.errors import ModelError, ShapeError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.types import TensorType
+from sardonyx.ops.attention.fused import attend, update_cache
 from sardonyx.ops.attention.heads import merge_heads, per_batch, split_heads
 from sardonyx.ops.attention.rotary import Rotation, check_pairs, rotate
-from sardonyx.ops.attention.scores import Scores, pad_keys
-from sardonyx.ops.building import along, count_up, indices_along, reshape
+from sardonyx.ops.attention.scores import pad_keys
+from sardonyx.ops.building import along, indices_along, reshape
 from sardonyx.ops.checks import require_positive, require_together
 from sardonyx.ops.composite import Sizes, bounded, rank_of
 from sardonyx.ops.contrib.base import Contrib
@@ -75,6 +76,8 @@ class GroupQueryAttention(Contrib):
 
     The cache is either as long as the past, and grows to `total_sequence_length`, or a longer buffer that keeps
     its size. Its unused rows come out as zeros. Without `key` and `value`, `query` holds all three side by side.
+
+    With `sliding_window_cache` the buffer holds only the latest positions, from its first row on.
     """
 
     input_names = _Inputs._fields
@@ -86,7 +89,6 @@ class GroupQueryAttention(Contrib):
         "k_quant_type": "NONE",
         "v_quant_type": "NONE",
         "kv_cache_bit_width": 0,
-        "sliding_window_cache": 0,
         "qk_output": 0,
     }
     num_heads: int
@@ -95,6 +97,7 @@ class GroupQueryAttention(Contrib):
     softcap: float = 0.0
     causal: int = 1
     local_window_size: int = -1
+    sliding_window_cache: int = 0
     smooth_softmax: int = -1
     do_rotary: int = 0
     rotary_interleaved: int = 0
@@ -109,6 +112,8 @@ class GroupQueryAttention(Contrib):
             raise ModelError(f"{self.num_heads} heads cannot share {self.kv_num_heads} key heads evenly")
         if self.local_window_size != -1 and (self.local_window_size <= 0 or not self.causal):
             raise ModelError(f"local_window_size is {self.local_window_size}: it must be -1, or positive and causal")
+        if self.sliding_window_cache and self.local_window_size <= 0:
+            raise ModelError("sliding_window_cache needs a positive local_window_size")
         if self.wants(3):
             raise self.refusal("the output 'output_qk'")
 
@@ -145,7 +150,11 @@ class GroupQueryAttention(Contrib):
         if dims.at_most(sizes["sequence"], rows) is False:
             raise ShapeError(f"total_sequence_length is {rows}, but this step alone has {sizes['sequence']} tokens")
         sizes.match_broadcast("attention_bias", given.attention_bias, "batch", self.num_heads, "sequence", rows)
-        if given.past_key is not None:
+        if self.sliding_window_cache:
+            rows = 0 if given.past_key is None else sizes["past"]
+            if dims.at_most(self.local_window_size, rows) is False:
+                raise ShapeError(f"a cache of {rows} rows cannot hold a sliding window of {self.local_window_size}")
+        elif given.past_key is not None:
             rows = dims.maximum(rows, sizes["past"])
         present = given.query.with_shape(sizes.shape("batch", self.kv_num_heads, rows, "head size"))
         output = given.query.with_shape(sizes.shape(*_TOKENS, self.num_heads * sizes["head size"]))
@@ -156,28 +165,70 @@ class GroupQueryAttention(Contrib):
         query, key, value = self.split_inputs(b, given)
         total = reshape(b, b.cast(given.total_sequence_length, dtypes.INT64), 1)
         starts, ends = self.span(b, given, total)
-        places = starts + along(b, indices_along(b, query, 2), 1)
         if self.do_rotary:
-            query, key = self.rotate(b, given, [query, key], b.Squeeze(places, [1, 3]), total)
-        key, value = (
-            self.store(b, past, new, starts, places, total)
-            for past, new in ((given.past_key, key), (given.past_value, value))
-        )
+            query, key = self.rotate(b, given, [query, key], along(b, starts, 1) + indices_along(b, query, 2), total)
+        bias = None if given.attention_bias is None else b.Expand(given.attention_bias, total)
+        if self.sliding_window_cache:
+            return self.slide(b, given, query, [key, value], bias, starts, ends)
+        key = update_cache(b, given.past_key, key, starts, total)
+        value = update_cache(b, given.past_value, value, starts, total)
+        bias = None if bias is None else pad_keys(b, bias, key, 0)
+        return self.attend(b, given, query, key, value, bias, starts, ends), key, value
 
-        scores = Scores(b, query, key, self.scale or None)
-        scores.cap(self.softcap)
-        if given.attention_bias is not None:
-            scores.add(pad_keys(b, b.Expand(given.attention_bias, total), key, 0))
-        scores.keep_first(ends)
-        if self.causal:
-            scores.keep_window(starts, None if self.local_window_size < 0 else self.local_window_size - 1, 0)
-        if given.head_sink is not None:
-            scores.softmax_with_sink(b.Unsqueeze(given.head_sink, [1, 2]))
-        elif self.smooth_softmax == 1:
-            scores.softmax_with_sink(b.like(0, query))
-        else:
-            scores.softmax(zero_hidden_rows=self.local_window_size > 0)  # A window may hold nothing but padding.
-        return merge_heads(b, scores.mix(value)), key, value
+    def attend(
+        self,
+        b: Builder,
+        given: _Inputs[Value],
+        query: Value,
+        key: Value,
+        value: Value,
+        bias: Value | None,
+        starts: Value,
+        ends: Value,
+    ) -> Value:
+        sinks = given.head_sink
+        if sinks is None and self.smooth_softmax == 1:
+            sinks = b.like([0] * self.num_heads, query)
+        has_window = self.local_window_size > 0  # It may hold nothing but padding.
+        output = attend(
+            b,
+            query,
+            key,
+            value,
+            bias,
+            starts,
+            ends,
+            sinks,
+            scale=self.scale or None,
+            softcap=self.softcap,
+            before=self.local_window_size - 1 if has_window else None,
+            after=0 if self.causal else None,
+            zero_rows="hidden" if has_window else "none",
+        )
+        return merge_heads(b, output)
+
+    def slide(
+        self, b: Builder, given: _Inputs[Value], query: Value, new: list[Value], bias: Value | None, *span: Value
+    ) -> tuple[Value, ...]:
+        """Appends the new rows to a longer copy of the windowed cache, attends to that, and then evicts."""
+        assert given.past_key is not None and given.past_value is not None
+        capacity, (starts, ends) = b.size(given.past_key, 2), span
+        staged_rows, evicted_at_once = capacity + b.size(query, 2), capacity - (self.local_window_size - 1)
+        # The position that the first row holds, before this step and after it.
+        old, first = (
+            (b.Max(each - capacity, 0) + evicted_at_once - 1) / evicted_at_once * evicted_at_once for each in span
+        )
+        pasts = given.past_key, given.past_value
+        key, value = (update_cache(b, *each, starts - old, staged_rows) for each in zip(pasts, new, strict=True))
+        if bias is not None:
+            columns = b.Min(per_batch(b, old) + indices_along(b, key, 2), b.size(bias, -1) - 1)
+            bias = b.Expand(bias, [b.size(query, 0), 1, 1, 1])
+            bias = b.GatherElements(bias, b.Expand(columns, [b.shape(bias, 0, 3), staged_rows]), axis=3)
+        output = self.attend(b, given, query, key, value, bias, starts - old, ends - old)
+        rows = along(b, indices_along(b, given.past_key, 2), 1)
+        places = b.Expand(b.Min(rows + per_batch(b, first - old), staged_rows - 1), b.shape(given.past_key))
+        is_used = rows < per_batch(b, ends - first)
+        return output, *(b.Where(is_used, b.GatherElements(each, places, axis=2), 0.0) for each in (key, value))
 
     def split_inputs(self, b: Builder, given: _Inputs[Value]) -> list[Value]:
         """Queries, keys and values as [batch, heads, sequence, size], normalized if weights are given."""
@@ -194,8 +245,7 @@ class GroupQueryAttention(Contrib):
                 parts[at] = b.RMSNormalization(parts[at], weight, epsilon=epsilon, stash_type=stash_type)
         return parts
 
-    @staticmethod
-    def span(b: Builder, given: _Inputs[Value], total: Value) -> tuple[Value, Value]:
+    def span(self, b: Builder, given: _Inputs[Value], total: Value) -> tuple[Value, Value]:
         """For each entry of the batch, how many tokens the cache holds before this step and after it."""
         batch, length = b.size(given.query, 0), b.size(given.query, 1)
         ends = bounded(b, "seqlens_k", reshape(b, given.seqlens_k, batch), total - 1) + 1
@@ -204,7 +254,7 @@ class GroupQueryAttention(Contrib):
         else:
             starts = ends - bounded(b, "query_seqlens", reshape(b, given.query_seqlens, batch), length)
         rows = b.constant([0], dtypes.INT64) if given.past_key is None else b.size(given.past_key, 2)
-        return per_batch(b, bounded(b, "the past that seqlens_k implies", starts, rows)), per_batch(b, ends)
+        return bounded(b, "the past that seqlens_k implies", starts, total if self.sliding_window_cache else rows), ends
 
     def rotate(self, b: Builder, given: _Inputs[Value], parts: list[Value], ids: Value, total: Value) -> list[Value]:
         if given.position_ids is not None and given.query_seqlens is None:
@@ -215,14 +265,3 @@ class GroupQueryAttention(Contrib):
             ids = given.position_ids
         cos, sin = b.Gather(given.cos_cache, ids), b.Gather(given.sin_cache, ids)
         return [rotate(b, part, cos, sin, interleaved=bool(self.rotary_interleaved)) for part in parts]
-
-    @staticmethod
-    def store(b: Builder, past: Value | None, new: Value, starts: Value, places: Value, total: Value) -> Value:
-        """The cache: the first `starts` rows of the past, then the new rows at their `places`, then zeros."""
-        if past is None:
-            return b.Pad(new, [0, total - b.size(new, 2)], None, [2])
-        rows = b.Max(total, b.size(past, 2))
-        grown = b.Pad(past, [0, rows - b.size(past, 2)], None, [2])
-        # Unused rows of a buffer may hold anything, and a weight of zero would not hide a NaN.
-        kept = b.Where(count_up(b, b.Squeeze(rows, [0]), 1) < starts, grown, 0.0)
-        return b.ScatterElements(kept, b.Expand(places, b.shape(new)), new, axis=2)

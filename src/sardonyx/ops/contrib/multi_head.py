@@ -10,6 +10,7 @@ from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.types import TensorType
+from sardonyx.ops.attention.fused import attend
 from sardonyx.ops.attention.heads import SWAP_HEADS_AND_SEQUENCE, append, merge_heads, per_batch, split_heads
 from sardonyx.ops.attention.scores import Scores
 from sardonyx.ops.building import indices_along, reshape
@@ -46,20 +47,21 @@ class PaddedAttention(Contrib):
         else:
             sizes.match("the mask", mask, "batch", "queries", total)
 
-    def masked_scores(
-        self, b: Builder, query: Value, key: Value, offset: Value | None, mask: Value | None, bias: Value | None
-    ) -> Scores:
-        scores = Scores(b, query, key, self.scale or None)
-        if mask is not None:
-            if mask.rank == 1:
-                is_token = self.within_lengths(b, scores.key_positions(), mask, query)
-            else:
-                is_token = b.Unsqueeze(mask, [1, 2] if mask.rank == 2 else [1]) > 0
-            scores.add(b.Where(is_token, b.like(0, query), b.like(self.mask_filter_value, query)))
-        scores.add(bias)
-        if self.unidirectional:
-            scores.keep_window(offset, None, 0)
-        return scores
+    def total_bias(self, b: Builder, query: Value, key: Value, mask: Value | None, bias: Value | None) -> Value | None:
+        """What the padding mask and the attention bias add to the scores."""
+        if mask is None:
+            return bias
+        if mask.rank == 1:
+            is_token = self.within_lengths(b, indices_along(b, key, 2), mask, query)
+        else:
+            is_token = b.Unsqueeze(mask, [1, 2] if mask.rank == 2 else [1]) > 0
+        padding = b.Where(is_token, b.like(0, query), b.like(self.mask_filter_value, query))
+        return padding if bias is None else padding + bias
+
+    @property
+    def after(self) -> int | None:
+        """How many later keys a query sees."""
+        return 0 if self.unidirectional else None
 
     @staticmethod
     def within_lengths(b: Builder, keys: Value, mask: Value, query: Value) -> Value:
@@ -150,10 +152,10 @@ class Attention(PaddedAttention):
         query, key, value = (split_heads(b, part, self.num_heads) for part in parts)
         if past is not None:
             key, value = append(b, b.Gather(past, 0), key), append(b, b.Gather(past, 1), value)
-        scores = self.masked_scores(b, query, key, None if past is None else b.size(past, 3), mask, attention_bias)
-        scores.softmax()
+        bias, offsets = self.total_bias(b, query, key, mask, attention_bias), None if past is None else b.size(past, 3)
+        output = attend(b, query, key, value, bias, offsets, scale=self.scale or None, after=self.after)
         present = b.Concat(b.Unsqueeze(key, [0]), b.Unsqueeze(value, [0]), axis=0) if self.wants(1) else None
-        return merge_heads(b, scores.mix(value)), present
+        return merge_heads(b, output), present
 
 
 @register
@@ -250,12 +252,18 @@ class MultiHeadAttention(PaddedAttention):
     ) -> tuple[Value | None, ...]:
         query, key, value = self.split_inputs(b, [each for each in (query, key, value) if each is not None], bias)
         offset = b.constant([0], dtypes.INT64) if past_key is None else b.size(past_key, 2)
-        if self.unidirectional and not dims.equal(query.dims[2], key.dims[2]):
-            # ONNX Runtime takes the last query for the newest token, which sees every key.
+        is_uneven = self.unidirectional and not dims.equal(query.dims[2], key.dims[2])
+        key_count, key, value = b.size(key, 2), append(b, past_key, key), append(b, past_value, value)
+        bias = self.total_bias(b, query, key, mask, attention_bias)
+        if not (is_uneven or self.wants(3)):
+            output = attend(b, query, key, value, bias, offset, scale=self.scale or None, after=self.after)
+            return merge_heads(b, output), key, value, None
+        if is_uneven:  # ONNX Runtime takes the last query for the newest token, which sees every key.
             is_last = b.Equal(indices_along(b, query, 2), b.size(query, 2) - 1)
-            offset = offset + b.Unsqueeze(b.Where(is_last, b.size(key, 2), 0), [1])
-        key, value = append(b, past_key, key), append(b, past_value, value)
-        scores = self.masked_scores(b, query, key, offset, mask, attention_bias)
+            offset = offset + b.Unsqueeze(b.Where(is_last, key_count, 0), [1])
+        scores = Scores(b, query, key, self.scale or None)
+        scores.mask(bias, None, None, None, None)
+        scores.keep_window(offset, None, self.after)
         before_softmax = scores.read()
         scores.softmax()
         return merge_heads(b, scores.mix(value)), key, value, before_softmax

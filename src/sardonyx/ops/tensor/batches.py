@@ -9,6 +9,7 @@ from sardonyx.ir import dims
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Shape
 from sardonyx.ir.dtypes import Array
+from sardonyx.ir.routines.attention import CacheUpdate
 from sardonyx.ir.types import TensorType, normalize_axis
 from sardonyx.ops.building import along, positions
 from sardonyx.ops.checks import check_least_rank, check_rank
@@ -66,6 +67,10 @@ class TensorScatter(Operator):
         if (shape := cache.shape if update.shape is None else update.shape) is not None:
             self.sequence_axis(shape if cache.shape is None else cache.shape, shape, one_each)
         return cache.plain()
+
+    def lower(self, cache: TensorType, update: TensorType, starts: TensorType | None = None) -> CacheUpdate | None:
+        is_usual = self.mode == "linear" and cache.rank == 4 and normalize_axis(self.axis, 4) == 2
+        return CacheUpdate(keeps_rest=True) if is_usual and starts is not None else None
 
     def decompose(self, b: Builder, cache: Value, update: Value, starts: Value | None = None) -> Value:
         axis = normalize_axis(self.axis, cache.rank)

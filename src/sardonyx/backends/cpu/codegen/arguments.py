@@ -106,6 +106,17 @@ class ArgumentBuffer:
             done.value += length
 
 
+class StridedTensor:
+    """Generates the code that reads a field which holds an address, followed by strides in bytes."""
+
+    def __init__(self, arguments: ArgumentBuffer, field: str, rank: int) -> None:
+        fields = arguments.nested(field)
+        self._start, self.strides = fields.address(0), [fields[1 + axis] for axis in range(rank)]
+
+    def at(self, *indices: IRValue | int) -> IRValue:
+        return sum((stride * index for stride, index in zip(self.strides, indices, strict=False)), start=self._start)
+
+
 def axes_buffer(axes: Sequence[tuple[Any, Any]]) -> tuple[Any, ...]:
     """Encodes (size, stride) pairs, given outermost first, as their number and then the pairs, innermost first."""
     axes = axes or [(1, 0)]

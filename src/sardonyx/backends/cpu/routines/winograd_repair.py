@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sardonyx.backends.cpu.codegen.arguments import TASK, ArgumentBuffer
+from sardonyx.backends.cpu.codegen.arguments import TASK, ArgumentBuffer, StridedTensor
 from sardonyx.backends.cpu.codegen.builder import BIT, CACHE_LINE, FLOAT, I32, I64, POINTER, VOID, IRValue, Module
 from sardonyx.backends.cpu.codegen.tasks import split_block
 from sardonyx.backends.cpu.codegen.transposing import SIDE, transposed
 from sardonyx.backends.cpu.routines import schedule_routine
 from sardonyx.backends.cpu.schedule.blocking import loop_blocks
-from sardonyx.backends.cpu.schedule.calls import KernelCall, address, scratch_memory
+from sardonyx.backends.cpu.schedule.calls import KernelCall, address, scratch_memory, strided
 from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.compiler.loop_ir.steps import RoutineStep
 from sardonyx.compiler.loop_ir.tensors import Tensor
@@ -45,12 +45,12 @@ def _schedule(routine: WinogradRepair, step: RoutineStep, context: Context) -> l
     blocks = context.blocks(loop_blocks, batch * tile_rows_per_image, 1, cost, 0, 0)
     scratch, scratch_bytes = scratch_memory(), (inputs * 9 * routine.tile**2 + tile_row_pixels) * 4 + 2 * CACHE_LINE
     arguments = RepairArguments(
-        image=_strided(image),
+        image=strided(image),
         scales=address(scales) if scales else 0,
         padded_width=padded_width,
-        weights=_strided(weights),
-        bias=_strided(bias or Tensor.of_array(np.zeros(1, FLOAT32))),
-        result=_strided(result),
+        weights=strided(weights),
+        bias=strided(bias or Tensor.of_array(np.zeros(1, FLOAT32))),
+        result=strided(result),
         inputs=inputs,
         outputs=outputs,
         height=step.sizes[0],
@@ -75,12 +75,8 @@ def _schedule(routine: WinogradRepair, step: RoutineStep, context: Context) -> l
     return [call]
 
 
-def _strided(tensor: Tensor) -> tuple[Any, ...]:
-    return address(tensor), *(stride * tensor.dtype.itemsize for stride in tensor.strides)
-
-
 class RepairArguments(NamedTuple):
-    #: Each tensor is an address, followed by its strides in bytes.
+    #: Each is a `StridedTensor`.
     image: Any
     weights: Any
     bias: Any
@@ -104,15 +100,6 @@ class RepairArguments(NamedTuple):
     scratch_bytes: Any
 
 
-class _Strided:
-    def __init__(self, arguments: ArgumentBuffer, field: str, rank: int) -> None:
-        fields = arguments.nested(field)
-        self._start, self.strides = fields.address(0), [fields[1 + axis] for axis in range(rank)]
-
-    def at(self, *indices: IRValue | int) -> IRValue:
-        return sum((stride * index for stride, index in zip(self.strides, indices, strict=False)), start=self._start)
-
-
 @dataclass(frozen=True)
 class RepairTask:
     tile: int
@@ -123,7 +110,7 @@ class RepairTask:
         convolve = self._write_convolution(module, f"{name}.convolve")
         code, (buffer, frame, task, thread, _) = module.function(name, TASK)
         arguments = ArgumentBuffer(buffer, frame, RepairArguments._fields)
-        pixels, (y_dilation, x_dilation) = _Strided(arguments, "image", 4), self.dilations
+        pixels, (y_dilation, x_dilation) = StridedTensor(arguments, "image", 4), self.dilations
         energies, row_stride = (
             arguments.address("scratch") + thread * arguments["scratch_bytes"],
             arguments["padded_width"] * 4,
@@ -199,7 +186,7 @@ class RepairTask:
             name, (POINTER, POINTER, *[I64] * 4), internal=True
         )
         arguments, (y_dilation, x_dilation) = ArgumentBuffer(buffer, frame, RepairArguments._fields), self.dilations
-        image, weights, result = (_Strided(arguments, field, 4) for field in ("image", "weights", "result"))
+        image, weights, result = (StridedTensor(arguments, field, 4) for field in ("image", "weights", "result"))
         pixels = FLOAT.times(self.tile**2)
         patches = arguments.address("scratch") + (
             thread * arguments["scratch_bytes"] + arguments["padded_width"] * (4 * (self.tile + 2))
@@ -228,7 +215,7 @@ class RepairTask:
         for first in code.loop(0, arguments["outputs"], _CHANNELS):
             outputs = [code.minimum(first + each, arguments["outputs"] - 1) for each in range(_CHANNELS)]
             sums = [
-                code.variable(code.load(_Strided(arguments, "bias", 1).at(each), FLOAT).splat(pixels.lanes))
+                code.variable(code.load(StridedTensor(arguments, "bias", 1).at(each), FLOAT).splat(pixels.lanes))
                 for each in outputs
             ]
             for channel, row, column, patch in taps():

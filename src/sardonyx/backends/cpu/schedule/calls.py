@@ -62,6 +62,11 @@ def address(tensor: Tensor) -> Address:
     return Address(tensor.buffer, tensor.offset * tensor.dtype.itemsize)
 
 
+def strided(tensor: Tensor) -> tuple[Any, ...]:
+    """The field that a `StridedTensor` reads."""
+    return address(tensor), *(stride * tensor.dtype.itemsize for stride in tensor.strides)
+
+
 def scratch_memory() -> Tensor:
     """A buffer of no size yet. The call that uses it gives the size, in `KernelCall.scratch`."""
     return Tensor(Buffer(np.dtype(np.uint8), 0), (), ())

@@ -1,0 +1,92 @@
+"""Schedules attention. How the keys are split never depends on the threads, and so neither does the result."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from sardonyx.backends.cpu.codegen.builder import CACHE_LINE, Kernel
+from sardonyx.backends.cpu.routines import schedule_routine
+from sardonyx.backends.cpu.routines.attention import decoding, tiled
+from sardonyx.backends.cpu.routines.attention.scores import UNBOUNDED, AttentionArguments, AttentionConfig
+from sardonyx.backends.cpu.schedule.blocking import loop_blocks
+from sardonyx.backends.cpu.schedule.calls import KernelCall, address, scratch_memory, strided
+from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.compiler.loop_ir.steps import RoutineStep
+from sardonyx.compiler.loop_ir.tensors import Tensor
+from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.narrow import UINT8
+from sardonyx.ir.routines.attention import Attention
+from sardonyx.ir.types import static
+
+#: Costs in vector operations: of the softmax for a vector of scores, and of loading a vector from memory.
+_SOFTMAX_COST, _LOAD_COST = 20, 12
+#: When decoding, keys are split until there are this many pieces for each query.
+_WANTED_PIECES = 8
+
+
+@schedule_routine.register
+def _schedule(routine: Attention, step: RoutineStep, context: Context) -> list[KernelCall]:
+    (query, key, value, bias, *_), (result,) = step.inputs, step.outputs
+    assert query and key and value and result
+    (batch, heads, queries, size), (_, key_heads, keys, value_size) = query.shape, value.shape
+    config = AttentionConfig(
+        static(size),
+        static(value_size),
+        is_capped=routine.softcap > 0,
+        is_windowed=(routine.before, routine.after) != (None, None),
+        bias_varies=bias.strides[3 if routine.is_decoding else 2] != 0 if bias else None,
+        bias_hides=routine.bias_hides,
+        zero_rows=routine.zero_rows,
+    )
+    group, lanes = static(heads // key_heads), context.machine.lanes
+    scale, softcap = np.array([routine.scale, routine.softcap], np.float32).view(np.int32).tolist()
+    before, after = (
+        2 * UNBOUNDED if each is None else min(each, 2 * UNBOUNDED) for each in (routine.before, routine.after)
+    )
+    tensors = [strided(each) if each else 0 for each in (*step.inputs, result)]
+    arguments = AttentionArguments(*[*tensors, heads, queries, keys, group, scale, softcap, before, after])
+    call = partial(_call, step, context)
+    if routine.is_decoding:
+        splits = 1 << (-(-_WANTED_PIECES // static(key_heads)) - 1).bit_length()
+        pieces, length = batch * key_heads * queries * splits, decoding.padded_keys(keys, splits)
+        partials = Tensor.fresh(UINT8, (pieces * group * decoding.partial_bytes(config),))
+        arguments = arguments._replace(splits=splits, partials=address(partials))
+        cost = length * (-(-(config.size + config.value_size) // lanes) * (group + _LOAD_COST))
+        first = call(decoding.DecodingTask(config, group), arguments, pieces, cost, group * length * 4)
+        cost = splits * (_SOFTMAX_COST + config.value_size // lanes)
+        last = call(decoding.CombiningTask(config), arguments, batch * heads * queries, cost, 0)
+        first.outputs, last.inputs, last.kind = [partials.buffer], [*last.inputs, partials.buffer], "combine"
+        calls = [first, last]
+    else:
+        width = tiled.panel_width(context.target)
+        pieces = batch * heads * dims.ceil_divide(queries, width)
+        cost = (keys + width) * (width // lanes * (config.size + config.value_size + _SOFTMAX_COST))
+        kernel = tiled.TiledAttentionTask(config)
+        calls = [call(kernel, arguments, pieces, cost, tiled.scratch_bytes(config, context.target))]
+    calls[0].sizes = batch * heads, queries, size, keys, value_size
+    calls[0].operations = 2 * batch * heads * queries * keys * (size + value_size)
+    return calls
+
+
+def _call(
+    step: RoutineStep,
+    context: Context,
+    kernel: Kernel,
+    arguments: AttentionArguments,
+    pieces: Dim,
+    cost: Dim,
+    scratch_bytes: Dim,
+) -> KernelCall:
+    """`cost` is the vector operations for each piece, and `scratch_bytes` what each thread needs."""
+    blocks, scratch = context.blocks(loop_blocks, pieces, 1, cost, 0, 0), scratch_memory()
+    share = (scratch_bytes // CACHE_LINE + 2) * CACHE_LINE
+    arguments = arguments._replace(
+        pieces=pieces, piece_block=blocks.rows, scratch=address(scratch), scratch_bytes=share
+    )
+    memory = {scratch.buffer: share * context.machine.threads}
+    return KernelCall(
+        kernel, blocks.tasks, arguments, step.reads(), step.writes(), "attention", (), step.nodes, 0, memory
+    )

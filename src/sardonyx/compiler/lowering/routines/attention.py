@@ -1,0 +1,92 @@
+"""Lowering of attention and of cache updates: putting their operands into the layouts that the kernels read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sardonyx import scalar
+from sardonyx.compiler.loop_ir.steps import RoutineStep
+from sardonyx.compiler.loop_ir.tensors import Tensor
+from sardonyx.compiler.lowering.emitter import Emitter, broadcast, require
+from sardonyx.compiler.lowering.operands import Operands
+from sardonyx.compiler.lowering.routines import lower_routine
+from sardonyx.ir import dims
+from sardonyx.ir.dtypes import BOOL, FLOAT32, INT64
+from sardonyx.ir.routines.attention import Attention, CacheUpdate
+
+#: Kernels are unrolled over a head's features, and transpose them four at a time. They count keys in 32 bits.
+_MAX_HEAD_SIZE, _MAX_KEYS = 512, 1 << 29
+_POSITIONS_OUTERMOST, _QUERIES_INNERMOST = (0, 2, 1, 3), (0, 1, 3, 2)
+
+
+@lower_routine.register
+def _attention(routine: Attention, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    query, key, value = (operands[index] for index in range(3))
+    (batch, heads, queries, size), (_, key_heads, keys, _), value_size = query.shape, key.shape, value.shape[3]
+    require(query.dtype == key.dtype == value.dtype == FLOAT32, "attention that is not in float32")
+    require(
+        all(isinstance(each, int) and each % 4 == 0 and each <= _MAX_HEAD_SIZE for each in (size, value_size)),
+        "the size of a head",
+    )
+    require(isinstance(heads, int) and isinstance(key_heads, int) and not heads % key_heads, "the numbers of heads")
+    require(dims.at_most(keys + queries, _MAX_KEYS), "the number of keys")
+    is_decoding = not dims.at_most(emitter.tuning.min_tiled_queries, queries)
+    query = _with_whole_rows(emitter, query)
+    # Many queries read a head's keys many times, and rows that lie far apart would evict each other.
+    key, value = (
+        _with_whole_rows(emitter, broadcast(each, (batch, key_heads, keys, features)), adjacent=not is_decoding)
+        for each, features in ((key, size), (value, value_size))
+    )
+    if bias := operands.optional(3):
+        if bias.dtype == BOOL:
+            routine, bias = replace(routine, bias_hides=True), _as_bias(emitter, bias)
+        require(bias.dtype == FLOAT32, "the type of a bias")
+        bias = _bias_in_vectors(emitter, broadcast(bias, (batch, heads, queries, keys)), is_decoding=is_decoding)
+    offsets, ends, sinks = (
+        broadcast(each, (length,)) if (each := operands.optional(index)) else None
+        for index, length in ((4, batch), (5, batch), (6, heads))
+    )
+    require(all(each.dtype == INT64 for each in (offsets, ends) if each), "the type of the lengths")
+    require(sinks is None or sinks.dtype == FLOAT32, "the type of the sinks")
+    result = Tensor.fresh(FLOAT32, (batch, heads, queries, value_size), _POSITIONS_OUTERMOST)
+    inputs = query, key, value, bias, offsets, ends, sinks
+    emitter.steps.append(RoutineStep(replace(routine, is_decoding=is_decoding), inputs, [result]))
+    return [result]
+
+
+@lower_routine.register
+def _cache_update(routine: CacheUpdate, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    past, new, starts = operands.optional(0), operands[1], operands[2]
+    batch, heads, _, size = shape = operands.output.dims
+    require(isinstance(size, int) and size <= _MAX_HEAD_SIZE and starts.dtype == INT64, "the size of a row")
+    if past := past if past and 0 not in past.shape else None:
+        require(past.dtype == new.dtype and dims.at_most(past.shape[2], shape[2]), "the past")
+        past = _with_whole_rows(emitter, broadcast(past, (batch, heads, past.shape[2], size)))
+    new = _with_whole_rows(emitter, broadcast(new, (batch, heads, new.shape[2], size)))
+    result = Tensor.fresh(new.dtype, shape)
+    emitter.steps.append(RoutineStep(routine, [past, new, broadcast(starts, (batch,))], [result]))
+    return [result]
+
+
+def _with_whole_rows(emitter: Emitter, tensor: Tensor, *, adjacent: bool = False) -> Tensor:
+    """The tensor or a copy of it in which a row's features are contiguous and, if asked, a head's rows too."""
+    *_, (rows, row_stride), (size, stride) = tensor.axes
+    if (stride == 1 or size == 1) and (not adjacent or rows == 1 or row_stride == size):
+        return tensor
+    distinct = tensor.with_axes([*tensor.distinct().axes[:2], *tensor.axes[2:]])
+    return emitter.shared_copy(distinct, range(4))._replace(shape=tensor.shape)
+
+
+def _as_bias(emitter: Emitter, mask: Tensor) -> Tensor:
+    seen, hidden = (scalar.constant(each, FLOAT32) for each in (0, -math.inf))
+    return emitter.shared(("bias", mask), lambda: emitter.mapped(mask, lambda each: scalar.where(each, seen, hidden)))
+
+
+def _bias_in_vectors(emitter: Emitter, bias: Tensor, *, is_decoding: bool) -> Tensor:
+    """A vector of scores runs along the keys when decoding, and otherwise along the queries. So must the bias."""
+    axis, order = (3, range(4)) if is_decoding else (2, _QUERIES_INNERMOST)
+    if bias.strides[axis] in (0, 1):
+        return bias
+    return emitter.shared_copy(bias.distinct(), order)._replace(shape=bias.shape)

@@ -1,0 +1,105 @@
+"""The two operators that every kind of attention decomposes into, and that a compiling device has kernels for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.routines.attention import Attention, CacheUpdate, ZeroRows
+from sardonyx.ir.types import TensorType, static
+from sardonyx.ops.attention.heads import per_batch
+from sardonyx.ops.attention.scores import Scores
+from sardonyx.ops.building import along, count_up, indices_along
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.registry import register
+from sardonyx.ops.statistics.graphs import DOMAIN
+
+
+def attend(
+    b: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    bias: Value | None = None,
+    offsets: Value | None = None,
+    ends: Value | None = None,
+    sinks: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    return b.op("Attend", query, key, value, bias, offsets, ends, sinks, domain=DOMAIN, **attributes)
+
+
+def update_cache(b: Builder, past: Value | None, new: Value, starts: Value, rows: Value) -> Value:
+    return b.op("UpdateCache", past, new, starts, rows, domain=DOMAIN)
+
+
+@register
+class Attend(Operator):
+    """The `Attention` routine, on inputs whose shapes are known to fit. Offsets and ends are vectors of int64."""
+
+    domain = DOMAIN
+    #: By default, 1 / sqrt(head size).
+    scale: float | None = None
+    softcap: float = 0.0
+    before: int | None = None
+    after: int | None = None
+    zero_rows: ZeroRows = "none"
+
+    def infer(self, query: TensorType, key: TensorType, value: TensorType, *rest: TensorType | None) -> TensorType:
+        return value.with_shape((*query.dims[:3], value.dims[3]))
+
+    def lower(self, query: TensorType, *rest: TensorType | None) -> Attention:
+        scale = 1 / math.sqrt(static(query.dims[3]) or 1) if self.scale is None else self.scale
+        return Attention(scale, self.softcap, self.before, self.after, self.zero_rows)
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 2 * inputs[1].dims[2] * (inputs[0].size + outputs[0].size)
+
+    def decompose(
+        self,
+        b: Builder,
+        query: Value,
+        key: Value,
+        value: Value,
+        bias: Value | None = None,
+        offsets: Value | None = None,
+        ends: Value | None = None,
+        sinks: Value | None = None,
+    ) -> Value:
+        scores = Scores(b, query, key, self.scale)
+        scores.cap(self.softcap)
+        scores.mask(bias, offsets, ends, self.before, self.after)
+        if sinks is None:
+            scores.softmax(self.zero_rows)
+        else:
+            scores.softmax_with_sink(b.Unsqueeze(sinks, [1, 2]))
+        return scores.mix(value)
+
+
+@register
+class UpdateCache(Operator):
+    """The `CacheUpdate` routine. The result is as long as the past, or has `rows` rows if that is more."""
+
+    domain = DOMAIN
+
+    def infer(self, past: TensorType | None, new: TensorType, starts: TensorType, rows: TensorType) -> TensorType:
+        count = self.unknown() if rows.value is None else rows.elements()[0]
+        count = count if past is None or past.shape is None else dims.maximum(count, past.dims[2])
+        return new.with_shape((*new.dims[:2], count, new.dims[3]))
+
+    def lower(self, *inputs: TensorType | None) -> CacheUpdate:
+        return CacheUpdate()
+
+    def decompose(self, b: Builder, past: Value | None, new: Value, starts: Value, rows: Value) -> Value:
+        if past is None:
+            return b.Pad(new, [0, rows - b.size(new, 2)], None, [2])
+        rows, starts = b.Max(rows, b.size(past, 2)), per_batch(b, starts)
+        grown = b.Pad(past, [0, rows - b.size(past, 2)], None, [2])
+        # Unused rows of a buffer may hold anything, and a weight of zero would not hide a NaN.
+        kept = b.Where(count_up(b, b.Squeeze(rows, [0]), 1) < starts, grown, b.like(0, new))
+        places = starts + along(b, indices_along(b, new, 2), 1)
+        return b.ScatterElements(kept, b.Expand(places, b.shape(new)), new, axis=2)
