@@ -11,12 +11,13 @@ from collections.abc import Sequence
 
 import typer
 
-from sardonyx.cli import compare, inspect, profile, run, train
+from sardonyx.cli import compare, generate, inspect, profile, run, train
 from sardonyx.cli.display import plain
 from sardonyx.errors import Error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(run.run)
+app.command()(generate.generate)
 app.command()(inspect.inspect)
 app.command()(profile.profile)
 app.command()(train.train)

@@ -42,6 +42,13 @@ class ModelFolder:
         return _section(self.read_json("genai_config.json"), "model")
 
     @cached_property
+    def genai_decoder(self) -> dict[str, Any]:
+        """The part of that description about the decoder, with the names of its "inputs" and "outputs"."""
+        decoder = _section(self.genai, "decoder")
+        names = {key: _section(decoder, key).items() for key in ("inputs", "outputs")}
+        return decoder | {key: {role: str(name) for role, name in items} for key, items in names.items()}
+
+    @cached_property
     def config(self) -> dict[str, Any]:
         """transformers' description of the model; empty in most GenAI folders."""
         config = self.read_json("config.json")
@@ -64,6 +71,13 @@ class ModelFolder:
         if length is not None and (type(length) is not int or length < 1):
             raise ModelError(f"the settings in {str(self.path)!r} give a context length of {length!r}")
         return length
+
+    @cached_property
+    def short_context_length(self) -> int | None:
+        """For a model with LongRoPE, the length beyond which it encodes positions another way."""
+        rope = _section(self.config, "rope_parameters") or _section(self.config, "rope_scaling")
+        length = {**self.config, **rope}.get("original_max_position_embeddings")
+        return length if "long_factor" in rope and type(length) is int else None
 
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:

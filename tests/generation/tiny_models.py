@@ -1,0 +1,75 @@
+"""Tiny random language models, exported by ONNX Runtime GenAI's builder and by Optimum with their defaults."""
+
+import runpy
+import sys
+from unittest import mock
+
+import torch
+import transformers
+
+from tests.generation.byte_tokenizer import END, PAD, START, VOCABULARY_SIZE, write_tokenizer
+
+_TOKENS = {"vocab_size": VOCABULARY_SIZE, "pad_token_id": PAD, "bos_token_id": START, "eos_token_id": END}
+_DECODER = {
+    **_TOKENS,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,  # With the usual 0.02, what a token attends to would hardly change its logits.
+}
+_GEMMA = {**_DECODER, "head_dim": 32, "sliding_window": 16, "query_pre_attn_scalar": 32}
+_LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [1.0 + n / 2 for n in range(16)]}
+_SEQUENCES = {**_TOKENS, "d_model": 32, "decoder_start_token_id": PAD}
+
+#: The name of a configuration class without "Config", and its arguments.
+CONFIGURATIONS = {
+    "llama": ("Llama", _DECODER),
+    "llama-tied": ("Llama", {**_DECODER, "tie_word_embeddings": True}),
+    "qwen2": ("Qwen2", _DECODER),
+    "qwen3": ("Qwen3", {**_DECODER, "head_dim": 32}),
+    "phi3": ("Phi3", {**_DECODER, "original_max_position_embeddings": 1024}),
+    "phi3-long": ("Phi3", {**_DECODER, "original_max_position_embeddings": 48, "rope_scaling": _LONG_ROPE}),
+    "mistral": ("Mistral", {**_DECODER, "sliding_window": 16}),
+    "gemma2": ("Gemma2", _GEMMA),
+    "gemma3": ("Gemma3Text", {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"]}),
+    "gpt2": ("GPT2", {**_TOKENS, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.3}),
+    "t5": ("T5", {**_SEQUENCES, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2, "initializer_factor": 2.0}),
+    "bart": (
+        "Bart",
+        {**_SEQUENCES, "init_std": 0.3}
+        | {f"{side}_{key}": 2 for side in ("encoder", "decoder") for key in ("layers", "attention_heads")}
+        | {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64},
+    ),
+}
+
+
+def save_pretrained(name, folder):
+    kind, arguments = CONFIGURATIONS[name]
+    config = getattr(transformers, f"{kind}Config")(**arguments)
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    model = auto.from_config(config).eval()
+    model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return model
+
+
+def _with_flat_rope(*arguments, read=transformers.AutoConfig.from_pretrained, **options):
+    """The builder reads Gemma 3's rotary settings only in the form that transformers 4 gave them."""
+    config = read(*arguments, **options)
+    if "sliding_attention" in (rope := getattr(config, "rope_parameters", ())):
+        config.rope_local_base_freq = rope["sliding_attention"]["rope_theta"]
+        config.rope_parameters = rope | rope["full_attention"]
+    return config
+
+
+def build_with_genai(pretrained, folder, precision):
+    arguments = ["-i", pretrained, "-o", folder, "-p", precision, "-e", "cpu", "-c", pretrained / "cache"]
+    with (
+        mock.patch.object(sys, "argv", ["builder", *map(str, arguments), "--extra_options", "hf_token=false"]),
+        mock.patch.object(transformers.AutoConfig, "from_pretrained", _with_flat_rope),
+    ):
+        runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
