@@ -40,6 +40,8 @@ class BatchReader:
         if type(feeds) is not dict:
             feeds = self.named(feeds)
         feeds, target = self._loss.adapt(feeds, target)
+        if self._network.decoder:
+            feeds = self._network.decoder.completed(feeds)
         values: list[Any] = [*map(feeds.get, self._names)]
         if target is not None:
             values.append(target)
@@ -67,13 +69,15 @@ class BatchReader:
         """A lone array stands for the model's only input."""
         if isinstance(feeds, Mapping):
             return feeds
-        if len(self._names) != 1:
-            raise InputError(f"the model has the inputs {self._names}: give a dict of them by name")
-        return {self._names[0]: feeds}
+        if len(names := self._network.required) != 1:
+            raise InputError(f"the model has the inputs {names}: give a dict of them by name")
+        return {names[0]: feeds}
 
     def inputs(self, feeds: Any) -> list[Any]:
         """The model's inputs alone."""
         feeds = self.named(feeds)
+        if self._network.decoder:
+            feeds = self._network.decoder.completed(feeds)
         for name in feeds.keys() - self._network.model_inputs:
             raise InputError(f"the model has no input named {name!r}; it has {self._network.model_inputs}")
         values = []

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -21,7 +21,7 @@ from sardonyx.formats.atomic import replacing
 from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import Array
 from sardonyx.training.learner import Learner
-from sardonyx.training.migration import Migration
+from sardonyx.training.migration import Migration, split_key
 from sardonyx.training.network import Inheritance, Network
 from sardonyx.training.state import Best, Counters, History
 
@@ -43,6 +43,8 @@ def save_checkpoint(path: Path, learner: Learner) -> None:
     }
     arrays = state.arrays(accumulators=bool(state.counters.pending))
     arrays |= {_FROZEN + name: array for name, array in network.inheritance.frozen.items()}
+    if network.adapters:
+        metadata["lora_scale"] = json.dumps(network.adapters.lora.scale)
     if best := state.best:
         metadata["best"] = json.dumps({"epoch": best.epoch, "loss": best.loss, "accuracy": best.accuracy})
         arrays |= {_BEST + name: array for name, array in best.arrays.items()}
@@ -62,7 +64,7 @@ def load_checkpoint(path: Path, learner: Learner, rebuild: Callable[[Inheritance
 
     `learner` is touched only once the whole file is known to fit it.
     """
-    with _opened(path) as file:
+    with opened(path) as file:
         metadata = file.metadata() or {}
         version = _version(metadata)
         _check_optimizer(metadata, type(learner.optimizer).__name__)
@@ -83,10 +85,13 @@ def load_checkpoint(path: Path, learner: Learner, rebuild: Callable[[Inheritance
         else:
             frozen = {key.removeprefix(_FROZEN): key for key in sorted(keys) if key.startswith(_FROZEN)}
             untied = _read_untied(metadata)
-            if frozen or untied or learner.network.inheritance:
+            if frozen or untied or learner.network.inheritance or (version == 2 and learner.network.nested):
                 learner = rebuild(Inheritance(untied, {name: read_frozen(key, name) for name, key in frozen.items()}))
             arrays = learner.state.arrays(accumulators=bool(counters.pending))
-            sources, extra = {name: name for name in arrays}, keys - arrays.keys() - set(frozen.values())
+            # Version 2 did not train the weights inside bodies.
+            untrained = learner.network.nested if version == 2 else ()
+            sources = {key: key for key in arrays if split_key(key)[1] not in untrained}
+            extra = keys - sources.keys() - set(frozen.values())
 
         state = learner.state
         kept = state.weights | state.statistics if "best" in metadata else {}
@@ -101,7 +106,7 @@ def load_checkpoint(path: Path, learner: Learner, rebuild: Callable[[Inheritance
         for key in sorted(extra - needed.keys()):
             raise InputError(f"it holds {key!r}, which this trainer lacks")
         if version > 1:
-            _check_fingerprint(metadata, learner.network.fingerprint)
+            _check_base(metadata, learner.network, {split_key(key)[1] for key in (*sources, *frozen.values())})
         best = _read_best(metadata, {name: np.array(file.get_tensor(_BEST + name)) for name in kept}) if kept else None
         if counters.pending >= (learner.accumulate if learner.group.size == 1 else 1):
             raise InputError(
@@ -117,7 +122,7 @@ def load_checkpoint(path: Path, learner: Learner, rebuild: Callable[[Inheritance
 def load_weights(path: Path, network: Network) -> None:
     """Give the network the weights of a checkpoint, which may hold only some of those that the network trains."""
     own = network.weights | network.statistics
-    with _opened(path) as file:
+    with opened(path) as file:
         metadata, keys = file.metadata() or {}, sorted(file.keys())
         version = _version(metadata)
         groups = ("best",) if "best" in metadata else ("weights", "statistics", "frozen")
@@ -131,20 +136,20 @@ def load_weights(path: Path, network: Network) -> None:
         for name, key in sources.items():
             _check_array(file, key, own[name].itemsize, own[name].shape)
         if version > 1:
-            _check_fingerprint(metadata, network.fingerprint_without(sources))
+            _check_base(metadata, network, sources)
         for name, key in sources.items():
             np.copyto(own[name], file.get_tensor(key))
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path, what: str = "checkpoint") -> Iterator[Any]:
     try:
         if path.is_dir():
             raise InputError("it is a folder, and a checkpoint is one file")
         with safetensors.safe_open(path, "numpy") as file:
             yield file
     except (OSError, safetensors.SafetensorError, InputError) as error:
-        raise InputError(f"cannot load checkpoint {str(path)!r}: {error}") from error
+        raise InputError(f"cannot load {what} {str(path)!r}: {error}") from error
 
 
 def _version(metadata: Mapping[str, str]) -> int:
@@ -200,8 +205,15 @@ def _check_array(file: Any, key: str, itemsize: int, shape: tuple[int, ...]) -> 
         raise InputError(f"its {key!r} is {found}, but this model's is {needed}")
 
 
-def _check_fingerprint(metadata: Mapping[str, str], fingerprint: str) -> None:
-    if metadata.get("fingerprint") != fingerprint:
+def _check_base(metadata: Mapping[str, str], network: Network, held: Collection[str]) -> None:
+    """Refuse a checkpoint, which holds the tensors `held`, if the rest of the model is not that of its run."""
+    if network.adapters and "lora_scale" in metadata:
+        scale = json.dumps(network.adapters.lora.scale)
+        if metadata["lora_scale"] != scale:
+            raise InputError(
+                f"its adapters have alpha / rank = {metadata['lora_scale']}, but this trainer's have {scale}"
+            )
+    if metadata.get("fingerprint") != network.fingerprint_without(held):
         raise InputError(
             "it was trained on a different base model: the frozen weights, which a checkpoint does not hold, are not "
             "the same. Give the trainer the model that the run began with"

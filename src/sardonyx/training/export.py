@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import onnx
 
 from sardonyx.errors import UnsupportedError
 from sardonyx.formats.container import SMALL_BYTES, ModelContainer, clear_data
-from sardonyx.formats.model_files import write_model
 from sardonyx.formats.tensors import TensorReader
 from sardonyx.formats.to_proto import write_node
 from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import Array
+from sardonyx.ir.graph import Node
+from sardonyx.training.network import Network
+from sardonyx.training.parameters.recovery import Parameters
 from sardonyx.training.parameters.stored import Edit, first_output
 from sardonyx.training.rates import NEW_WEIGHTS
+from sardonyx.transforms.lora.adapters import Branches
+from sardonyx.transforms.scopes import Scope
+
+#: For a model that has no standard operator until it gets adapters.
+_ADAPTERS_OPSET = 13
 
 
 class Template:
@@ -26,18 +32,19 @@ class Template:
         source: onnx.ModelProto,
         reader: TensorReader,
         arrays: Mapping[str, Array],
-        edits: Collection[Edit],
+        parameters: Parameters,
         left_out: Collection[str],
     ) -> None:
-        """`arrays` are the tensors of `source`, as loaded. Each `write` must be given those that are `left_out`."""
+        """`arrays` are the tensors of `source`, as loaded. A network to export must train those that are `left_out`."""
         container = ModelContainer(onnx.ModelProto())
         container.proto.CopyFrom(source)
-        for name, tensor in _stored(container.proto):
+        self._nested = parameters.nested
+        for name, tensor in self._stored(container.proto):
             if name in left_out:
                 clear_data(tensor)
             elif name in arrays and arrays[name].nbytes >= SMALL_BYTES:
                 container.put(tensor, arrays[name])
-        for edit in edits:
+        for edit in parameters.edits:
             _apply(edit, container)
         metadata = container.proto.metadata_props
         for entry in [each for each in metadata if each.key == NEW_WEIGHTS]:  # Once trained, a head is no longer new.
@@ -50,33 +57,70 @@ class Template:
             if (name := sparse.values.name) in names:
                 raise UnsupportedError(f"{name!r} is stored as a sparse tensor: leave it out of trainable")
 
-    def write(self, path: Path, changed: Mapping[str, Array], external: bool | None) -> None:
-        container = self._container.copy()
-        for name, tensor in _stored(container.proto):
+    def filled(self, network: Network) -> ModelContainer:
+        """The model with the network's present weights. Adapters are merged where they can be, and else added."""
+        container, changed = self._container.copy(), network.changed_tensors()
+        if adapters := network.adapters:
+            changed |= adapters.merged_weights(network.parameters.tensors, network.weights)
+        for name, tensor in self._stored(container.proto):
             if name in changed:
                 container.put(tensor, changed[name])
-        write_model(path, container, external)
+        if adapters:
+            _add_branches(adapters.branches(only_unmerged=True), changed, container)
+        return container
+
+    def _stored(self, proto: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+        """The places of the stored tensors in the proto, by the trainer's names for them."""
+        for scope, graph in _scopes(proto.graph):
+            tensors = [(tensor.name, tensor) for tensor in graph.initializer]
+            for node in graph.node:
+                if node.op_type == "Constant" and node.domain in ("", "ai.onnx"):
+                    tensors += [(node.output[0], each.t) for each in node.attribute if each.name == "value"]
+            for name, tensor in tensors:
+                if not scope or (scope, name) in self._nested:
+                    yield self._nested.get((scope, name), name), tensor
 
 
 def _apply(edit: Edit, container: ModelContainer) -> None:
     graph = container.proto.graph
     for position in reversed(range(len(graph.node))):
         key = first_output(graph.node[position].output)
-        for node in reversed(edit.insertions.get(key, ())):
-            graph.node.insert(position + 1, write_node(node))
+        _insert_after(graph, position, edit.insertions.get(key, ()))
         if key in edit.inputs:
             graph.node[position].input[:] = edit.inputs[key]
         if key in edit.tensors:
             del graph.node[position]
-    for name, array in edit.tensors.items():
+    _add_initializers(edit.tensors, container)
+
+
+def _add_branches(branches: Branches, values: Mapping[str, Array], container: ModelContainer) -> None:
+    proto = container.proto
+    for scope, graph in list(_scopes(proto.graph)):
+        for position in reversed(range(len(graph.node))):
+            if branch := branches.by_output.get((scope, first_output(graph.node[position].output))):
+                graph.node[position].output[0] = branch.frozen_output
+                _insert_after(graph, position, branch.nodes)
+    _add_initializers({name: values[name] for name in branches.adapters} | branches.constants, container)
+    if branches.by_output and not any(each.domain in ("", "ai.onnx") for each in proto.opset_import):
+        proto.opset_import.add(domain="", version=_ADAPTERS_OPSET)
+
+
+def _insert_after(graph: onnx.GraphProto, position: int, nodes: Sequence[Node]) -> None:
+    for node in reversed(nodes):
+        graph.node.insert(position + 1, write_node(node))
+
+
+def _add_initializers(tensors: Mapping[str, Array], container: ModelContainer) -> None:
+    graph = container.proto.graph
+    for name, array in tensors.items():
         container.put(graph.initializer.add(name=name), array)
         if container.proto.ir_version < 4:  # Then every initializer must be an input too.
             graph.input.append(onnx.helper.make_tensor_value_info(name, dtypes.to_code(array.dtype), array.shape))
 
 
-def _stored(proto: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
-    """The places of `stored_tensors` in the proto."""
-    yield from ((tensor.name, tensor) for tensor in proto.graph.initializer)
-    for node in proto.graph.node:
-        if node.op_type == "Constant" and node.domain in ("", "ai.onnx"):
-            yield from ((node.output[0], attribute.t) for attribute in node.attribute if attribute.name == "value")
+def _scopes(graph: onnx.GraphProto, scope: Scope = ()) -> Iterator[tuple[Scope, onnx.GraphProto]]:
+    yield scope, graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _scopes(attribute.g, (*scope, first_output(node.output), attribute.name))

@@ -39,7 +39,7 @@ class Migration:
         """For the arrays of a trainer's state, the keys that they are read from. The rest keep their first values."""
         sources = {}
         for key in names:
-            group, name = _split(key)
+            group, name = split_key(key)
             if group == "statistics/" or name in self._required or self._is_held(name):
                 sources[key] = group + self._parameters.origin(name)
         return sources
@@ -47,16 +47,16 @@ class Migration:
     def foreign_keys(self, names: Iterable[str]) -> set[str]:
         """The keys that show the checkpoint to be that of another model, choice of weights or optimizer."""
         names = list(names)
-        groups, parameters = {_split(key)[0] for key in names}, self._parameters
+        groups, parameters = {split_key(key)[0] for key in names}, self._parameters
         retired = {name for name in self._held if name in parameters.tensors and name not in parameters.weights}
         unread = set(self._keys) - set(self.sources(names).values())
-        return {key for key in unread if _split(key)[0] not in groups or _split(key)[1] not in retired}
+        return {key for key in unread if split_key(key)[0] not in groups or split_key(key)[1] not in retired}
 
     def _is_held(self, name: str) -> bool:
         return self._parameters.origin(name) in self._held
 
 
-def _split(key: str) -> tuple[str, str]:
+def split_key(key: str) -> tuple[str, str]:
     """A key's group, such as `optimizer/exp_avg/`, and the tensor's name, which may have slashes of its own."""
     name = key.split("/", 2 if key.startswith("optimizer/") else 1)[-1]
     return key.removesuffix(name), name

@@ -19,11 +19,15 @@ from sardonyx.ir.opsets import NEWEST
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.gradients import is_continuous
 from sardonyx.ops.optimizers.steps import DOMAIN
+from sardonyx.training.adaptation import Adaptation
+from sardonyx.training.decoder import Decoder
+from sardonyx.training.parameters.nesting import without_tensors
 from sardonyx.training.parameters.recovery import Parameters
 from sardonyx.training.parameters.selection import Patterns, choose
 from sardonyx.training.parameters.stored import stored_tensors
 from sardonyx.transforms.autodiff.recording import alias, builder_for
 from sardonyx.transforms.inference import Inference, TypedBuilder
+from sardonyx.transforms.scopes import rewrite_scopes
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Forward:
     key: Value
     #: Those of `held` that are trained.
     weights: list[Value]
+    is_training: bool
     #: The running statistics after this batch.
     statistics: dict[str, Value] = field(default_factory=dict)
 
@@ -68,14 +73,23 @@ class Network:
         *,
         dropout: bool,
         update_statistics: bool,
+        adapters: Adaptation | None,
+        decoder: Decoder | None,
     ) -> None:
         self.parameters, self.patterns, self.inheritance = parameters, patterns, inheritance
         self.inference, self.dropout = inference, dropout
-        self.adapters = None
+        self.adapters, self.decoder = adapters, decoder
         graph, stored = parameters.graph, parameters.tensors
+        if adapters:
+            graph = _with_exact_activations(adapters.branches().applied_to(graph))
+        if decoder:
+            graph = decoder.applied_to(graph)
         self.model_inputs, output = list(graph.inputs), graph.outputs[0]
         read = {output, *(name for node in graph.nodes for name in node.reads)}
-        self.inputs = {name: parameters.types[name] for name in graph.inputs if name in read}
+        supplied = decoder.supplied if decoder else {}
+        self.inputs = {name: supplied.get(name) or parameters.types[name] for name in graph.inputs if name in read}
+        #: The inputs that every batch must hold.
+        self.required = [name for name in self.inputs if name not in supplied]
         output_type = parameters.types[output]
         if not (isinstance(output_type, TensorType) and is_continuous(output_type)):
             raise GradientError(f"output {output!r} is {output_type}; choose a floating-point tensor with `output`")
@@ -95,14 +109,13 @@ class Network:
             for name, view in parameters.views.items()
             if view.weight in self.weights and name not in inheritance.untied
         }
-        replaced = {*trained, *running, *self.views, *inheritance.frozen}
-        initializers = {name: array for name, array in graph.initializers.items() if name not in replaced}
-        self._graph = replace(
-            graph,
-            inputs=tuple(self.inputs),
-            nodes=[node for node in graph.nodes if node.outputs[0] not in replaced],
-            initializers=initializers | self._as_stored(inheritance.frozen),
-        )
+        graph = without_tensors(graph, {*trained, *running, *self.views, *inheritance.frozen})
+        initializers = {**graph.initializers, **self._as_stored(inheritance.frozen)}
+        self._graph = replace(graph, inputs=tuple(self.inputs), initializers=initializers)
+        #: The trained weights that a body stores. A batch may take another branch, and leave them out.
+        self.nested = self.weights.keys() & parameters.nested.values()
+        if decoder:
+            self._infer_output_type()
 
     def changed_tensors(self) -> dict[str, Array]:
         """The present value of every tensor that may differ from the file's, in the file's element type."""
@@ -140,6 +153,9 @@ class Network:
             name: TensorType(getattr(self.inputs[name], "dtype", None), tuple(dims.unknown(name) for _ in range(rank)))
             for name, rank in ranks.items()
         }
+        self._infer_output_type()
+
+    def _infer_output_type(self) -> None:
         output_type = self.forward(training=False).output.type
         assert isinstance(output_type, TensorType)
         self.output_type = output_type
@@ -157,7 +173,9 @@ class Network:
         for name, view in self.views.items():
             b.add(alias(view.of_value(b.value(view.weight)).name, name))
         inputs, key = [*map(b.value, self.inputs)], b.declare(TensorType(np.dtype(np.uint32), ()))
-        forward = Forward(b, inputs, b.value(graph.outputs[0]), held, key, [held[name] for name in self.weights])
+        forward = Forward(
+            b, inputs, b.value(graph.outputs[0]), held, key, [held[name] for name in self.weights], training
+        )
         for index, node in enumerate(self._graph.nodes):
             if (node.domain, node.op_type) == ("", "Dropout"):
                 _dropout(forward, node, index, is_on=training and self.dropout)
@@ -173,6 +191,19 @@ class Network:
 
 def _own_copy(slabs: Slabs, array: Array) -> Array:
     return slabs.filled(array.shape, dtypes.working(array.dtype), array)
+
+
+def _with_exact_activations(graph: Graph) -> Graph:
+    """`accuracy_level` lets MatMulNBits round its input to int8. That noise would go into every gradient."""
+
+    def exact(node: Node) -> Node:
+        return (
+            replace(node, attributes={**node.attributes, "accuracy_level": 0})
+            if node.op_type == "MatMulNBits"
+            else node
+        )
+
+    return rewrite_scopes(graph, lambda _, each: replace(each, nodes=list(map(exact, each.nodes))))
 
 
 def _check_modes(graph: Graph, *, dropout: bool, update_statistics: bool) -> None:

@@ -156,10 +156,12 @@ class Programs:
             bound = [factor, *(draft.bind(row[index, ...]) for index in range(len(row)))]
             typed = {dtype: [b.cast(each, dtype) for each in bound] for dtype in dtypes}
             scalars |= dict.fromkeys(names, typed)
-        for name, grad in grads.items():
+        for (name, grad), square in zip(grads.items(), squares, strict=True):
+            # The weights of a branch that was not taken neither decay nor move on with their momentum.
+            is_updated = gate & (square > 0) if name in self._network.nested else gate
             weight, state = weights[name], [draft.bind(slot[name]) for slot in self._state.slots.values()]
             factor, *rates = scalars[name][grad.dtype]
-            inputs = gate, factor, weight, grad, *state, *rates
+            inputs = is_updated, factor, weight, grad, *state, *rates
             attributes = self._rates.attributes(name)
             results = b.multi(self._optimizer.op_type, *inputs, outputs=1 + len(state), domain=DOMAIN, **attributes)
             for old, new in zip((weight, *state), results, strict=True):

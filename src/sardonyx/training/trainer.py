@@ -24,10 +24,13 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.limits import Limits
 from sardonyx.ops.operator import Operator
 from sardonyx.optim import AdamW, Optimizer
+from sardonyx.training.adaptation import Adaptation
+from sardonyx.training.adapter_files import holds_adapters, read_adapters, write_adapters
 from sardonyx.training.batch import fixed_size
 from sardonyx.training.callbacks import Callbacks
 from sardonyx.training.checkpoint import load_checkpoint, load_weights, save_checkpoint, set_aside
 from sardonyx.training.datasets import Batching, check_first_batch, dataset
+from sardonyx.training.decoder import Decoder, has_cache
 from sardonyx.training.distributed import join
 from sardonyx.training.early_stopping import early_stopping
 from sardonyx.training.epochs import Fit
@@ -35,7 +38,9 @@ from sardonyx.training.evaluation import Evaluation, evaluate
 from sardonyx.training.export import Template
 from sardonyx.training.learner import Learner
 from sardonyx.training.losses import NAMES, LossSource, find_loss
+from sardonyx.training.losses.next_token import NextToken
 from sardonyx.training.network import Inheritance, Network
+from sardonyx.training.origin import Origin
 from sardonyx.training.parameters import selection
 from sardonyx.training.parameters.recovery import recover
 from sardonyx.training.parameters.stored import stored_tensors
@@ -43,6 +48,7 @@ from sardonyx.training.rates import body_share, marked_as_new
 from sardonyx.training.state import History
 from sardonyx.transforms.autodiff.loading import load_checked
 from sardonyx.transforms.inference import Inference
+from sardonyx.transforms.lora import LoRA
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -55,16 +61,18 @@ class Trainer:
         trainer.export("trained.onnx")
 
     Args:
-        model: a path, bytes or a `ModelProto`, which is left as it is.
+        model: a file, a folder such as ONNX Runtime GenAI's, bytes or a `ModelProto`. It is left as it is.
         loss: "cross_entropy", "mse", "l1", "bce_with_logits", "ctc" or "next_token"; a function `(output, target)`
             over graph values; an ONNX graph or model with those two inputs; or the name of a value of the model that
             is its loss. None says that `output` is the loss.
         optimizer: one of `sx.optim`; by default, `AdamW()`. If it is given no `lr`, a pretrained body, a new head and
             adapters each get a rate that suits them.
         trainable: names or glob patterns, of weights or of the modules that use them; by default, all weights.
+            With `lora`, the weights to train in full beside the adapters; by default, only a new head.
         output: the value that the loss judges; by default, the first output.
         device: "cpu" or "reference".
         threads: how many threads "cpu" may use.
+        lora: an `sx.LoRA`, to train adapters and leave the model's weights frozen.
         clip_norm: gradients are scaled down together, so that their norm is at most this.
         accumulate: how many batches make one update.
         ignore_index: the label that cross-entropy leaves out.
@@ -90,6 +98,7 @@ class Trainer:
         device: str = "cpu",
         threads: int | None = None,
         *,
+        lora: LoRA | None = None,
         clip_norm: float | None = None,
         accumulate: int = 1,
         ignore_index: int = -100,
@@ -113,7 +122,11 @@ class Trainer:
             raise InputError(f"clip_norm must be a positive number or None, not {clip_norm!r}")
         _check_counts(1, accumulate=accumulate)
         _check_counts(0, seed=seed)
+        if not isinstance(lora, LoRA | None):
+            raise InputError(f"lora must be a sardonyx.LoRA, such as LoRA(rank=8), not {lora!r:.80}")
         patterns = selection.as_patterns(trainable)
+        self._origin = Origin(model)
+        model = self._origin.model
         loaded, registry = load_checked(model, new_ops, limits)
         graph, inference = loaded.graph, Inference(registry)
         if isinstance(loss, str) and loss not in NAMES and loss in graph.defined:
@@ -132,13 +145,22 @@ class Trainer:
         )
         proto = read_proto(model)
         parameters = recover(graph, proto, inference, output, marked_as_new(loaded.metadata))
+        is_decoder = isinstance(criterion, NextToken) or bool(lora and has_cache(parameters.graph))
+        decoder, adapters = Decoder(parameters.graph) if is_decoder else None, None
+        if lora:
+            patterns = [*parameters.new, *(patterns or ())]
+            adapters = Adaptation(
+                lora, parameters, graph, selection.choose(parameters, patterns), has_vocabulary=is_decoder
+            )
+            parameters, names = adapters.added_to(parameters, seed)
+            patterns += names
 
         def network_of(inheritance: Inheritance) -> Network:
             modes = {"dropout": dropout, "update_statistics": update_statistics}
-            return Network(parameters, inference, patterns, inheritance, **modes)
+            return Network(parameters, inference, patterns, inheritance, adapters=adapters, decoder=decoder, **modes)
 
         network = network_of(Inheritance())
-        share = body_share(parameters, network.weights)
+        share = None if lora else body_share(parameters, network.weights)
         self._stop = threading.Event()
         self._best_epoch: int | None = None
         #: The checkpoints that this trainer has loaded or saved, and which `fit` may therefore replace.
@@ -146,7 +168,7 @@ class Trainer:
         # Every checkpoint holds these, so their first values are never needed again.
         released = set(selection.evident(parameters, patterns))
         reader = TensorReader(path_of(model))
-        self._template = Template(proto, reader, stored_tensors(graph), parameters.edits, released)
+        self._template = Template(proto, reader, stored_tensors(graph), parameters, released)
         self._template.check_replaceable({*network.weights, *network.statistics, *network.views})
         check_unchanged(loaded.files)
         network.parameters = parameters = parameters.without_values(released)
@@ -175,7 +197,7 @@ class Trainer:
     @property
     def input_names(self) -> list[str]:
         """The inputs that must be fed."""
-        return list(self._learner.network.inputs)
+        return list(self._learner.network.required)
 
     @property
     def trainable(self) -> list[str]:
@@ -352,16 +374,33 @@ class Trainer:
         self._checkpoints.add(Path(path).resolve())
 
     def load_weights(self, path: PathLike) -> None:
-        """Take only the weights of a checkpoint, whose run may have trained fewer of them: a head alone, say."""
-        load_weights(_as_path("path", path), self._learner.network)
+        """Take only the weights of a checkpoint, whose run may have trained fewer of them: a head alone, say.
+
+        `path` may also hold adapters, from `export_adapters` or from PEFT.
+        """
+        path = _as_path("path", path)
+        (read_adapters if holds_adapters(path) else load_weights)(path, self._learner.network)
 
     def export(self, path: PathLike, external_data: bool | None = None) -> None:
         """Write the original model with the present weights. Under MPI, rank 0 writes.
 
+        Adapters are merged into floating-point weights, and stay beside quantized or shared ones. If the model came
+        in a folder and `path` does not end in .onnx, it becomes a folder with the same tokenizer and settings.
         Large tensors go to a second file if `external_data` says so; by default, when the model exceeds 2 GB.
         """
         if self._learner.group.rank == 0:
-            self._template.write(_as_path("path", path), self._learner.network.changed_tensors(), external_data)
+            self.check_export(path)
+            self._origin.write(path, self._template.filled(self._learner.network), external_data)
+
+    def check_export(self, path: PathLike) -> None:
+        """Raise now, and not after hours of training, if `export` cannot write to `path`."""
+        _as_path("path", path)
+        self._origin.check(path)
+
+    def export_adapters(self, path: PathLike) -> None:
+        """Write the adapters, and whatever is trained beside them, to a .safetensors file or to a folder for PEFT."""
+        if self._learner.group.rank == 0:
+            write_adapters(_as_path("path", path), self._learner.network)
 
 
 def _as_path(name: str, path: PathLike) -> Path:

@@ -19,6 +19,7 @@ from sardonyx.training.losses.base import Loss
 from sardonyx.training.losses.cross_entropy import CrossEntropy
 from sardonyx.training.losses.ctc import Ctc
 from sardonyx.training.losses.custom import Custom, OwnOutput, from_graph
+from sardonyx.training.losses.next_token import NextToken
 from sardonyx.training.losses.pointwise import BinaryCrossEntropy, Pointwise, absolute_error, squared_error
 
 LossSource: TypeAlias = Source | Callable[[Value, Value], Value] | None
@@ -29,6 +30,7 @@ NAMES = {
     "mse": (),
     "l1": (),
     "bce_with_logits": (),
+    "next_token": ("class_weights", "label_smoothing"),
     "ctc": ("class_axis", "blank"),
 }
 
@@ -59,8 +61,10 @@ def find_loss(
         label_smoothing=bool(label_smoothing),
         blank=bool(blank),
     )
+    weights = None if class_weights is None else _checked_weights(class_weights)
+    if name == "next_token":
+        return NextToken(ignored, -1, weights, float(label_smoothing))
     if name == "cross_entropy":
-        weights = None if class_weights is None else _checked_weights(class_weights)
         return CrossEntropy(ignored, axis, weights, float(label_smoothing))
     if name == "ctc":
         return Ctc(ignored, axis, int(blank))

@@ -76,11 +76,10 @@ class Loss:
         return None
 
 
-def label_hits(scores: Array, axis: int, target: Array, ignored: int) -> Hits:
-    """Whether each label has the highest score along `axis`."""
+def label_hits(predicted: Array, target: Array, ignored: int) -> Hits:
     counts = target.ravel() != ignored
     labels = target.ravel()[counts]
-    return Hits(scores.argmax(axis).ravel()[counts] == labels, labels)
+    return Hits(predicted.ravel()[counts] == labels, labels)
 
 
 def shaped(b: Builder, target: Value, like: Value) -> Value:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from sardonyx.errors import InputError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
-from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.dtypes import INT64, Array, DType
 from sardonyx.ir.types import TensorType
-from sardonyx.training.losses.base import Hits, Loss, label_hits, shaped
+from sardonyx.training.losses.base import Hits, Loss, Objective, label_hits, shaped
 from sardonyx.training.losses.logits import logits_of
 from sardonyx.training.losses.targets import checked_axis, find_class_axis, fitted_shape, is_distribution, label_shape
-from sardonyx.training.network import Network
+from sardonyx.training.losses.vocabulary import OutputLayer, in_chunks, output_layer
+from sardonyx.training.network import Forward, Network
+
+#: From this many classes on, the logits of a frozen output layer are computed in chunks.
+_LARGE_VOCABULARY = 4096
 
 
 class CrossEntropy(Loss):
@@ -25,6 +30,7 @@ class CrossEntropy(Loss):
         self._weights, self._smoothing = weights, smoothing
         #: The axis of the classes, counted from the end.
         self._axis = -1
+        self._classes: dims.Dim | None = None
 
     def prepare(self, network: Network, shape: Sequence[dims.Dim] | None, target: Array) -> None:
         if shape is None:
@@ -47,8 +53,22 @@ class CrossEntropy(Loss):
                 f"the model gives one number for each example (the output is {list(shape)}), so cross_entropy has no "
                 'classes to choose among: use loss="bce_with_logits" for yes or no, or "mse" for a quantity'
             )
-        if self._weights is not None and dims.equal(shape[self._axis], len(self._weights)) is False:
-            raise InputError(f"there are {len(self._weights)} class_weights, but {shape[self._axis]} classes")
+        self._classes = shape[self._axis]
+        if self._weights is not None and dims.equal(self._classes, len(self._weights)) is False:
+            raise InputError(f"there are {len(self._weights)} class_weights, but {self._classes} classes")
+
+    def objective(self, forward: Forward, target: Value | None, dtype: DType) -> Objective:
+        assert target is not None
+        b, logits = forward.b, self.scores(forward.output)
+        has_labels_for_tokens = target.dtype == INT64 and target.rank == 2 and self._axis == -1
+        layer = output_layer(forward, logits) if has_labels_for_tokens and isinstance(self._classes, int) else None
+        if layer is None or not self._wants_chunks(layer):
+            return super().objective(forward, target, dtype)
+        labels = b.Reshape(target, b.shape(logits, 0, 2), allowzero=1)
+        return in_chunks(forward, layer, labels, self._ignored, partial(self.build, b), dtype)
+
+    def _wants_chunks(self, layer: OutputLayer) -> bool:
+        return not layer.trained and bool(dims.at_most(_LARGE_VOCABULARY, self._classes or 0))
 
     def scores(self, output: Value) -> Value:
         return logits_of(output).value
@@ -84,7 +104,10 @@ class CrossEntropy(Loss):
         return b.ReduceSum(b.Where(is_counted, rows, 0.0), keepdims=0), b.ReduceSum(counts, keepdims=0)
 
     def hits(self, scores: Array, target: Array) -> Hits | None:
-        return label_hits(scores, self._axis, target, self._ignored) if target.dtype == INT64 else None
+        if target.dtype != INT64:
+            return None
+        predicted = scores[: target.size] if scores.dtype == INT64 else scores.argmax(self._axis)
+        return label_hits(predicted, target, self._ignored)
 
     def check(self, scores: Array, target: Array) -> None:
         if target.dtype != INT64:
@@ -92,7 +115,7 @@ class CrossEntropy(Loss):
         labels = target[target != self._ignored]
         if target.size and not labels.size:
             raise InputError(f"every label of the batch is the ignore index, {self._ignored}, so it has no mean loss")
-        classes = scores.shape[self._axis]
+        classes = self._classes if isinstance(self._classes, int) else scores.shape[self._axis]
         wrong = labels[(labels < 0) | (labels >= classes)]
         if wrong.size:
             raise InputError(f"label {wrong[0]} is out of range: the output has {classes} classes")

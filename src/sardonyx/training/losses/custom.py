@@ -47,7 +47,7 @@ class Custom(Loss):
         if self._axis is None or not dtypes.is_integer(target.dtype) or scores.shape[self._axis] < 2:
             return None
         is_labels = label_shape(scores.shape, self._axis, target) == target.shape
-        return label_hits(scores, self._axis, target, self._ignored) if is_labels else None
+        return label_hits(scores.argmax(self._axis), target, self._ignored) if is_labels else None
 
     def target_type(self, output: TensorType, target: Array) -> TensorType:
         found = super().target_type(output, target)

@@ -22,6 +22,7 @@ class ConstantClassifier:
     def __post_init__(self) -> None:
         # Some converters write every weight as a Constant node. In other files, those hold literals.
         self._has_initializers = not stored_floats(self.graph).keys().isdisjoint(self.graph.initializers)
+        self._initializers = {name for each in self.graph.walk() for name in each.initializers}
 
     def is_weight(self, part: Part, role: Role) -> bool:
         if part.source.is_parameter is not None:
@@ -56,7 +57,7 @@ class ConstantClassifier:
     def _is_literal(self, part: Part, role: Role) -> bool:
         """Whether the exporter wrote the tensor itself, as it does the ones and zeros of a norm without parameters."""
         is_neutral = role == Role.AFFINE and part.is_filled and float(part.array.flat[0]) in (0, 1)
-        if part.origin not in self.graph.initializers:
+        if part.origin not in self._initializers:
             return self._has_initializers and (self.is_torchscript or is_neutral)
         # torch.export never folds, and so never renames, the parameters of a normalization operator.
         return is_neutral and part.naming == Naming.GENERATED and part.origin.startswith("val_")

@@ -13,9 +13,10 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph
 from sardonyx.ir.types import Unknown, ValueType
 from sardonyx.training.parameters.classification import ConstantClassifier, is_fixed_table
-from sardonyx.training.parameters.contents import is_vector
+from sardonyx.training.parameters.contents import is_filled, is_vector
 from sardonyx.training.parameters.names import Naming, naming
-from sardonyx.training.parameters.provenance import Provenance
+from sardonyx.training.parameters.nesting import NestedNames, name_apart
+from sardonyx.training.parameters.provenance import Provenance, Source
 from sardonyx.training.parameters.restoration import restore
 from sardonyx.training.parameters.separation import Part, edit_for, is_from_torchscript, separate, slot_name
 from sardonyx.training.parameters.stored import Edit, stored_floats, unused_name
@@ -31,7 +32,7 @@ class Weight:
     #: The other names that it goes by: PyTorch's, and those of the modules that use it.
     aliases: tuple[str, ...]
     is_matrix: bool
-    #: Whether it is a weight beyond doubt: a matrix or table that nothing was merged with, as its use alone shows.
+    #: Whether it is a weight beyond doubt: an unmerged matrix or table of the main graph, as its use alone shows.
     is_evident: bool
 
 
@@ -50,6 +51,8 @@ class Parameters:
     views: Mapping[str, TiedView]
     #: The weights of a new head.
     new: frozenset[str]
+    nested: NestedNames
+    provenance: Provenance
 
     def origin(self, name: str) -> str:
         """The tensor of the file that `name` is, or was separated from."""
@@ -73,13 +76,16 @@ def recover(
     provenance = Provenance(proto.graph)
     is_torchscript = is_from_torchscript(graph, proto.producer_name)
     restoration = restore(graph, provenance)
-    graph = restoration.applied_to(graph)
+    graph, nested = name_apart(restoration.applied_to(graph))
 
     # Separate all that may have been merged, to see the role of each part. Then join what need not be apart.
     parts = separate(graph, provenance, is_torchscript=is_torchscript)
+    in_bodies = _nested_parts(graph, nested)
+    parts += in_bodies
     flat, types = _flatten(edit_for(parts).applied_to(graph), inference, output)
     usage, classifier = Usage(flat, types), ConstantClassifier(graph, is_torchscript)
-    all_roles = {part: usage.role(part.name, part.array) for part in parts if part.name in flat.defined}
+    defined = {name for each in flat.walk() for name in each.defined}
+    all_roles = {part: usage.role(part.name, part.array) for part in parts if part.name in defined}
     roles = {part: role for part, role in all_roles.items() if part.origin in new or classifier.is_weight(part, role)}
     statistics = {part for part, role in all_roles.items() if role == Role.STATISTIC}
     aliases = {part: _aliases(part, provenance, usage) for part in roles}
@@ -99,6 +105,7 @@ def recover(
     views = {part.name: replace(view, weight=leader.name) for part, (leader, view) in ties.items()}
     tied = {*ties, *(leader for leader, _ in ties.values())}
     tensors, taken = stored_floats(graph), {name for each in graph.walk() for name in each.defined}
+    tensors |= {part.name: part.array for part in in_bodies}
     for part in parts:
         may_repeat_rows = roles.get(part) in (Role.OPERAND, Role.SCORE_BIAS) and not classifier.is_module_state(part)
         if may_repeat_rows and part not in tied:
@@ -106,19 +113,19 @@ def recover(
             if unfolded := unfold(part, name, _fixed_batch(flat)):
                 views[part.name], tensors[name] = unfolded
 
-    merged = {*separation.origins.values(), *separation.tensors, *restoration.tensors}
+    recovered = {*separation.origins.values(), *separation.tensors, *restoration.tensors, *nested.values()}
     weights = {
         part.name: Weight(
             tuple(name for name in dict.fromkeys(aliases[part]) if name != part.name),
             is_matrix=roles[part] in (Role.MATRIX, Role.LOOKUP),
-            is_evident=part.name not in merged and _is_evident(part, roles[part]),
+            is_evident=part.name not in recovered and _is_evident(part, roles[part]),
         )
         for part in parts
         if part in roles
     }
     flat, types = _flatten(graph, inference, output)
     head = frozenset(part.name for part in parts if part in roles and part.origin in new)
-    return Parameters(flat, types, (restoration, separation), tensors, weights, views, head)
+    return Parameters(flat, types, (restoration, separation), tensors, weights, views, head, nested, provenance)
 
 
 def _flatten(graph: Graph, inference: Inference, output: str) -> tuple[Graph, Mapping[str, ValueType]]:
@@ -134,6 +141,15 @@ def _flatten(graph: Graph, inference: Inference, output: str) -> tuple[Graph, Ma
                 continue
         b.add(node)
     return replace(graph, nodes=b.nodes, initializers=dict(b.constants)), b.types
+
+
+def _nested_parts(graph: Graph, nested: NestedNames) -> list[Part]:
+    """A tensor that a body stores is taken as it is, with all its uses."""
+    arrays = {name: array for each in graph.walk() if each is not graph for name, array in stored_floats(each).items()}
+    return [
+        Part(name, name, arrays[name], is_filled(arrays[name]), Source(), naming(own_name), is_pinned=True)
+        for (_, own_name), name in nested.items()
+    ]
 
 
 def _join_constants(parts: Iterable[Part]) -> dict[Part, Part]:

@@ -64,12 +64,9 @@ def aliases(parameters: Parameters, name: str) -> list[str]:
 
 def advice(graph: Graph) -> str:
     """Why a graph has no matrix to train, and what to do about it."""
-    graphs = list(graph.walk())
-    matrices = [[array for array in stored_tensors(each).values() if array.ndim > 1] for each in graphs]
-    if any(array.itemsize == 1 and array.dtype != dtypes.BOOL for arrays in matrices for array in arrays):
-        return "Its matrices are quantized: train the floating-point model that it was made from, then quantize that"
-    if any(dtypes.is_float(array.dtype) for arrays in matrices[1:] for array in arrays):
-        return "Its matrices lie inside an If, Loop or Scan: export it with them in the main graph"
+    matrices = [array for each in graph.walk() for array in stored_tensors(each).values() if array.ndim > 1]
+    if any(array.itemsize == 1 and array.dtype != dtypes.BOOL for array in matrices):
+        return "Its matrices are quantized: train the floating-point model that it was made from, or adapters with LoRA"
     if any(
         node.domain == "ai.onnx.ml" and node.op_type.endswith(("Classifier", "Regressor", "Ensemble"))
         for node in graph.nodes
@@ -82,7 +79,7 @@ def _matches(parameters: Parameters, pattern: str, what: str) -> list[str]:
     if copies := [name for name, view in parameters.views.items() if view.weight == pattern]:
         return [*copies, pattern] if pattern in parameters.weights else copies
     if pattern in parameters.tensors:
-        if pattern not in parameters.graph.defined:
+        if pattern not in parameters.weights and not any(pattern in each.defined for each in parameters.graph.walk()):
             raise InputError(f"the output does not depend on {pattern!r}, so it cannot be trained")
         return [pattern]
     known = {}
