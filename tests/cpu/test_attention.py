@@ -162,3 +162,10 @@ def test_a_sliding_cache_evicts_as_in_onnx_runtime(device, capacity):
         assert_same(
             [ours, *(each[:, :, :used] for each in caches)], [y, *(each[:, :, :used] for each in expected)], 1e-5, 1e-5
         )
+
+
+@pytest.mark.parametrize("last", [-2, 12])
+def test_a_length_beyond_the_cache_is_refused(last):
+    model, feeds = decoder_step(1, 7, floats(1, 2, 12, 16), floats(1, 2, 12, 16), 12)
+    with pytest.raises(sx.Error, match="GroupQueryAttention"):
+        compiled(model).run(None, feeds | {"last": np.int32([last])})

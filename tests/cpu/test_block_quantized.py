@@ -1,6 +1,7 @@
 """Block-quantized weights stay packed, and give what ONNX Runtime and the reference give."""
 
 import re
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -75,7 +76,7 @@ FORMATS = [
     (80, 33, 2, 16, "packed", np.float32),
     (128, 1, 2, 64, None, np.float32),
     (64, 70, 8, 32, "packed", np.float16),
-    (40, 16, 8, 256, None, np.float32),
+    (1100, 16, 8, 256, None, np.float32),
 ]
 
 
@@ -133,9 +134,9 @@ def test_other_processors(processor, sizes, monkeypatch):
         kernels = recorded_kernels(patch)
         assert_exact(compiled(model, target=imitate(target, patch), cache=False), model, sizes[0])
     if sizes is FORMATS[0]:
-        (kernel,) = (each for each in kernels if isinstance(each, MacroKernel))
-        assert jit.compile_kernel(kernel, target)
-        assert re.search(INSTRUCTIONS.get(processor, instruction), assembly(kernel, target))
+        assert all(jit.compile_kernel(each, target) for each in kernels)
+        listings = (assembly(each, target) for each in kernels if isinstance(each, MacroKernel))
+        assert all(re.search(INSTRUCTIONS.get(processor, instruction), each) for each in listings)
 
 
 def tied_model(zeros):
@@ -168,23 +169,25 @@ def test_packed_weights_are_still_there_for_other_outputs():
     assert_same(evaluator.run(["w", "s", "z"], feeds), [stored[name] for name in "wsz"], 0, 0)
 
 
-def test_the_gradient_keeps_the_weights_packed():
-    model, feeds = product(70, 37, 4, 16, "packed"), {"x": floats(6, 70)}
-    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["rows", 37]))
+@pytest.mark.parametrize("sizes", [*FORMATS[1:4], (40, 600, 8, 32)], ids=str)
+@pytest.mark.parametrize("shape", [{}, {"vector_bytes": 64, "vector_registers": 32}], ids=["host", "AVX-512"])
+def test_the_gradient_keeps_the_weights_packed(sizes, shape):
+    k, n, bits, *_ = sizes
+    model, feeds = product(*sizes), {"x": floats(18, k)}
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, ["rows", n]))
     gradient = {"domain": "ai.onnx.preview.training", "xs": ["x"], "y": "square"}
     model.graph.node.extend(
         [helper.make_node("Mul", ["y", "y"], ["square"]), helper.make_node("Gradient", ["x"], ["dx"], **gradient)]
     )
     model.graph.output.append(helper.make_empty_tensor_value_info("dx"))
     model.opset_import.append(helper.make_opsetid(gradient["domain"], 1))
-    evaluator = compiled(model)
+    evaluator = compiled(model, target=replace(chosen_target(), **shape))
     y, dx = evaluator.run(None, feeds)
     unit, zero = (
-        onnxruntime_results(product(70, 37, 4, 16, "packed"), {"x": x})[0]
-        for x in (np.eye(70, dtype="f"), np.zeros((1, 70), "f"))
+        onnxruntime_results(product(*sizes), {"x": x})[0] for x in (np.eye(k, dtype="f"), np.zeros((1, k), "f"))
     )
-    assert_same([dx], [2 * y @ (unit - zero).T], 1e-4, 1e-4)
-    assert "dequantize" in kinds(evaluator, feeds)
+    assert_same([dx], [2 * y @ (unit - zero).T], 1e-4, 1e-5 * abs(dx).max())
+    assert {each for each in kinds(evaluator, feeds) if "gemm" in each} == {f"{bits}-bit gemm"}
 
 
 SPELLINGS = {
@@ -212,7 +215,7 @@ def test_blockwise_dequantize_linear(spelling, dtype, has_zeros):
     model, feeds = model_of(nodes, {"x": (onnx.TensorProto.FLOAT, [3, 50])}, weights), {"x": floats(3, 50)}
     evaluator = compiled(model)
     assert_same(evaluator.run(None, feeds), sx.Evaluator(model, "reference").run(None, feeds), 1e-4, 1e-4)
-    assert ("dequantize" if k_axis != axis else f"{limits.bits}-bit gemm") in kinds(evaluator, feeds)
+    assert f"{limits.bits}-bit gemm" in kinds(evaluator, feeds)
     assert_same(evaluator.run(["w", "s"], feeds), [weights["w"], weights["s"]], 0, 0)
 
 

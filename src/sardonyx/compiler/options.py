@@ -70,6 +70,9 @@ class Tuning:
     max_outlier_rows: int = 8
     k_per_outlier_row: int = 40
 
+    #: From this M on, block-quantized weights are decoded once for a task, and not in every tile.
+    min_decoded_rows: int = 16
+
     # Winograd's method
     #: Costs in multiply-adds: of loading a weight, of transforming an element, and of transforming a trained weight.
     weight_fetch_cost: int = 20

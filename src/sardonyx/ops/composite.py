@@ -97,9 +97,9 @@ def bounded(b: Builder, name: str, counts: Value, most: Value) -> Value:
     if counts.constant is not None and most.constant is not None:
         check_counts(name, counts.constant, most.constant.item())
         return counts
-    # The assertion is a gather from 0, 1, ..., most, since every device checks a gather's indices.
-    end = b.Squeeze(most, [0]) + 1
-    return b.Gather(b.Range(0, end, 1), b.Where(counts < 0, counts - end, counts))
+    # The assertion is a gather from `most` + 1 zeros, which take no memory, since every device checks indices.
+    zeros = b.Expand(b.constant(0, dtypes.INT64), most + 1)
+    return counts + b.Gather(zeros, b.Where(counts < 0, counts - b.Squeeze(most, [0]) - 1, counts))
 
 
 def rank_of(tensor: TensorType | None) -> int | None:

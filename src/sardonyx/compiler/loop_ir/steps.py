@@ -126,8 +126,10 @@ class GemmTypes(NamedTuple):
     #: How many adjacent elements along K are multiplied at once. A and B are viewed with one element for each such
     #: group: its first.
     group: int = 1
-    #: If B is block-quantized, its format. A group is then a block, and A is float32 or `QuantizeActivations`' bytes.
+    #: If B is block-quantized, its format. If a group is a block, tiles decode B, and A is float32 or the bytes of
+    #: `QuantizeActivations`. If it is 1, packing decodes B, whose view then has stride 0 along the blocks.
     blocks: BlockFormat | None = None
+    blocks_along_n: bool = False
 
 
 FLOAT32_GEMM = GemmTypes(FLOAT32, FLOAT32, FLOAT32)

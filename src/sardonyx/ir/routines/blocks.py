@@ -64,7 +64,7 @@ class BlockLookup(Routine):
 
 @dataclass(frozen=True)
 class DequantizeRows(Routine):
-    """The step of a `BlockLookup`. Inputs are the codes and a vector of int64 indices, or none for all rows."""
+    """The step of a `BlockLookup`. Inputs are the codes and a vector of int64 indices."""
 
     name = "dequantize"
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from sardonyx.backends.cpu.block_formats import Panels, dot_product
 from sardonyx.backends.cpu.codegen.arguments import WORD
+from sardonyx.backends.cpu.codegen.block_decoding import dequantized
 from sardonyx.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, I32, IRValue, Module, Variable
 from sardonyx.backends.cpu.codegen.gemm_tiles import TileLoopArguments, parameter_types
 from sardonyx.backends.cpu.target import Target
@@ -86,23 +87,16 @@ class BlockTileConfig:
         return code.address
 
     def _multiply_floats(self, sums: Sequence[Variable], a_rows: Sequence[IRValue], k: IRValue, step: IRValue) -> None:
-        """One block. Each weight is computed exactly as the operator defines it."""
         code, panels, blocks, lanes = step.code, self.panels, self.panels.format, step.code.target.lanes
         columns, per_word = range(0, panels.width, lanes), 32 // blocks.bits
         scales = [panels.load_scales(step, column, lanes) for column in columns]
         zeros = [panels.load_zero_points(step, column, lanes) for column in columns]
-
-        def decode(word: IRValue, place: int, scale: IRValue, zero: IRValue) -> IRValue:
-            level: IRValue = (word >> place * blocks.bits & 2**blocks.bits - 1).convert("sitofp", FLOAT)
-            if blocks.zero_point is None:  # The middle code is a power of two, so its product is exact.
-                return code.intrinsic("fmuladd", level, scale, -zero * scale)
-            return (level - zero) * scale
-
         for word in code.loop(0, blocks.code_bytes // 4):
             self._prefetch(step, word, blocks.code_bytes // 4)
             words = [panels.load_word(step, word, column, lanes) for column in columns]
             for place in range(per_word):
-                weights = [decode(each, place, *rest) for each, *rest in zip(words, scales, zeros, strict=True)]
+                codes = [each >> place * blocks.bits for each in words]
+                weights = [dequantized(panels, *each) for each in zip(codes, zeros, scales, strict=True)]
                 totals = iter(sums)
                 for a in a_rows:
                     element = code.load(a + (k + (word * per_word + place) * 4), FLOAT)
@@ -143,16 +137,19 @@ class BlockTileConfig:
         assert dot
         words, per_byte = blocks.activations.size * blocks.bits // 32, 8 // blocks.bits
         mask = (2 ** min(blocks.bits, dot.bits) - 1) * 0x01010101
-        sums = [code.constant(0, dot.sum_type.times(lanes * 32 // dot.sum_type.bits))] * (len(chunks) * len(columns))
-        for word in range(words):
+        zeros = code.constant(0, dot.sum_type.times(lanes * 32 // dot.sum_type.bits))
+        sums = [code.variable(zeros) for _ in chunks for _ in columns]
+        # If several rows were unrolled, LLVM would decode all words first, and spill them.
+        for word in range(words) if len(chunks) == 1 else code.loop(0, words):
             stored = [panels.load_word(step, index * words + word, column, lanes) for column in columns]
             for place in range(per_byte):
-                weights = [each >> (place * blocks.bits + low_bit) & mask for each in stored]
-                earlier, sums = iter(sums), []
+                weights, totals = [each >> (place * blocks.bits + low_bit) & mask for each in stored], iter(sums)
                 for a in chunks:
                     group = code.load(a + (word * per_byte + place) * 4, I32).splat(lanes)
-                    sums += [dot.multiply_add(next(earlier), each, group) for each in weights]
-        return sums
+                    for each in weights:
+                        total = next(totals)
+                        total.value = dot.multiply_add(total.value, each, group)
+        return [each.value for each in sums]
 
     def _prefetch(self, step: IRValue, part: IRValue, parts: int) -> None:
         """Prefetches as many bytes as one of a block's `parts` takes."""

@@ -11,7 +11,7 @@ from sardonyx.backends.cpu.codegen.transposing import transposed
 
 #: The kernel's parameters: argument buffer, frame, batch, first panel, end panel, first k, end k, destination, and the
 #: stride between the destination's panels.
-_SIGNATURE = (POINTER, POINTER, I64, I64, I64, I64, I64, POINTER, I64)
+PACK_SIGNATURE = (POINTER, POINTER, I64, I64, I64, I64, I64, POINTER, I64)
 
 _ROWS_AHEAD = 8
 Contiguous: TypeAlias = Literal["columns", "k"] | None
@@ -48,7 +48,7 @@ class PackKernel:
 
     def write(self, module: Module, name: str) -> None:
         code, (buffer, frame, batch, first_panel, end_panel, first, end, packed, panel_bytes) = module.function(
-            name, _SIGNATURE
+            name, PACK_SIGNATURE
         )
         arguments = ArgumentBuffer(buffer, frame, PackArguments._fields)
         length, k_stride, columns = arguments["segment_length"], arguments["k_stride"], arguments["columns"]

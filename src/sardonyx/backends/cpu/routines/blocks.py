@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sardonyx.backends.cpu.block_formats import Panels
 from sardonyx.backends.cpu.codegen.arguments import TASK, WORD, ArgumentBuffer
+from sardonyx.backends.cpu.codegen.block_decoding import decode_words
 from sardonyx.backends.cpu.codegen.builder import FLOAT, I8, I32, Module
 from sardonyx.backends.cpu.codegen.tasks import split_block
 from sardonyx.backends.cpu.routines import schedule_routine
@@ -79,7 +80,6 @@ class DequantizeArguments(NamedTuple):
     panels: Any
     matrix_rows: Any
     blocks: Any
-    #: The address of the indices, or 0 for all rows in order.
     indices: Any
     result: Any
     #: The rows of the result in all, and in each task.
@@ -89,8 +89,7 @@ class DequantizeArguments(NamedTuple):
 
 @schedule_routine.register
 def _dequantize(routine: DequantizeRows, step: RoutineStep, context: Context) -> list[KernelCall]:
-    (codes, indices), (result,) = step.inputs, step.outputs
-    assert codes and result
+    codes, indices, result = filter(None, (*step.inputs, *step.outputs))
     panels, (matrix_rows, count, code_bytes) = Panels.on(context.target, routine.format), codes.shape
     packed = pack_block_quantized(context, codes.buffer, static(matrix_rows), panels)
     blocks = context.blocks(loop_blocks, result.shape[0], 1, count * code_bytes // 4 * _WORD_COST, 0, 0)
@@ -98,12 +97,12 @@ def _dequantize(routine: DequantizeRows, step: RoutineStep, context: Context) ->
         address(packed),
         matrix_rows,
         count,
-        address(indices) if indices else 0,
+        address(indices),
         address(result),
         result.shape[0],
         blocks.rows,
     )
-    reads = [each.buffer for each in (packed, indices) if each]
+    reads = [packed.buffer, indices.buffer]
     kernel = DequantizeTask(panels)
     return [KernelCall(kernel, blocks.tasks, arguments, reads, step.writes(), routine.name, result.shape, step.nodes)]
 
@@ -115,24 +114,15 @@ class DequantizeTask:
     def write(self, module: Module, name: str) -> None:
         code, (buffer, frame, task, *_) = module.function(name, TASK)
         arguments, panels = ArgumentBuffer(buffer, frame, DequantizeArguments._fields), self.panels
-        bits, words, per_word = panels.format.bits, panels.format.code_bytes // 4, 32 // panels.format.bits
-        count, matrix_rows = arguments["blocks"], arguments["matrix_rows"]
+        size, count, matrix_rows = panels.format.size, arguments["blocks"], arguments["matrix_rows"]
+        source, per_word = arguments.address("panels"), 32 // panels.format.bits
         for row in code.loop(*split_block(task, arguments["rows"], arguments["row_block"])[1:]):
-            given = code.variable(row)
-            with code.when(arguments["indices"].differs(0)):
-                given.value = code.load(arguments.address("indices") + row * WORD)
-            index = code.select(given.value < 0, given.value + matrix_rows, given.value)
+            given = code.load(arguments.address("indices") + row * WORD)
+            index = code.select(given < 0, given + matrix_rows, given)
             is_valid = (index >= 0) & (index < matrix_rows)
-            index = code.select(is_valid, index, 0)
-            panel, column = (
-                arguments.address("panels") + index // panels.width * count * panels.step_bytes,
-                index % panels.width,
-            )
-            into = arguments.address("result") + row * count * (panels.format.size * 4)
-            for block in code.loop(0, count):
-                step = panel + block * panels.step_bytes
-                scale, zero = panels.load_scales(step, column, 1), panels.load_zero_points(step, column, 1)
-                for word in code.loop(0, words):
-                    shifted = panels.load_word(step, word, column, 1) >> code.lane_numbers(per_word, I32) * bits
-                    numbers = ((shifted & 2**bits - 1).convert("sitofp", FLOAT) - zero) * scale
-                    code.store(into + (block * words + word) * (per_word * 4), code.select(is_valid, numbers, 0))
+            for k in code.loop(0, count * size, per_word):
+                into = arguments.address("result") + (row * count * size + k) * 4
+                with code.when(is_valid):
+                    decode_words(panels, source, count, index, k // size, [k % size // per_word], into)
+                with code.when(~is_valid):
+                    code.store(into, code.constant(0, FLOAT.times(per_word)))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from sardonyx.backends.cpu.block_formats import Panels
 from sardonyx.backends.cpu.codegen.arguments import C_BYTES, axes_buffer, innermost_stride
+from sardonyx.backends.cpu.codegen.block_decoding import DecodeArguments, DecodeKernel
 from sardonyx.backends.cpu.codegen.block_tiles import BlockTileConfig
+from sardonyx.backends.cpu.codegen.builder import Kernel
 from sardonyx.backends.cpu.codegen.gemm_blocks import MacroKernel
 from sardonyx.backends.cpu.codegen.gemm_tasks import (
     MAX_OPERANDS,
@@ -17,7 +19,7 @@ from sardonyx.backends.cpu.codegen.gemm_tasks import (
     GemmTaskArguments,
 )
 from sardonyx.backends.cpu.codegen.gemm_tiles import TileConfig, widest_panel
-from sardonyx.backends.cpu.codegen.packing import PackArguments, PackKernel
+from sardonyx.backends.cpu.codegen.packing import PackKernel
 from sardonyx.backends.cpu.options import ScheduleTuning
 from sardonyx.backends.cpu.schedule.calls import KernelAddress, KernelCall, address, in_bytes, scratch_memory
 from sardonyx.backends.cpu.schedule.context import Context
@@ -33,6 +35,8 @@ from sardonyx.ir.dtypes import FLOAT32
 from sardonyx.ir.types import static
 
 _Config: TypeAlias = TileConfig | BlockTileConfig
+#: The tiles for B's format, the tensor that tasks read and, if they pack it, the kernel for that and its arguments.
+_OperandB: TypeAlias = tuple[_Config, Tensor, tuple[Kernel, tuple[Any, ...]] | None]
 
 
 class GemmScheduler:
@@ -175,12 +179,9 @@ class GemmScheduler:
         )
         return arguments, config
 
-    def _operand_b(self, gemm: GemmOp, columns: Dim) -> tuple[_Config, Tensor, tuple[PackKernel, PackArguments] | None]:
-        """The tiles for B's format, and packed B. If tasks pack B, it is B itself, with their kernel and arguments."""
+    def _operand_b(self, gemm: GemmOp, columns: Dim) -> _OperandB:
         if gemm.types.blocks:
-            panels = Panels.on(self._target, gemm.types.blocks)
-            packed = pack_block_quantized(self._context, gemm.b.buffer, static(columns), panels)
-            return BlockTileConfig(panels, gemm.a.dtype != FLOAT32), packed, None
+            return self._block_quantized_b(gemm, Panels.on(self._target, gemm.types.blocks))
         weight_format = FORMATS[gemm.types]
         config = TileConfig(self._panel_vectors(columns, weight_format), None, weight_format)
         width = config.width(self._target)
@@ -188,6 +189,15 @@ class GemmScheduler:
         if self._context.counter is None and _should_pack_in_tasks(gemm, packing[0], self._tuning):
             return config, gemm.b, packing
         return config, self._packed(gemm.b, gemm.batch_rank, width, weight_format), None
+
+    def _block_quantized_b(self, gemm: GemmOp, panels: Panels) -> _OperandB:
+        rows = static(gemm.b.shape[0 if gemm.types.blocks_along_n else 1])
+        packed = pack_block_quantized(self._context, gemm.b.buffer, rows, panels)
+        if gemm.types.group > 1:
+            return BlockTileConfig(panels, gemm.a.dtype != FLOAT32), packed, None
+        kernel = DecodeKernel(panels, gemm.types.blocks_along_n)
+        config = TileConfig(kernel.width // self._target.lanes, None, FORMATS[FLOAT32_GEMM])
+        return config, packed, (kernel, DecodeArguments(address(packed), packed.shape[1]))
 
     def _with_packed_a(self, gemm: GemmOp, height: int) -> GemmOp:
         """Packs a large transposed A, as in a weight's gradient. Unpacked, it would cost a cache line per step of K."""

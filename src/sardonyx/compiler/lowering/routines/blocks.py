@@ -28,22 +28,23 @@ def _contraction(routine: BlockContraction, emitter: Emitter, operands: Operands
     rows = dims.product(x.shape[:-1])
     a = emitter.reshaped(x, (rows, x.shape[-1]))
     result = Tensor.fresh(FLOAT32, (rows, operands.output.dims[-1]))
+    types, (_, count, code_bytes) = GemmTypes(FLOAT32, UINT8, FLOAT32, 1, blocks, routine.transposed), codes.shape
     if routine.transposed:
-        # The scales vary along the sum here, so the matrix is dequantized into the arena, for this GEMM alone.
-        weights = _dequantized(emitter, codes, blocks, None).sliced(1, 0, k)
-        emitter.write_gemm(result, GemmOp(a, weights, 0, 1))
-        return [emitter.reshaped(result, operands.output.dims)]
-
-    count = codes.shape[1]
-    a = emitter.shared(
-        (a, count * blocks.size),
-        lambda: emitter.arranged(emitter.padded(a, (0, 0), (rows, count * blocks.size), 0, (0, 1))),
-    )
-    if routine.may_quantize and emitter.capabilities.quantizes_activations:
-        a = emitter.shared((a, blocks.activations), partial(_quantized, emitter, a, blocks))
-    a = a.sliced(1, 0, count, static(a.shape[1]) // static(count))
-    b = codes.with_axes(codes.axes[1::-1])
-    gemm = GemmOp(a, b, 0, 1, GemmTypes(a.dtype, UINT8, FLOAT32, blocks.size, blocks))
+        b = codes.with_axes([codes.axes[0], (k, 0)])
+    else:
+        shape = rows, count * blocks.size
+        a = emitter.shared((a, shape), lambda: emitter.arranged(emitter.padded(a, (0, 0), shape, 0, (0, 1))))
+        if routine.may_quantize and emitter.capabilities.quantizes_activations:
+            a = emitter.shared((a, blocks.activations), partial(_quantized, emitter, a, blocks))
+        if a.dtype == FLOAT32 and dims.at_most(emitter.tuning.min_decoded_rows, rows):
+            b = codes.with_axes([(shape[1], 0), codes.axes[0]])
+        else:
+            a, b = (
+                a.sliced(1, 0, count, static(a.shape[1] // count)),
+                codes.with_axes([(count, code_bytes), codes.axes[0]]),
+            )
+            types = types._replace(a=a.dtype, group=blocks.size)
+    gemm = GemmOp(a, b, 0, 1, types)
     value = gemm.result() if bias is None else gemm.result() + load(broadcast(bias, result.shape))
     emitter.steps.append(LoopNest(result.shape, [Store(result, value)], gemm=gemm))
     return [emitter.reshaped(result, operands.output.dims)]
@@ -56,19 +57,15 @@ def _lookup(routine: BlockLookup, emitter: Emitter, operands: Operands) -> Seque
     codes, blocks = _matrix(emitter, routine, static(data.shape[0]), data, operands[2], operands.optional(3))
     indices = indices if indices.dtype == INT64 else emitter.mapped(indices, lambda each: each.astype(INT64))
     indices = emitter.arranged(emitter.reshaped(indices, (indices.size,)))
-    return [emitter.reshaped(_dequantized(emitter, codes, blocks, indices), shape)]
+    result = Tensor.fresh(FLOAT32, (indices.size, shape[-1]))
+    emitter.steps.append(RoutineStep(DequantizeRows(blocks), [codes, indices], [result]))
+    return [emitter.reshaped(result, shape)]
 
 
 def _quantized(emitter: Emitter, a: Tensor, blocks: BlockFormat) -> Tensor:
     routine = blocks.activations
     result = Tensor.fresh(UINT8, (a.shape[0], a.shape[1] // routine.size * routine.bytes))
     emitter.steps.append(RoutineStep(routine, [a], [result]))
-    return result
-
-
-def _dequantized(emitter: Emitter, codes: Tensor, blocks: BlockFormat, indices: Tensor | None) -> Tensor:
-    result = Tensor.fresh(FLOAT32, ((indices or codes).shape[0], codes.shape[1] * blocks.size))
-    emitter.steps.append(RoutineStep(DequantizeRows(blocks), [codes, indices], [result]))
     return result
 
 
