@@ -10,6 +10,9 @@ import pytest
 from onnx.helper import make_node
 
 import sardonyx as sx
+from sardonyx.formats.pictures import read_picture
+from sardonyx.formats.tables.files import open_table
+from sardonyx.training.data.tokens import TextEncoder, TextPreprocessing
 from tests.support.trainable import perceptron
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
@@ -21,6 +24,10 @@ def run(op_type, x, **attributes):
 
 FEATURES = {
     "image": ("PIL", lambda: run("ImageDecoder", np.zeros(8, np.uint8))),
+    "image, for a file": ("PIL", lambda: read_picture(Path("a.png"))),
+    "tables, for Parquet": ("pyarrow", lambda: open_table(Path("a.parquet")).__enter__()),
+    "tables, for a workbook": ("openpyxl", lambda: open_table(Path("a.xlsx")).__enter__()),
+    "text": ("tokenizers", lambda: TextEncoder(TextPreprocessing("{}", 8), {})),
     "regex": ("re2", lambda: run("RegexFullMatch", np.array(["a"]), pattern="a+")),
     "onnxruntime": ("onnxruntime", lambda: sx.compare(perceptron(), None, ("reference", "onnxruntime"))),
     "mpi": ("mpi4py", lambda: sx.Trainer(perceptron(), distributed=True)),
@@ -28,9 +35,9 @@ FEATURES = {
 }
 
 
-@pytest.mark.parametrize("extra", FEATURES)
-def test_a_missing_extra_says_what_to_install(extra, monkeypatch):
-    package, use = FEATURES[extra]
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_missing_extra_says_what_to_install(feature, monkeypatch):
+    extra, (package, use) = feature.split(",")[0], FEATURES[feature]
     for name in {package, *(name for name in sys.modules if name.startswith(f"{package}."))}:
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delitem(sys.modules, "sardonyx.testing.strategies", raising=False)

@@ -26,6 +26,12 @@ def show(text: str = "") -> None:
     print("\n".join(map(plain, text.split("\n"))))
 
 
+def note(*lines: str) -> None:
+    """Say what was assumed or left out, apart from the results."""
+    for line in lines:
+        print(plain(line), file=sys.stderr)
+
+
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], numeric: Collection[str] = ()) -> None:
     """The columns named in `numeric` are aligned to the right."""
     cells = [[plain(cell) for cell in row] for row in (headings, *rows)]

@@ -19,7 +19,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="[NAME=]FILE",
-        help="Inputs from .npz, .npy, .pb, .safetensors, .json or an ONNX test-data folder. Repeatable.",
+        help="Inputs from .npz, .npy, .pb, .safetensors, .json, an ONNX test-data folder or a table. Repeatable.",
     ),
 ]
 Random = Annotated[bool, Option("--random", help="Generate the inputs that no file gives.")]
@@ -38,6 +38,17 @@ Precision = Annotated[
     Option(help="What cpu computes float32 layers in. The narrower types are faster and less accurate."),
 ]
 Threads = Annotated[int | None, Option(metavar="N", help="How many threads cpu may use; by default, all cores.")]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", metavar="NAME", help="A table's column that the model reads, in order. Repeatable."),
+]
+Drop = Annotated[list[str] | None, Option(metavar="NAME", help="A column that the model does not read. Repeatable.")]
+DecimalMark = Annotated[Literal[".", ","] | None, Option(help="A table's decimal mark, if its numbers leave it open.")]
+HasHeader = Annotated[
+    bool | None, Option("--header/--no-header", help="Whether a table's first row is its header, if that is unclear.")
+]
+Sheet = Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook.")]
+Encoding = Annotated[str, Option(metavar="NAME", show_default=False, help="That of a text table; by default, UTF-8.")]
 
 
 def gather_feeds(

@@ -4,37 +4,97 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
 from sardonyx.cli import options
-from sardonyx.cli.display import plain, show, show_table
+from sardonyx.cli.display import note, plain, show
 from sardonyx.errors import Error, InputError
 
 if TYPE_CHECKING:
-    from sardonyx.optim import Optimizer
+    from sardonyx.optim import Optimizer, Warmup
     from sardonyx.training.distributed import Group
 
 _INTERRUPTED = 130
 
 
 def train(
-    model: options.ModelPath,
+    model: Annotated[Path, Argument(metavar="MODEL", help="An ONNX model, or a folder with one.")],
     data: Annotated[
-        Path | None, Argument(metavar="DATA", help="An .npz or .safetensors file: each input by name, and the targets.")
+        Path | None,
+        Argument(
+            metavar="DATA",
+            help="A folder of pictures for each class; a table or chats (.csv, .parquet, .xlsx, .jsonl); "
+            "or arrays (.npz, .safetensors): each input by name, and the targets.",
+        ),
     ] = None,
     target: Annotated[
-        str | None, Option(metavar="NAME", help="The array of targets; by default, the one that is no input.")
+        str | None, Option(metavar="NAME", help="The column or the array to predict, if that is not evident.")
+    ] = None,
+    new_head: Annotated[bool, Option("--new-head", help="Give the model a last layer for the data's classes.")] = False,
+    lora: Annotated[int | None, Option(min=1, metavar="RANK", help="Train adapters, and freeze the weights.")] = None,
+    lora_alpha: Annotated[float | None, Option(metavar="N", help="By default, twice the rank.")] = None,
+    lora_target: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="The modules to adapt; by default, the linear layers.")
+    ] = None,
+    save: Annotated[
+        Path | None,
+        Option(
+            "--save", "-o", metavar="PATH", help="The trained model's file or folder; by default, NAME.trained here."
+        ),
+    ] = None,
+    epochs: Annotated[
+        int | None, Option(min=1, metavar="N", help="Also those before --resume. By default 3 to 10, or 1 for arrays.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="By default 16; for chats up to 4, and for arrays 32.")
+    ] = None,
+    columns: options.Columns = None,
+    drop: options.Drop = None,
+    max_length: Annotated[int | None, Option(min=4, metavar="TOKENS", help="Cut longer texts and chats.")] = None,
+    flip: Annotated[bool, Option("--flip", help="Mirror half of the training pictures.")] = False,
+    crop: Annotated[bool, Option("--crop", help="Train on random parts of the pictures.")] = False,
+    decimal: options.DecimalMark = None,
+    header: options.HasHeader = None,
+    sheet: options.Sheet = None,
+    encoding: options.Encoding = "utf-8-sig",
+    validation: Annotated[Path | None, Option(metavar="DATA", help="Data to evaluate after each epoch.")] = None,
+    validation_share: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="How much of DATA to hold out instead; by default 0.1. Not for arrays."),
+    ] = None,
+    keep_best: Annotated[
+        bool | None,
+        Option("--keep-best/--keep-last", help="The epoch to write; by default the best, but for arrays the last."),
+    ] = None,
+    patience: Annotated[
+        int | None, Option(min=1, metavar="EPOCHS", help="Stop after so many that are no better.")
     ] = None,
     loss: Annotated[
-        str, Option(metavar="NAME", help="cross_entropy, mse, l1, bce_with_logits, a model output or an ONNX file.")
-    ] = "cross_entropy",
+        str | None,
+        Option(
+            metavar="NAME",
+            help="cross_entropy (the default), next_token (that for chats), mse, l1, bce_with_logits, ctc, "
+            "a model output or an ONNX file.",
+        ),
+    ] = None,
+    class_weights: Annotated[
+        str | None, Option(metavar="LIST", help="balanced, or a number for each class, as in 1,5,2.")
+    ] = None,
+    label_smoothing: Annotated[float, Option(metavar="SHARE", help="For cross_entropy.")] = 0.0,
+    ignore_index: Annotated[int, Option(help="The label that cross_entropy leaves out.")] = -100,
+    class_axis: Annotated[
+        int | None, Option(metavar="AXIS", help="The output's axis of classes, if the model and DATA leave it open.")
+    ] = None,
+    blank: Annotated[int, Option(metavar="CLASS", help="The class that ctc takes for no label.")] = 0,
     output: Annotated[
-        str | None, Option(metavar="NAME", help="The value to train; by default, the first output.")
+        str | None,
+        Option(metavar="NAME", help="The value to train, or to put a new head on; by default, the first output."),
     ] = None,
     trainable: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="Train only the weights or modules that match. Repeatable.")
@@ -43,30 +103,33 @@ def train(
     optimizer: Annotated[
         Literal["sgd", "adam", "adamw", "adagrad", "adadelta", "rmsprop"], Option(case_sensitive=False)
     ] = "adamw",
-    lr: Annotated[float | None, Option(help="The learning rate; by default, the optimizer's own.")] = None,
+    lr: Annotated[
+        float | None, Option(help="The learning rate of all weights; by default, each kind gets a fitting one.")
+    ] = None,
+    group_lr: Annotated[
+        list[str] | None, Option(metavar="PATTERN=RATE", help="The rate of the weights that match. Repeatable.")
+    ] = None,
     weight_decay: float | None = None,
     momentum: Annotated[float | None, Option(help="For sgd and rmsprop.")] = None,
-    schedule: Literal["constant", "linear", "cosine"] = "constant",
-    warmup: Annotated[int, Option(min=0, metavar="STEPS", help="Raise the rate over so many updates first.")] = 0,
+    schedule: Annotated[
+        Literal["constant", "linear", "cosine"] | None,
+        Option(help="By default linear with a warm-up, but constant with --lr or for arrays."),
+    ] = None,
+    warmup: Annotated[
+        int | None, Option(min=0, metavar="STEPS", help="Raise the rate over so many updates first.")
+    ] = None,
     clip_norm: Annotated[float | None, Option(help="The largest norm of all gradients together.")] = None,
     accumulate: Annotated[int, Option(min=1, metavar="N", help="How many batches make one update.")] = 1,
-    epochs: Annotated[int, Option(min=1, metavar="N", help="Epochs in all, also those before --resume.")] = 1,
-    batch_size: Annotated[
-        int | None, Option(min=1, metavar="N", help="By default 32, or the model's fixed size.")
-    ] = None,
     drop_last: Annotated[bool, Option("--drop-last", help="Leave out a short last batch.")] = False,
     shuffle: bool = True,
-    seed: Annotated[int, Option(min=0, metavar="N", help="The seed of shuffling and of dropout.")] = 0,
-    ignore_index: Annotated[int, Option(help="The label that cross_entropy leaves out.")] = -100,
-    class_axis: Annotated[
-        int | None, Option(metavar="AXIS", help="The output's axis of classes, if the model and DATA leave it open.")
-    ] = None,
+    seed: Annotated[
+        int, Option(min=0, metavar="N", help="The seed of the split, shuffling, augmentation and dropout.")
+    ] = 0,
     dropout: Annotated[bool, Option("--dropout", help="Let Dropout nodes drop.")] = False,
     update_statistics: Annotated[bool, Option("--update-statistics", help="Unfreeze BatchNormalization.")] = False,
-    validation: Annotated[Path | None, Option(metavar="FILE", help="Data to evaluate after each epoch.")] = None,
-    save: Annotated[
+    adapters: Annotated[
         Path | None,
-        Option("--save", "-o", metavar="FILE", help="The trained model; by default NAME.trained.onnx, here."),
+        Option(metavar="FILE", help="Also write the adapters alone: a .safetensors file, or a folder for PEFT."),
     ] = None,
     curve: Annotated[
         Path | None, Option(metavar="FILE", help="The loss curve, as SVG; by default beside --save.")
@@ -76,102 +139,139 @@ def train(
     ] = None,
     checkpoint_every: Annotated[int | None, Option(min=1, metavar="STEPS", help="Also write it this often.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint.")] = False,
+    start_from: Annotated[
+        Path | None, Option(metavar="FILE", help="Begin with the weights in another run's checkpoint.")
+    ] = None,
     distributed: Annotated[bool, Option("--distributed", help="Share the work among mpiexec's processes.")] = False,
     device: options.Device = "cpu",
     threads: options.Threads = None,
 ) -> None:
     """Train a model's weights, and write the model with the new ones."""
-    from sardonyx import optim
+    from sardonyx.cli import training_data, training_results
     from sardonyx.cli.curve import write_curve
-    from sardonyx.formats.atomic import check_writable
-    from sardonyx.formats.examples import read_examples
+    from sardonyx.formats.tables.files import TableOptions
+    from sardonyx.training.data.model import outline_of
     from sardonyx.training.distributed import join
     from sardonyx.training.trainer import Trainer
+    from sardonyx.transforms.lora import LoRA
 
     group = join(distributed)
     with _ending_the_job(group), _plain_warnings():
-        rule = _optimizer(optimizer, lr=lr, weight_decay=weight_decay, momentum=momentum)
+        rule = _optimizer(optimizer, group_lr, lr=lr, weight_decay=weight_decay, momentum=momentum)
+        if not lora and (lora_alpha or lora_target or adapters):
+            raise InputError("--lora-alpha, --lora-target and --adapters need --lora RANK")
+        if data is None and (new_head or not list_weights):
+            raise InputError("give the DATA to train on" + ", or --list" * (not new_head))
+        if data is None or (list_weights and not new_head):
+            job = training_data.Job(model, loss or "cross_entropy", output)
+            class_weights = None
+        else:
+            request = training_data.Request(
+                data=data,
+                validation=validation,
+                validation_share=validation_share,
+                target=target,
+                loss=loss,
+                output=output,
+                new_head=new_head,
+                batch_size=batch_size,
+                columns=columns or (),
+                drop=drop or (),
+                max_length=max_length,
+                flip=flip,
+                crop=crop,
+                table=TableOptions(decimal, header, sheet, encoding),
+                seed=seed,
+            )
+            job = training_data.prepare(model, outline_of(model), request)
         trainer = Trainer(
-            model,
-            loss,
+            job.model,
+            job.loss,
             rule,
             trainable=trainable or None,
-            output=output,
+            output=job.output,
             device=device,
             threads=threads,
+            lora=LoRA(lora, lora_alpha, lora_target or None) if lora else None,
             clip_norm=clip_norm,
-            accumulate=accumulate,
+            accumulate=accumulate * job.accumulate,
             ignore_index=ignore_index,
             class_axis=class_axis,
+            class_weights=training_data.class_weights(class_weights, job),
+            label_smoothing=label_smoothing,
+            blank=blank,
             dropout=dropout,
             update_statistics=update_statistics,
             seed=seed,
             distributed=distributed,
         )
         if list_weights:
-            aliases = trainer.aliases
-            rows = [
-                (name, list(array.shape), array.size, ", ".join(aliases[name]))
-                for name, array in trainer.weights.items()
-            ]
-            show_table(("weight", "shape", "elements", "also known as"), rows, numeric=["elements"])
+            training_results.show_weights(trainer)
             return
-        if data is None:
-            raise InputError("give the DATA to train on, or --list")
-        save = save or Path(f"{model.stem}.trained.onnx")
-        check_writable(save)
-        curve = curve or save.with_suffix(".loss.svg")
-        checkpoint = checkpoint or save.with_suffix(".checkpoint.safetensors")
-        if curve.suffix.lower() != ".svg":
-            raise InputError(f"the loss curve is an SVG picture, so its name must end in .svg, unlike {str(curve)!r}")
-        check_writable(curve)
-        _check_apart({"MODEL": model, "DATA": data, "--validation": validation}, "--checkpoint", checkpoint)
-        _check_apart({"DATA": data, "--validation": validation, "--checkpoint": checkpoint}, "--save", save)
-        examples = read_examples(data, trainer.input_names, target)
-        held_out = validation and read_examples(validation, trainer.input_names, target)
-        peak = rule.learning_rate(0)
-        if schedule == "constant":
-            rule.lr = optim.Warmup(peak, warmup=warmup)
-        else:
-            steps = epochs * trainer.steps_per_epoch(*examples, batch_size=batch_size, drop_last=drop_last)
-            rule.lr = (optim.LinearDecay if schedule == "linear" else optim.CosineDecay)(peak, steps, warmup=warmup)
+        written = training_results.Destinations.choose(model, job, save, curve, checkpoint, adapters)
+        written.check(trainer, model, {"DATA": data, "--validation": validation, "--start-from": start_from})
+        job = replace(job, model=model)  # The trainer has its own copy of the weights.
+        epochs = epochs or job.epochs
+        batching: dict[str, Any] = {"batch_size": job.batch_size, "drop_last": drop_last or job.drop_last}
+        steps = epochs * trainer.steps_per_epoch(job.training, **batching)
+        is_automatic = schedule is None and lr is None and job.is_from_files
+        rule.schedule = _schedule(
+            "linear" if is_automatic else schedule, steps, steps // 10 if is_automatic and warmup is None else warmup
+        )
         if resume:
-            trainer.load_checkpoint(checkpoint)
-        elif checkpoint.is_file():
+            trainer.load_checkpoint(written.checkpoint)
+        elif written.checkpoint.is_file():
             raise InputError(
-                f"{str(checkpoint)!r} holds an earlier run: add --resume to go on with it, or, to start anew, "
+                f"{str(written.checkpoint)!r} holds an earlier run: add --resume to go on with it, or, to start anew, "
                 "remove it or choose another --save or --checkpoint"
             )
+        elif start_from:
+            trainer.load_weights(start_from)
+        if keep_best is None:
+            keep_best = job.validation is not None and (job.is_from_files or patience is not None)
+        if group.rank == 0 and job.is_from_files:
+            note(*job.notes, training_results.describe_rates(trainer))
         try:
             history = trainer.fit(
-                *examples,
+                job.training,
                 epochs=max(epochs - trainer.epoch, 0),
-                batch_size=batch_size,
                 shuffle=shuffle,
                 seed=seed,
-                drop_last=drop_last,
-                validation=held_out,
-                checkpoint=checkpoint,
+                validation=job.validation,
+                keep_best=keep_best and ("accuracy" if job.classes else "loss"),
+                patience=patience,
+                checkpoint=written.checkpoint,
                 checkpoint_every=checkpoint_every,
                 progress=True,
+                **batching,
             )
         except KeyboardInterrupt:
-            if group.rank == 0 and checkpoint.exists():
-                show(f"interrupted; add --resume to go on from {checkpoint}")
+            if group.rank == 0 and written.checkpoint.exists():
+                show(f"interrupted; add --resume to go on from {written.checkpoint}")
             raise Exit(_INTERRUPTED) from None
-        trainer.export(save)
+        written.export(trainer)
+        result = None
+        if job.classes and job.validation:
+            result = trainer.evaluate(job.validation, batch_size=job.batch_size, drop_last=job.drop_last)
         if group.rank == 0:
-            write_curve(curve, history)
-            show(f"wrote {save}, {curve} and {checkpoint}")
+            write_curve(written.curve, history)
+            if trainer.best_epoch:
+                show(f"kept epoch {trainer.best_epoch} of {trainer.epoch}")
+            if result:
+                training_results.show_accuracy(result, job.classes)
+            show(f"wrote {written.model}, {written.curve} and {written.checkpoint}")
 
 
-def _check_apart(others: Mapping[str, Path | None], option: str, written: Path) -> None:
-    for name, path in others.items():
-        if path and path.resolve() == written.resolve():
-            raise InputError(f"{option} would overwrite {name}, which is {str(path)!r} too")
+def _schedule(name: str | None, steps: int, warmup: int | None) -> Warmup:
+    """A factor on every rate."""
+    from sardonyx import optim
+
+    if name in (None, "constant"):
+        return optim.Warmup(1, warmup=warmup or 0)
+    return (optim.LinearDecay if name == "linear" else optim.CosineDecay)(1, steps, warmup=warmup or 0)
 
 
-def _optimizer(name: str, **settings: Any) -> Optimizer:
+def _optimizer(name: str, group_rates: list[str] | None, **settings: Any) -> Optimizer:
     from dataclasses import fields
 
     from sardonyx import optim
@@ -180,7 +280,14 @@ def _optimizer(name: str, **settings: Any) -> Optimizer:
     given = {setting: value for setting, value in settings.items() if value is not None}
     for setting in given.keys() - {field.name for field in fields(kind)}:
         raise InputError(f"{name} takes no --{setting}")
-    optimizer: Optimizer = kind(**given)
+    groups = []
+    for text in group_rates or ():
+        pattern, _, rate = text.rpartition("=")
+        try:
+            groups.append(optim.ParameterGroup(pattern, lr=float(rate if pattern else "")))
+        except ValueError as error:
+            raise InputError(f"--group-lr takes a pattern and a rate, as in 'encoder.*=1e-5', not {text!r}") from error
+    optimizer: Optimizer = kind(**given, groups=groups)
     return optimizer
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ import numpy as np
 
 from sardonyx.errors import InputError
 from sardonyx.formats.feeds import as_array
+from sardonyx.ir.dtypes import Array
 from sardonyx.training.batch import fixed_size, fixed_size_error
+from sardonyx.training.data.examples import Examples
 from sardonyx.training.learner import Batch, Learner
 
 _DEFAULT_BATCH_SIZE = 32
@@ -27,10 +29,14 @@ class Batching:
 
 
 def dataset(learner: Learner, data: Any, target: Any, batching: Batching) -> Arrays | Stream:
+    if isinstance(data, Examples):
+        if target is not None:
+            raise InputError("examples that are read from files bring their own targets")
+        return Arrays(learner, data, batching)
     if target is None and _is_pair(data, learner.loss.needs_target):
         data, target = data
     if target is not None or isinstance(data, Mapping) or hasattr(data, "__array__"):
-        return Arrays(learner, learner.reader.named(data), target, batching)
+        return Arrays(learner, _InMemory(learner.reader.named(data), target), batching)
     if not (callable(data) or isinstance(data, Iterable)) or isinstance(data, str | bytes):
         raise InputError(f"data must be arrays or an iterable of batches, not {type(data).__name__}")
     return Stream(learner, data)
@@ -49,11 +55,10 @@ def check_first_batch(learner: Learner, data: Arrays | Stream) -> None:
         learner.reader.read(*batch)
 
 
-class Arrays:
-    """Arrays with one example in each row. The order of an epoch follows from the seed and its number alone."""
+class _InMemory:
+    """Arrays with one example in each row."""
 
-    def __init__(self, learner: Learner, feeds: Mapping[str, Any], target: Any, batching: Batching) -> None:
-        self._group, self._batching = learner.group, batching
+    def __init__(self, feeds: Mapping[str, Any], target: Any) -> None:
         self._feeds = {name: as_array(name, value) for name, value in feeds.items()}
         self._target = None if target is None else as_array("target", target)
         # A scalar, such as a temperature, goes with every batch.
@@ -64,6 +69,20 @@ class Arrays:
             raise InputError(f"the arrays must hold equally many examples, but their lengths are {lengths}")
         self._count = next(iter(lengths.values()))
 
+    def __len__(self) -> int:
+        return self._count
+
+    def batch(self, rows: Array, seeds: Sequence[int]) -> Batch:
+        feeds = {name: array[rows] if array.ndim else array for name, array in self._feeds.items()}
+        return feeds, None if self._target is None else self._target[rows]
+
+
+class Arrays:
+    """Batches of arrays, from examples in memory or in files. An epoch follows from the seed and its number alone."""
+
+    def __init__(self, learner: Learner, examples: _InMemory | Examples, batching: Batching) -> None:
+        self._group, self._batching = learner.group, batching
+        self._examples, self._count = examples, len(examples)
         fixed = {name: size for name, declared in learner.network.inputs.items() if (size := fixed_size(declared))}
         size = next(iter(fixed.values()), _DEFAULT_BATCH_SIZE) if batching.batch_size is None else batching.batch_size
         self._stride = size * self._group.size
@@ -84,8 +103,9 @@ class Arrays:
         order = generator.permutation(self._count) if self._batching.shuffle else np.arange(self._count)
         for index in range(skip, self.length or 0):
             rows = order[index * self._stride + self._group.rank * self._size :][: self._size]
-            feeds = {name: array[rows] if array.ndim else array for name, array in self._feeds.items()}
-            yield (feeds, None if self._target is None else self._target[rows]) if rows.size else None
+            # Each batch has random numbers of its own, so that a resumed epoch is augmented as an unbroken one is.
+            seeds = [self._batching.seed, number, index, self._group.rank]
+            yield self._examples.batch(rows, seeds) if rows.size else None
 
 
 class Stream:

@@ -66,18 +66,19 @@ def open_table(path: Path, expected: Collection[str] = (), options: TableOptions
     if path.suffix.lower() not in _OPENERS:
         raise InputError(f"a table is a {TABLE_FORMATS} file, unlike {str(path)!r}")
     with ExitStack() as stack:
-        with _reading(path):
+        with reading(path):
             table = _OPENERS[path.suffix.lower()](path, expected, options or TableOptions(), stack)
 
         def batches(size: int) -> Iterator[Rows]:
-            with _reading(path):
+            with reading(path):
                 yield from table.batches(size)
 
         yield replace(table, batches=batches)
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
+    """Turns a library's failure into an error that names the file."""
     try:
         yield
     except Error:

@@ -29,9 +29,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS, _EXACT_DIGITS = 1_048_576, 16_384, 32_767, 15
 
 
-def columns_of(values: Mapping[str, Any], count: int | None = None) -> dict[str, Array]:
-    """A column for each element of a row, or for each key of a row's map. Every value must have `count` rows."""
-    columns: dict[str, Array] = {}
+def check_rows(values: Mapping[str, Any], count: int | None = None) -> None:
+    """Refuse a value without a row or a map for each of `count` examples. By default, the first value counts them."""
     for name, value in values.items():
         is_maps = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
         has_rows = is_maps or (isinstance(value, np.ndarray) and value.ndim > 0)
@@ -39,12 +38,19 @@ def columns_of(values: Mapping[str, Any], count: int | None = None) -> dict[str,
         if not has_rows or len(value) != count:
             raise InputError(
                 f"{name!r} is {type_of(value)}, which is not one result for each of {count or 'the'} rows: "
-                "choose others with --output, or --save them as .npz or .json"
+                "choose others with --output, or run one batch (--batch-size) and --save it as .npz or .json"
             )
-        if is_maps:
+
+
+def columns_of(values: Mapping[str, Any], count: int | None = None) -> dict[str, Array]:
+    """A column for each element of a row, or for each key of a row's map."""
+    check_rows(values, count)
+    columns: dict[str, Array] = {}
+    for name, value in values.items():
+        if isinstance(value, list):
             own = {f"{name}_{key}": np.array([row[key] for row in value]) for key in value[0]}
         else:
-            matrix = value.reshape(count, math.prod(value.shape[1:]))
+            matrix = value.reshape(len(value), math.prod(value.shape[1:]))
             is_alone = matrix.shape[1] == 1
             own = {name if is_alone else f"{name}_{index}": column for index, column in enumerate(matrix.T)}
         columns = joined(columns, own)

@@ -1,0 +1,241 @@
+"""`sardonyx run` on a table, on pictures or on text: a result for each example, a batch at a time."""
+
+from __future__ import annotations
+
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from sardonyx.cli.display import note, show, show_table
+from sardonyx.errors import InputError
+from sardonyx.formats.pictures import files_under, has_picture_suffix, is_picture
+from sardonyx.formats.reading import concatenated, read_feeds, split_source
+from sardonyx.formats.tables.files import TableOptions, is_table_file, open_table, reading
+from sardonyx.formats.tables.results import Columns, check_rows, columns_of, joined, writing_table
+from sardonyx.formats.tables.rows import Header, Rows
+from sardonyx.ir.dtypes import STRING, Array
+from sardonyx.ops.registry import Registry
+from sardonyx.training.batch import fixed_size
+from sardonyx.training.data.columns import TextColumns, column_reader
+from sardonyx.training.data.metadata import known_classes
+from sardonyx.training.data.model import ModelOutline
+from sardonyx.training.data.pictures import PictureEncoder
+from sardonyx.training.losses.logits import logits_of
+from sardonyx.transforms.autodiff.recording import record
+from sardonyx.transforms.inference import Inference
+
+_TABLE_BATCH, _NETWORK_BATCH = 1024, 16
+_SHOWN_ROWS, _SHOWN_COLUMNS = 20, 8
+#: From a batch's feeds to its results by name.
+Runner: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The options that say what is read."""
+
+    columns: Sequence[str]
+    drop: Sequence[str]
+    keep: Sequence[str]
+    batch_size: int | None
+    table: TableOptions
+
+
+@dataclass(frozen=True)
+class ExampleBatch:
+    feeds: dict[str, Array]
+    #: Columns that tell the examples apart, to go before their results.
+    identity: Columns
+    count: int
+    #: The share of all examples that has been read.
+    progress: float
+
+
+def holds_examples(source: str) -> bool:
+    """Whether an --input is a table, a picture or a folder of pictures. A table may come as NAME=FILE."""
+    path = Path(source)
+    if path.is_dir():
+        return not any(path.glob("*.pb")) and any(map(has_picture_suffix, files_under(path)))
+    return is_table_file(path) or has_picture_suffix(path)
+
+
+def read_examples(
+    model: ModelOutline, sources: Sequence[str], texts: Sequence[str], selection: Selection
+) -> Iterator[ExampleBatch]:
+    """What other files among `sources` give goes with every batch."""
+    graph = model.model.graph
+    constants = read_feeds(graph, [source for source in sources if not holds_examples(source)])
+    named = [split_source(source, graph.defined) for source in sources if holds_examples(source)]
+    tables = [(name, path) for name, path in named if is_table_file(path)]
+    pictures = [path for _, path in named if not is_table_file(path)]
+    if tables and tables[0][1].suffix.lower() == ".txt" and isinstance(column_reader(model), TextColumns):
+        texts, tables = [*texts, *(_read_text(path, selection.table.encoding) for _, path in tables)], []
+    if len(tables) + bool(pictures) + bool(texts) > 1:
+        raise InputError("give one table, or pictures, or --text")
+    if not tables and (selection.columns or selection.drop or selection.keep):
+        raise InputError("--column, --drop and --keep are for a table")
+    fixed = _fixed_batch(model)
+    selection = replace(selection, batch_size=fixed or selection.batch_size)
+    if tables:
+        ((name, path),) = tables
+        if name is not None and name not in model.inputs:
+            raise InputError(f"the model has no input named {name!r}; it has {list(model.inputs)}")
+        unfed = [name] if name else [each for each in model.inputs if each not in constants]
+        batches = _table_batches(model, path, unfed, selection)
+    else:
+        size = selection.batch_size or _NETWORK_BATCH
+        batches = _picture_batches(model, pictures, size) if pictures else _text_batches(model, texts, size)
+    for batch in batches:
+        # A model with a fixed batch size gets a short last batch filled up with its own rows.
+        feeds = {name: each[np.arange(fixed) % batch.count] if fixed else each for name, each in batch.feeds.items()}
+        yield replace(batch, feeds=constants | feeds)
+
+
+def _table_batches(
+    model: ModelOutline, path: Path, inputs: Sequence[str], selection: Selection
+) -> Iterator[ExampleBatch]:
+    reader = column_reader(model, selection.columns, inputs=inputs)
+    size = selection.batch_size or (_NETWORK_BATCH if isinstance(reader, TextColumns) else _TABLE_BATCH)
+    with open_table(path, [*reader.expected, *selection.keep, *selection.drop], selection.table) as table:
+        kept = {table.header.names[index]: index for index in map(table.header.index, selection.keep)}
+        for number, rows in enumerate(table.batches(size)):
+            if not number:
+                reader.choose(rows, set(map(table.header.index, selection.drop)))
+            identity = {name: np.array(rows.texts(index, from_numbers=True), STRING) for name, index in kept.items()}
+            yield ExampleBatch(reader.feeds(rows), identity, len(rows), table.progress())
+        note(*table.notes(), *reader.notes)
+
+
+def _picture_batches(model: ModelOutline, places: Sequence[Path], size: int) -> Iterator[ExampleBatch]:
+    encoder = PictureEncoder(model)
+    if not encoder.is_stored:
+        note(encoder.note)
+    paths = [
+        each for place in places for each in (filter(is_picture, files_under(place)) if place.is_dir() else [place])
+    ]
+    for start in range(0, len(paths), size):
+        own = paths[start : start + size]
+        names = np.array([str(path).encode(errors="backslashreplace").decode() for path in own], STRING)
+        yield ExampleBatch(encoder.feeds(own), {"file": names}, len(own), (start + len(own)) / len(paths))
+
+
+def _read_text(path: Path, encoding: str) -> str:
+    with reading(path):
+        return path.read_text(encoding).strip()
+
+
+def _text_batches(model: ModelOutline, texts: Sequence[str], size: int) -> Iterator[ExampleBatch]:
+    reader = column_reader(model, ["text"])
+    for start in range(0, len(texts), size):
+        own = texts[start : start + size]
+        rows = Rows(Header("--text", ("text",)), [own].__getitem__, range(start + 1, start + len(own) + 1), "number")
+        reader.choose(rows, ())
+        yield ExampleBatch(
+            reader.feeds(rows),
+            {"text": np.array([textwrap.shorten(text, 60, placeholder="...") for text in own], STRING)},
+            len(own),
+            (start + len(own)) / len(texts),
+        )
+    note(*reader.notes)
+
+
+def predict(
+    model: ModelOutline,
+    batches: Iterator[ExampleBatch],
+    run: Runner,
+    save: Path | None,
+    *,
+    names_classes: bool,
+) -> None:
+    """Show the first results, and write all of them to the table `save`."""
+    classifier = _Classifier(model) if names_classes and known_classes(model) else None
+    shown: list[tuple[Any, ...]] = []
+    headings: list[str] = []
+    count, fixed = 0, _fixed_batch(model)
+    with ExitStack() as stack:
+        append = stack.enter_context(writing_table(save)) if save else None
+        report = stack.enter_context(_progress_bar())
+        for batch in batches:
+            results, size = run(batch.feeds), fixed or batch.count
+            brief, rest = classifier.columns(results, size) if classifier else (columns_of(results, size), {})
+            brief, rest = ({name: each[: batch.count] for name, each in part.items()} for part in (brief, rest))
+            brief = joined(batch.identity, brief)
+            if append:
+                append(joined(brief, rest))
+            if len(shown) < _SHOWN_ROWS:
+                headings = list(brief)
+                shown += zip(*(each[: _SHOWN_ROWS - len(shown)].tolist() for each in brief.values()), strict=True)
+            report(batch.progress, count := count + batch.count)
+    more = ["..."] * (len(headings) > _SHOWN_COLUMNS)
+    show_table([*headings[:_SHOWN_COLUMNS], *more], ([*map(_spell, row[:_SHOWN_COLUMNS]), *more] for row in shown))
+    if save or count > len(shown) or more:
+        show(f"wrote {count:,} rows to {save}" if save else f"{count:,} rows in all; --save FILE.csv writes them whole")
+
+
+def gather(model: ModelOutline, batches: Iterator[ExampleBatch], run: Runner) -> dict[str, Any]:
+    """The results of all batches as whole values, for a format that is no table."""
+    parts, fixed = [], _fixed_batch(model)
+    with _progress_bar() as report:
+        count = 0
+        for batch in batches:
+            parts.append((run(batch.feeds), batch.count))
+            report(batch.progress, count := count + batch.count)
+    if len(parts) == 1 and fixed in (None, count):
+        return parts[0][0]
+    for results, own in parts:
+        check_rows(results, fixed or own)
+    whole = concatenated([{name: each[:own] for name, each in results.items()} for results, own in parts])
+    return {name: each.tolist() if isinstance(parts[0][0][name], list) else each for name, each in whole.items()}
+
+
+class _Classifier:
+    """Names the best class of a model whose first output has a score for each."""
+
+    def __init__(self, model: ModelOutline) -> None:
+        graph, self._classes = model.model.graph, np.array(known_classes(model), STRING)
+        self._output = graph.outputs[0]
+        logits = logits_of(record(graph, Inference(Registry(model.model.functions))).value(self._output))
+        self._has_probabilities = logits.activation is not None and not logits.is_logarithm
+
+    def columns(self, results: Mapping[str, Any], count: int) -> tuple[Columns, Columns]:
+        """The best class with its probability; and that of each class, with the other outputs."""
+        scores = results[self._output]
+        if not isinstance(scores, np.ndarray) or scores.shape != (count, len(self._classes)) or len(self._classes) < 2:
+            return columns_of(results, count), {}
+        scores = scores.astype(np.float64 if scores.itemsize == 8 else np.float32)
+        if not self._has_probabilities:
+            with np.errstate(invalid="ignore"):
+                scores = np.exp(scores - scores.max(1, keepdims=True))
+            scores /= scores.sum(1, keepdims=True)
+        best = scores.max(1)
+        labels = np.where(np.isnan(best), "", self._classes[scores.argmax(1)])
+        # ImageNet has two classes called "crane".
+        names = self._classes if len(set(self._classes)) == len(self._classes) else range(len(self._classes))
+        each_class = {f"probability_{name}": column for name, column in zip(names, scores.T, strict=True)}
+        others = columns_of({name: value for name, value in results.items() if name != self._output}, count)
+        return {"prediction": labels, "probability": best}, joined(each_class, others)
+
+
+def _fixed_batch(model: ModelOutline) -> int | None:
+    return next(map(fixed_size, model.inputs.values()), None)
+
+
+def _spell(cell: Any) -> str:
+    return f"{cell:.6g}" if isinstance(cell, float) else "" if cell is None else str(cell)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[float, int], None]]:
+    """A function of the share and the number of rows that are done. The bar is drawn only on a terminal."""
+    columns = BarColumn(), TextColumn("{task.fields[rows]:,} rows"), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("", total=1, rows=0)
+        yield lambda share, rows: bar.update(task, completed=share, rows=rows)
