@@ -9,23 +9,24 @@ import sardonyx as sx
 from sardonyx.errors import RunError, UnsupportedError
 from tests.cpu.plans import compiled, floats, model_of
 
-UNIQUE = model_of("g (float[n] x) => (y) { a = Neg(x)  [distinct] b = Unique(a)  y = Abs(b) }")
+RANGE = model_of("""g (float[n] x) => (y) <float zero = {0}, float one = {1}> {
+    a = Neg(x)  end = ReduceL1<keepdims = 0>(a)  [steps] b = Range(zero, end, one)  y = Abs(b) }""")
 FEEDS = {"x": floats(5)}
 
 
 def test_a_fallback_is_logged_with_its_reason(caplog):
     caplog.set_level(logging.INFO, "sardonyx")
-    sx.Evaluator(UNIQUE).run(None, FEEDS)
+    sx.Evaluator(RANGE).run(None, FEEDS)
     (record,) = caplog.records
-    assert "Unique node 'distinct'" in record.message and "depends on data" in record.message
+    assert "Range node 'steps'" in record.message and "depends on data" in record.message
 
 
 def test_it_can_be_refused():
-    evaluator = sx.Evaluator(UNIQUE, fallback=False)
+    evaluator = sx.Evaluator(RANGE, fallback=False)
     for _ in range(2):
-        with pytest.raises(UnsupportedError, match=r"fallback=False.*Unique node 'distinct'.*depends on data"):
+        with pytest.raises(UnsupportedError, match=r"fallback=False.*Range node 'steps'.*depends on data"):
             evaluator.run(None, FEEDS)
-    assert [step.kind for step in evaluator.plan(FEEDS)] == ["loop", "fallback", "graph break"]
+    assert [step.kind for step in evaluator.plan(FEEDS)] == ["reduction", "fallback", "graph break"]
     np.testing.assert_array_equal(evaluator.run(["a"], FEEDS)[0], -FEEDS["x"])
 
 

@@ -106,14 +106,11 @@ def test_a_shape_that_depends_on_data_breaks_the_graph(specializations):
         logs = Log(kept)
         y = Mul(logs, kept)
     }""")
-    evaluator = sx.Evaluator(model)
-    for plan, last in (
-        (evaluator.plan({"x": (20,)}), "graph break"),
-        (evaluator.profile({"x": floats(20)}, 1), "loop"),
-    ):
-        assert [step.kind for step in plan] == ["loop", "fallback", last]
-        assert [op_types(step) for step in plan] == [["Greater"], ["Compress"], ["Log", "Mul"]]
-        assert "depends on data" in plan[1].reason
+    evaluator = sx.Evaluator(model, fallback=False)
+    plan, profile = evaluator.plan({"x": (20,)}), evaluator.profile({"x": floats(20)}, 1)
+    assert [step.kind for step in plan] == ["loop", "nonzero", "graph break"]
+    assert [step.kind for step in profile] == ["loop", "nonzero", "loop"]
+    assert op_types(plan[-1])[-2:] == op_types(profile[-1])[-2:] == ["Log", "Mul"]
     count = specializations(), jit.loaded_kernels()
     for size in (20, 9, 333):
         assert_as_reference(evaluator, model, {"x": floats(size, seed=1)})

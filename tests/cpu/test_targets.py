@@ -9,7 +9,8 @@ import pytest
 import sardonyx as sx
 from sardonyx.backends.cpu import jit
 from sardonyx.backends.cpu.codegen.binder import BinderKernel
-from sardonyx.backends.cpu.codegen.runner import ForLoopKernel, RunnerKernel, WorkerKernel
+from sardonyx.backends.cpu.codegen.control import BranchKernel, ForLoopKernel
+from sardonyx.backends.cpu.codegen.runner import RunnerKernel, WorkerKernel
 from sardonyx.backends.cpu.target import AARCH64, Target, host_target
 from tests.cpu.plans import compiled, floats
 from tests.cpu.stand_ins import recorded_kernels
@@ -98,7 +99,9 @@ def test_kernels_run_here_in_the_targets_shape_and_compile_for_it(target, body, 
 
 
 @pytest.mark.parametrize(
-    "kernel", [RunnerKernel(), WorkerKernel(), ForLoopKernel(), BinderKernel()], ids=lambda each: type(each).__name__
+    "kernel",
+    [RunnerKernel(), WorkerKernel(), ForLoopKernel(), BranchKernel(), BinderKernel()],
+    ids=lambda each: type(each).__name__,
 )
 @pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
 def test_the_runtime_compiles(target, kernel):

@@ -24,7 +24,7 @@ from tests.random_graphs.treatments import InFloat64, treated
 REFERENCE = open_engine("reference")
 CONTROL_FLOW = ("Scan", "Loop", "If")
 
-#: How much of a graph ran as machine code. Python drives a Loop or an If, and only their bodies are compiled.
+#: How much of a graph ran as machine code. If Python drives a Loop or an If, only their bodies are compiled.
 FULLY_COMPILED = "fully compiled"
 BODIES_COMPILED = "compiled, but for Loop and If nodes themselves"
 PARTLY_COMPILED = "with other nodes on NumPy"

@@ -63,6 +63,15 @@ class HostStep(NamedTuple):
     map_outputs: Sequence[str]
 
 
+class BoundedResult(NamedTuple):
+    """A result whose size depends on data. Python copies the first `length` slices along `axis` out of the arena."""
+
+    name: str
+    tensor: Placement
+    axis: int
+    length: Placement
+
+
 class StepDescription(NamedTuple):
     """For `explain` and `profile`."""
 
@@ -103,7 +112,10 @@ class Artifact:
     delivered: Mapping[str, int]
     #: The values that Python needs and that are known at compile time.
     constants: Mapping[str, Any]
-    #: After a graph break, the nodes that wait for a shape which depends on data.
+    bounded: Sequence[BoundedResult]
+    #: After a graph break, the nodes that wait for a size which depends on data.
     rest: Graph | None
+    #: The inputs of `rest` whose elements are symbols, each with the value that they are read from.
+    measured: Mapping[str, str]
     unpackings: Sequence[Unpacking]
     steps: Sequence[StepDescription]

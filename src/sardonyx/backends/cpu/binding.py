@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from sardonyx.backends.cpu.codegen.arguments import Status
-from sardonyx.backends.cpu.host_calls import HostCall
+from sardonyx.backends.cpu.host_calls import HostCall, PlacedArray
 from sardonyx.backends.cpu.loading import BoundTable, Launcher
 from sardonyx.backends.cpu.specialization import Specialization
 from sardonyx.backends.cpu.threads import WORKERS
 from sardonyx.backends.protocol import StepReport
 from sardonyx.backends.reference.interpreter import copy_updates, owned, read_only
+from sardonyx.compiler.loop_ir.plan import CAPACITY
 from sardonyx.errors import LimitError
 from sardonyx.ir import algebra
 from sardonyx.ir.dtypes import Array
@@ -26,18 +27,19 @@ from sardonyx.runtime.artifact import HostStep, StepDescription
 
 if TYPE_CHECKING:
     from sardonyx.backends.cpu.device import CpuDevice
+    from sardonyx.backends.cpu.executable import CpuExecutable
 
 
 class Trap(NamedTuple):
     """Why compiled code gave no result. The reference repeats the run, and raises the error or gives the answer."""
 
     reason: str
+    #: If a result did not fit, the capacity in bytes that was too small. The run is then repeated with a larger one.
+    capacity: int = 0
 
 
 class Binding:
     """It is made for each new shape, so whatever does not depend on shapes belongs in the `CallingConvention`."""
-
-    __slots__ = ("_allocations", "_convention", "_device", "_launch", "_sequence", "_sizes", "_table", "specialization")
 
     def __init__(
         self, device: CpuDevice, specialization: Specialization, table: BoundTable, sizes: Mapping[str, int]
@@ -46,6 +48,10 @@ class Binding:
         self._convention = convention = specialization.convention
         self._allocations = convention.allocations(table.words)
         self._sequence = [self._part(part) for part in specialization.artifact.sequence]
+        self._bounded = [
+            (name, PlacedArray.read(tensor, table.words), (slice(None),) * axis, PlacedArray.read(count, table.words))
+            for name, tensor, axis, count in specialization.artifact.bounded
+        ]
         #: The native call, if one does everything.
         self._launch = self._sequence[0] if convention.is_one_call and callable(self._sequence[0]) else None
 
@@ -71,7 +77,7 @@ class Binding:
                 return self._run_in_parts([*inputs, *held], arena, fresh, profile)
             arrays = (arena, *[np.asarray(each, order="C") for each in inputs], *held, *fresh)
             if status := self._launch(arrays, has_time_limit()):
-                return _trap(status)
+                return self._trap(status)
             return [*self._convention.pick_outputs(arrays)]
         finally:
             device.arenas.give_back(arena)
@@ -103,12 +109,13 @@ class Binding:
                 if mismatch := part.run(arrays, values):
                     return Trap(mismatch)
             elif status := part(arrays, has_time_limit()):
-                return _trap(status)
+                return self._trap(status)
         for name, position in convention.delivered:
             values[name] = arrays[position]
-        if rest := specialization.rest:
-            later = rest.run([values[name] for name in rest.names], tuple(self._sizes.items()), profile)
-            values.update(zip(rest.graph.outputs, later, strict=True))
+        for name, tensor, outer, count in self._bounded:
+            values[name] = tensor.among(arrays)[(*outer, slice(count.among(arrays).item()))].copy()
+        if specialization.rest:
+            self._run_rest(specialization.rest, values, profile)
         results = [*map(values.__getitem__, convention.outputs)]
         if convention.may_share_results:
             results = owned(results)
@@ -117,6 +124,20 @@ class Binding:
             for output, position in convention.updates:
                 results[output] = inputs[position]
         return results
+
+    def _run_rest(self, rest: CpuExecutable, values: dict[str, Any], profile: list[StepReport] | None) -> None:
+        """Runs the graph after a break. It inherits the sizes so far, and those that are measured."""
+        sizes = dict(self._sizes)
+        del sizes[CAPACITY]
+        for name, source, symbols in self._convention.measured:
+            values[name] = values[source]
+            sizes.update(zip(symbols, map(int, values[source].flat), strict=True))
+        results = rest.run([values[name] for name in rest.names], tuple(sizes.items()), profile)
+        values.update(zip(rest.graph.outputs, results, strict=True))
+
+    def _trap(self, status: int) -> Trap:
+        reason = f"a kernel met this: {Status(status).name.lower().replace('_', ' ')}"
+        return Trap(reason, self._sizes[CAPACITY] if status == Status.CAPACITY_EXCEEDED else 0)
 
     def _timed_steps(self, profile: list[StepReport]) -> Iterator[Launcher | HostCall]:
         """Yields the steps one at a time, and times each until the caller asks for the next."""
@@ -140,7 +161,3 @@ class Binding:
         return StepReport(
             device, step.kind, tuple(sizes), step.nodes, step.reason, operations, touched, self._table.arena_bytes
         )
-
-
-def _trap(status: int) -> Trap:
-    return Trap(f"a kernel met this: {Status(status).name.lower().replace('_', ' ')}")

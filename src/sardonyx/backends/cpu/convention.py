@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from sardonyx.ir.dtypes import Array, DType
+from sardonyx.ir.types import TensorType
 from sardonyx.runtime.artifact import Artifact, HostStep
 
 
@@ -38,11 +39,18 @@ class CallingConvention:
 
         host_steps = [part for part in artifact.sequence if isinstance(part, HostStep)]
         read = {name for step in host_steps for name in step.node.reads if name not in step.inputs}
-        read.update(outputs, artifact.rest.inputs if artifact.rest else ())
+        read.update(outputs, artifact.rest.inputs if artifact.rest else (), artifact.measured.values())
         #: The inputs that Python passes on as they are, with their positions.
         self.python_inputs = [(name, position) for name, position in positions.items() if name in read]
+        #: For each measured input of the graph after a break: its name, that of its source, and its symbols.
+        self.measured = [
+            (name, artifact.measured[name], [*map(str, each.elements())])
+            for name, each in (artifact.rest.types.items() if artifact.rest else ())
+            if name in artifact.measured and isinstance(each, TensorType)
+        ]
         are_distinct = len(set(outputs)) == len(outputs)
         own = {*artifact.delivered, *(name for step in host_steps for name in step.map_outputs)}
+        own.update(each.name for each in artifact.bounded)
         #: Whether a result may share memory with an input, a weight or another result, and must then be copied.
         self.may_share_results = not borrowed_outputs and not (are_distinct and own.issuperset(outputs))
         #: Whether one native call does everything. If so, `pick_outputs` takes the outputs from the arrays.

@@ -21,6 +21,7 @@ from sardonyx.backends.cpu.specialization import Specialization, Uncompiled
 from sardonyx.backends.protocol import StepReport
 from sardonyx.backends.reference.interpreter import read_only
 from sardonyx.bounded import BoundedDict
+from sardonyx.compiler.loop_ir.plan import CAPACITY
 from sardonyx.errors import UnsupportedError
 from sardonyx.host import collection_paused
 from sardonyx.ir.constants import Constant
@@ -39,6 +40,8 @@ _MAX_SPECIALIZATIONS = 16
 _MAX_BINDINGS = 128
 #: The longest chain of graph breaks. After that, nodes whose shapes depend on data run on NumPy.
 _MAX_GRAPH_BREAKS = 48
+#: The bytes that are set aside at first for each result whose size depends on data.
+_FIRST_CAPACITY = 4 << 20
 
 #: One thread compiles at a time. It is mostly Python code, so more would gain nothing.
 _compiling = threading.RLock()
@@ -72,6 +75,7 @@ class CpuExecutable:
         self._expected = declared if breaks else with_named_axes(self.names, declared)
         self._specializations: list[Specialization | Uncompiled] = []
         self._bindings: BoundedDict[Any, Binding] = BoundedDict(_MAX_BINDINGS)
+        self._capacity = min(_FIRST_CAPACITY, device.registry.limits.memory // 64 + 1)
 
     def run(
         self, inputs: Sequence[Any], inherited: Inherited = (), profile: list[StepReport] | None = None
@@ -107,13 +111,25 @@ class CpuExecutable:
     ) -> list[Any]:
         """Each set of `held` arrays has its own `bindings`, so the key need not describe those arrays."""
         key = inherited, key_of(inputs)
-        if (binding := bindings.get(key)) is None:
-            if isinstance(new := self._bind([*inputs, *held], dict(inherited)), Trap):
-                return self._run_on_reference([*inputs, *held], new)
-            self._check(new)
-            binding = bindings[key] = new
-        results = binding.run(inputs, held, profile)
-        return self._run_on_reference([*inputs, *held], results) if isinstance(results, Trap) else results
+        binding = bindings.get(key)
+        while True:
+            if binding is None:
+                if isinstance(new := self._bind([*inputs, *held], dict(inherited)), Trap):
+                    return self._run_on_reference([*inputs, *held], new)
+                self._check(new)
+                binding = bindings[key] = new
+            if not isinstance(results := binding.run(inputs, held, profile), Trap):
+                return results
+            if not results.capacity:
+                return self._run_on_reference([*inputs, *held], results)
+            self._grow_beyond(results.capacity)
+            binding = None
+
+    def _grow_beyond(self, capacity: int) -> None:
+        """Doubles the capacity. A result takes that much memory twice: in the arena, and as the copy that leaves it."""
+        limits = self.device.registry.limits
+        limits.check_memory(2 * (capacity + 1), "scan outputs or selected items")
+        self._capacity = max(self._capacity, min(2 * capacity, limits.memory // 2))
 
     def _check(self, binding: Binding) -> None:
         self.device.registry.limits.check_memory(binding.memory_bytes, "the run")
@@ -138,6 +154,7 @@ class CpuExecutable:
         assert sizes is not None
         if isinstance(specialization, Uncompiled):
             return Trap(specialization.reason)
+        sizes[CAPACITY] = self._capacity
         if (table := specialization.image.bind(sizes)) is None:
             return Trap("a size or a stride does not fit in 64 bits")
         return Binding(self.device, specialization, table, sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from sardonyx.backends.cpu import jit
@@ -18,7 +19,7 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.ir.types import ValueType
 from sardonyx.limits import has_time_limit
 from sardonyx.runtime.arena import allocate
-from sardonyx.runtime.artifact import Artifact, HostStep, StepDescription
+from sardonyx.runtime.artifact import Artifact, BoundedResult, HostStep, StepDescription
 from sardonyx.runtime.guards import Signature
 from sardonyx.runtime.sizes import SizeBuilder
 from sardonyx.runtime.weight_store import WeightStore
@@ -37,16 +38,22 @@ def link(
 
     table = TableBuilder(context.sizes, arrays)
     commands, may_stop = [], True
-    for index, step in enumerate(steps):
-        table.reserve(index, (*step.reads(), *step.writes()), step.scratch if isinstance(step, KernelCall) else {})
+    clock = itertools.count()
+    for step in steps:
+        _reserve(table, step, clock)
         if isinstance(step, KernelCall):
             may_stop &= overwritten.isdisjoint(step.outputs)  # Ctrl-C must not leave only some weights updated.
             commands.append(step.command(may_stop=may_stop))
+    table.reserve(next(clock), plan.bounded_buffers, {})
     task_counts = iter(_add_commands(table, commands, context.machine.threads))
     if context.machine.threads > 1:  # Meanwhile, this thread packs the weights.
         jit.compile_in_background(table.kernels, context.target)
     sequence = list(_sequence(steps, table))
     allocations = [table.add_placement(tensor) for tensor in fresh]
+    bounded = [
+        BoundedResult(name, table.add_placement(tensor), axis, table.add_placement(count))
+        for name, (tensor, axis, count) in plan.bounded.items()
+    ]
     return Artifact(
         signature=Signature(types, list(context.example.guards)),
         image=table.finish(context.target, store.keep, len(names) + len(fresh)),
@@ -55,7 +62,9 @@ def link(
         allocations=allocations,
         delivered={name: 1 + arrays[tensor.buffer] for name, tensor in plan.outputs.items()},
         constants=plan.constants,
+        bounded=bounded,
         rest=plan.rest,
+        measured=plan.measured,
         unpackings=context.unpackings,
         steps=[_description(step, task_counts) for step in steps],
     )
@@ -76,9 +85,22 @@ def standalone(call: KernelCall, target: Target, threads: int) -> Callable[..., 
     return run
 
 
+def _reserve(table: TableBuilder, step: KernelCall | Fallback, clock: Iterator[int]) -> None:
+    """Extends the live ranges of the step's buffers. The calls inside a loop or a branch count as steps."""
+    buffers = (*step.reads(), *step.writes())
+    if not (isinstance(step, KernelCall) and step.nested):
+        table.reserve(next(clock), buffers, step.scratch if isinstance(step, KernelCall) else {})
+        return
+    lasting = [*step.lasting, *filter(table.is_reserved, buffers)]
+    table.reserve(next(clock), lasting, {})
+    for call in step.nested:
+        _reserve(table, call, clock)
+    table.reserve(next(clock), lasting, {})
+
+
 def _add_commands(table: TableBuilder, commands: Sequence[Command], threads: int) -> list[int]:
     """Writes the head of the table and its commands, and returns the position of each command's number of tasks."""
-    head = table.add(TableHead(0, CommandList(threads, tuple(commands))))
+    head = table.add(TableHead(0, CommandList(threads, tuple(commands), len(commands))))
     command_list = table.follow(head, TableHead._fields.index("command_list"))
     first = table.follow(command_list, CommandList._fields.index("commands"))
     return [table.follow(first, index) + Command._fields.index("tasks") for index in range(len(commands))]

@@ -47,6 +47,9 @@ class TableBuilder:
                 size = self._sizes.register_of(scratch.get(buffer, buffer.size * buffer.dtype.itemsize))
                 self._arena[buffer] = [size, step, step, self._sizes.new_register().register]
 
+    def is_reserved(self, buffer: Buffer) -> bool:
+        return buffer in self._arena
+
     def add(self, arguments: Sequence[Any]) -> int:
         """Appends an argument buffer, with all that are nested in it, and returns its position."""
         words, start = self._words, len(self._words)

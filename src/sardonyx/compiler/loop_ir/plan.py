@@ -4,11 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from sardonyx.compiler.loop_ir.steps import ForLoop, LoopNest, Step
+from sardonyx.compiler.loop_ir.steps import Branch, ForLoop, LoopNest, Step
 from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor
+from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim
 from sardonyx.ir.graph import Graph
+
+#: The symbol for the bytes that are set aside for a result whose size depends on data. If a run traps for lack of room,
+#: it is repeated with a larger value. No guard depends on it.
+CAPACITY = "?capacity"
+
+
+def capacity_for(item_bytes: Dim, most: Dim | None) -> Dim:
+    """How many items to set memory aside for, if there can be at `most` so many."""
+    fitting = dims.symbol(CAPACITY) // dims.maximum(item_bytes, 1) + 1
+    return fitting if most is None else dims.minimum(most, fitting)
+
+
+class Bounded(NamedTuple):
+    """A result whose size depends on data: the first `length` slices of `tensor` along `axis`."""
+
+    tensor: Tensor
+    axis: int
+    length: Tensor
 
 
 @dataclass
@@ -26,10 +46,18 @@ class Plan:
     updates: dict[Buffer, Buffer] = field(default_factory=dict)
     #: Steps that run after `steps` and compute those outputs. They are fused among themselves.
     update_steps: list[Step] = field(default_factory=list)
+    #: The results that Python copies out of the arena at the end, once their sizes are known.
+    bounded: dict[str, Bounded] = field(default_factory=dict)
+    #: The inputs of `rest` whose elements are symbols, each with the value that they are read from.
+    measured: dict[str, str] = field(default_factory=dict)
 
     @property
     def output_buffers(self) -> set[Buffer]:
-        return {tensor.buffer for tensor in self.outputs.values()}
+        return {*(tensor.buffer for tensor in self.outputs.values()), *self.bounded_buffers}
+
+    @property
+    def bounded_buffers(self) -> list[Buffer]:
+        return [tensor.buffer for each in self.bounded.values() for tensor in (each.tensor, each.length)]
 
     def rewrite_blocks(self, rewrite: Callable[[list[Step], Collection[Buffer]], list[Step]]) -> None:
         """Replaces each list of steps by `rewrite(steps, live_out)`. `live_out` are the buffers read after them."""
@@ -39,8 +67,13 @@ class Plan:
         self.steps = rewrite(self.steps, outputs.union(*(step.reads() for step in self.update_steps)))
 
     def rewrite_loop_bodies(self, rewrite: Callable[[list[Step], Collection[Buffer]], list[Step]]) -> None:
-        for loop in self.for_loops():
-            loop.body = rewrite(loop.body, {buffer for step in loop.latch for buffer in step.reads()})
+        """As `rewrite_blocks`, but only for the steps inside for loops and branches, innermost first."""
+        for step in [*walk(self.steps)][::-1]:
+            if isinstance(step, ForLoop):
+                step.body = rewrite(step.body, {buffer for each in step.latch for buffer in each.reads()})
+            elif isinstance(step, Branch):
+                outputs = {tensor.buffer for tensor in step.outputs}
+                step.if_true, step.if_false = (rewrite(side, outputs) for side in step.sides)
 
     def for_loops(self) -> list[ForLoop]:
         """All for loops, with inner ones before those that contain them."""
@@ -56,5 +89,7 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
         yield step
         if isinstance(step, ForLoop):
             yield from walk([*step.body, *step.latch])
+        elif isinstance(step, Branch):
+            yield from walk([*step.if_true, *step.if_false])
         elif isinstance(step, LoopNest) and step.a_producer:
             yield step.a_producer

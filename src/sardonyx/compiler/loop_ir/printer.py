@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from sardonyx.compiler.loop_ir.plan import Plan
-from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, GemmOp, LoopNest, RoutineStep, Step
+from sardonyx.compiler.loop_ir.steps import Branch, Fallback, ForLoop, GemmOp, LoopNest, RoutineStep, Step
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor
 from sardonyx.ir.dims import Shape
 from sardonyx.ir.graph import Node
@@ -47,6 +47,8 @@ class _Printer:
                 yield f"{role} {name}: {buffer.dtype}[{buffer.size}]"
         for step in (*self._plan.steps, *self._plan.update_steps):
             yield from self.step(step)
+        for name, (tensor, axis, count) in self._plan.bounded.items():
+            yield f"{name} = the first {self._element(count, ())} of {self._name(tensor.buffer)} along axis {axis}"
         if self._plan.rest:
             yield f"graph break  # {_operators(self._plan.rest.nodes)}"
 
@@ -59,13 +61,19 @@ class _Printer:
                 yield f"loop {_ranges(indices, step.space)}{reduced}:{comment}"
                 yield from _indented(self._loop_body(step, indices))
             case ForLoop():
-                yield f"for {self._name(step.counter.buffer)} < {step.iterations}:{comment}"
-                for inner in (*step.body, *step.latch):
-                    yield from _indented(self.step(inner))
+                test = f" while {self._element(step.condition, ())}" if step.condition else ""
+                yield f"for {self._name(step.counter.buffer)} < {step.iterations}{test}:{comment}"
+                yield from self._block([*step.body, *step.latch])
+            case Branch():
+                yield f"if {self._element(step.condition, ())}:{comment}"
+                yield from (*self._block(step.if_true), "else:", *self._block(step.if_false))
             case RoutineStep():
                 yield f"{self._flow(step, step.routine.name)}{comment}"
             case Fallback():
                 yield f"{self._flow(step, 'fallback')}{comment}: {step.reason}"
+
+    def _block(self, steps: Iterable[Step]) -> Iterator[str]:
+        return _indented(line for step in steps for line in self.step(step))
 
     def _loop_body(self, loop: LoopNest, indices: Sequence[str]) -> Iterator[str]:
         if loop.a_producer:

@@ -289,7 +289,11 @@ class Fallback:
 
 @dataclass(eq=False)
 class ForLoop:
-    """Steps that run `iterations` times, with the number of the iteration in `counter`."""
+    """Steps that run `iterations` times, with the number of the iteration in `counter`.
+
+    With a `condition`, the loop ends as soon as that is false before an iteration. `iterations` is then the capacity of
+    its stacked results, and it is a trap if the condition still holds after so many.
+    """
 
     iterations: Dim
     counter: Tensor
@@ -298,12 +302,37 @@ class ForLoop:
     #: them.
     latch: list[Step]
     nodes: list[Node] = field(default_factory=list)
+    condition: Tensor | None = None
 
     def reads(self) -> list[Buffer]:
-        return [buffer for step in (*self.body, *self.latch) for buffer in step.reads()]
+        """The states are among them, since a loop that never runs leaves their first values."""
+        states = [buffer for step in self.latch for buffer in step.writes()]
+        tested = [self.condition.buffer] if self.condition else []
+        return [*tested, *states, *(buffer for step in (*self.body, *self.latch) for buffer in step.reads())]
 
     def writes(self) -> list[Buffer]:
         return [self.counter.buffer, *(buffer for step in (*self.body, *self.latch) for buffer in step.writes())]
 
 
-Step: TypeAlias = LoopNest | RoutineStep | ForLoop | Fallback
+@dataclass(eq=False)
+class Branch:
+    """One of two lists of steps, as `condition` says. Either writes all of `outputs`."""
+
+    condition: Tensor
+    if_true: list[Step]
+    if_false: list[Step]
+    outputs: Sequence[Tensor]
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def sides(self) -> tuple[list[Step], list[Step]]:
+        return self.if_true, self.if_false
+
+    def reads(self) -> list[Buffer]:
+        return [self.condition.buffer, *(buffer for side in self.sides for step in side for buffer in step.reads())]
+
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for side in self.sides for step in side for buffer in step.writes()))
+
+
+Step: TypeAlias = LoopNest | RoutineStep | ForLoop | Branch | Fallback

@@ -6,9 +6,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from sardonyx.compiler.loop_ir.plan import Plan
+from sardonyx.compiler.loop_ir.plan import CAPACITY, Plan
 from sardonyx.compiler.loop_ir.printer import format_step
-from sardonyx.compiler.loop_ir.steps import MEAN, ROOT_MEAN_SQUARE, Fallback, ForLoop, LoopNest, RoutineStep, Step
+from sardonyx.compiler.loop_ir.steps import (
+    MEAN,
+    ROOT_MEAN_SQUARE,
+    Branch,
+    Fallback,
+    ForLoop,
+    LoopNest,
+    Step,
+)
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor
 from sardonyx.ir import algebra
 from sardonyx.ir.dtypes import BOOL, FLOAT32, INT64
@@ -26,28 +34,37 @@ class VerificationError(AssertionError):
 def verify(plan: Plan, sizes: Mapping[str, int], after: str) -> None:
     """Raises `VerificationError` for a malformed plan. Bounds are checked with the symbols set to `sizes`."""
     defined = {COUNTING, *(tensor.buffer for tensor in plan.inputs.values())}
-    for step in _in_order([*plan.steps, *plan.update_steps], defined):
-        for problem in _problems(step, defined, sizes):
-            raise VerificationError(f"after {after}, {problem}:\n{format_step(plan, step)}")
-        defined.update(step.writes())
-    for name, tensor in plan.outputs.items():
+    _verify_block([*plan.steps, *plan.update_steps], defined, {CAPACITY: 1 << 20, **sizes}, plan, after)
+    results = {**plan.outputs, **{name: each.tensor for name, each in plan.bounded.items()}}
+    for name, tensor in results.items():
         if tensor.buffer not in defined and tensor.size != 0:
             raise VerificationError(f"after {after}, no step writes the output {name!r}")
 
 
-def _in_order(steps: Iterable[Step], defined: set[Buffer]) -> Iterator[Step]:
-    """The steps in order of first execution, with for loops and back-to-back GEMMs flattened."""
+def _verify_block(
+    steps: Iterable[Step], defined: set[Buffer], sizes: Mapping[str, int], plan: Plan, after: str
+) -> None:
+    """Adds to `defined` what the steps write. Of a branch, that is only what both sides write."""
     for step in steps:
-        if isinstance(step, ForLoop):
-            defined.add(step.counter.buffer)
-            yield from _in_order([*step.body, *step.latch], defined)
-        else:
-            yield from [step.a_producer, step] if isinstance(step, LoopNest) and step.a_producer else [step]
+        for each in [step.a_producer, step] if isinstance(step, LoopNest) and step.a_producer else [step]:
+            for problem in _problems(each, defined, sizes):
+                raise VerificationError(f"after {after}, {problem}:\n{format_step(plan, each)}")
+            if isinstance(each, ForLoop):
+                defined.add(each.counter.buffer)
+                _verify_block([*each.body, *each.latch], defined, sizes, plan, after)
+            elif isinstance(each, Branch):
+                if_true, if_false = set(defined), set(defined)
+                _verify_block(each.if_true, if_true, sizes, plan, after)
+                _verify_block(each.if_false, if_false, sizes, plan, after)
+                defined |= if_true & if_false
+            else:
+                defined.update(each.writes())
 
 
 def _problems(step: Step, defined: Collection[Buffer], sizes: Mapping[str, int]) -> Iterator[str]:
     scattered = step.writes() if isinstance(step, LoopNest) and step.scatters else ()
-    for buffer in step.reads():
+    is_compound = isinstance(step, ForLoop | Branch)
+    for buffer in [each.buffer for each in _accesses(step)] if is_compound else step.reads():
         is_given = buffer.constant is not None or buffer.symbolic is not None or buffer.size == 0
         if not (is_given or buffer in defined or buffer in scattered):
             yield "a step reads a buffer that no earlier step writes"
@@ -154,9 +171,11 @@ def _accesses(step: Step) -> list[Tensor]:
     if isinstance(step, LoopNest):
         matrices = (step.gemm.a, step.gemm.b) if step.gemm else ()
         return [*matrices, *(tensor for _, tensor in step.loads()), *(store.tensor for store in step.stores)]
+    if isinstance(step, ForLoop | Branch):
+        return [step.condition] if step.condition else []
     if isinstance(step, Fallback):
         return [*step.inputs.values(), *step.outputs.values()]
-    return [*filter(None, (*step.inputs, *step.outputs))] if isinstance(step, RoutineStep) else []
+    return [*filter(None, (*step.inputs, *step.outputs))]
 
 
 def _is_within_buffer(tensor: Tensor, sizes: Mapping[str, int]) -> bool:

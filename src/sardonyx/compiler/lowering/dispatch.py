@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import singledispatch
 
-from sardonyx.compiler.loop_ir.steps import load
+from sardonyx import scalar
+from sardonyx.compiler.loop_ir.steps import identity, load
 from sardonyx.compiler.loop_ir.tensors import Tensor
 from sardonyx.compiler.lowering import (
     contractions,
@@ -30,6 +31,10 @@ from sardonyx.ir.dims import Dim, Shape
 def lower(primitive: primitives.Primitive, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
     """The tensors of the node's outputs."""
     raise NotImplementedError(primitive)
+
+
+def _is_empty(operands: Operands, index: int) -> bool:
+    return (tensor := operands.optional(index)) is not None and 0 in tensor.shape
 
 
 @lower.register
@@ -76,6 +81,10 @@ def _sliced(source: Tensor, slices: Sequence[primitives.AxisSlice | None], shape
 def _reduction(
     primitive: primitives.Reduction | primitives.Statistic, emitter: Emitter, operands: Operands
 ) -> Sequence[Tensor | None]:
+    if isinstance(primitive, primitives.Reduction) and _is_empty(operands, 0):
+        output = operands.output
+        start = scalar.constant(identity(primitive.combine, output.element), output.element)
+        return [emitter.write(Tensor.fresh(output.element, output.dims), start)]
     source = operands[0]
     require(source.dtype == operands.output.dtype, "a reduction that changes type")
     axes = primitive.axes
@@ -100,6 +109,8 @@ def _lookup(primitive: primitives.Lookup, emitter: Emitter, operands: Operands) 
 
 @lower.register
 def _scatter(primitive: primitives.Scatter, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    if _is_empty(operands, 1) and _is_empty(operands, 2):
+        return [operands[0]]
     return [lookups.scatter(emitter, primitive, operands[0], operands[1], operands[2])]
 
 

@@ -6,38 +6,47 @@ nodes, or falls back to the reference. Nodes that wait for a shape which depends
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
-from sardonyx.compiler.loop_ir.plan import Plan
-from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, RoutineStep, Step, load
+from sardonyx.compiler.loop_ir.plan import Bounded, Plan
+from sardonyx.compiler.loop_ir.steps import Branch, Fallback, ForLoop, RoutineStep, Step, load
 from sardonyx.compiler.loop_ir.tensors import Tensor
 from sardonyx.compiler.loop_ir.uses import Uses
 from sardonyx.compiler.lowering.constant_nodes import Host, defer, fold
+from sardonyx.compiler.lowering.control import Block, lower_if, lower_loop, lower_scan
 from sardonyx.compiler.lowering.dispatch import lower
-from sardonyx.compiler.lowering.emitter import Emitter
+from sardonyx.compiler.lowering.emitter import Emitter, require
 from sardonyx.compiler.lowering.graph_break import GraphBreak
 from sardonyx.compiler.lowering.narrow_floats import is_narrow_float, lower_narrow_floats, widened, widened_weight
 from sardonyx.compiler.lowering.operands import Operands
-from sardonyx.compiler.lowering.scans import lower_scan
+from sardonyx.compiler.lowering.selections import lower_selection
+from sardonyx.compiler.lowering.subgraphs import closed, inlined
 from sardonyx.compiler.lowering.values import Values
 from sardonyx.errors import ModelError, ShapeError, UnsupportedError
 from sardonyx.ir import dims
-from sardonyx.ir.builder import Value
 from sardonyx.ir.constants import Initializers
-from sardonyx.ir.dtypes import FLOAT32, STRING
+from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import BOOL, FLOAT32, STRING
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.opsets import NEWEST
 from sardonyx.ir.primitives import Recurrence, Reshaping, View
 from sardonyx.ir.types import UNKNOWN, MapType, SequenceType, TensorType, Unknown, ValueType
 from sardonyx.limits import check_time
+from sardonyx.ops.control.branch import If
+from sardonyx.ops.control.loop import Loop
 from sardonyx.ops.elementwise.cast import Cast
 from sardonyx.ops.operator import Operator
+from sardonyx.ops.tensor.selections import Selection
 from sardonyx.transforms.enclosing import enclose
 from sardonyx.transforms.inference import TypedBuilder
 
 #: How a rule says that it cannot be applied: it lacks a fact, or the node is invalid, which the reference will explain.
 #: Any other exception is a bug, and is not caught.
 _REFUSALS = (Unknown, ModelError, ShapeError, UnsupportedError)
+#: An If with so many nodes, whose condition is an input, selects one of two models, as in a merged decoder. Only the
+#: one that is used is compiled.
+_LARGE_IF = 64
 
 
 class Planner:
@@ -49,12 +58,19 @@ class Planner:
         emitter: Emitter,
         sizes: Mapping[str, int],
         may_break: bool,
+        rewrite: Callable[[Graph], Graph] = lambda graph: graph,
     ) -> None:
-        """`types` are those of the inputs and captures, and `sizes` give all their symbols a value."""
+        """`types` are those of the inputs and captures, and `sizes` give all their symbols a value.
+
+        `graph` has been through `rewrite`, which is applied to the subgraphs of If and Loop as they are reached.
+        """
         self._graph, self._host, self._emitter, self._may_break = graph, host, emitter, may_break
         self._builder = TypedBuilder(host.inference, taken=(*graph.defined, *graph.captures))
-        self._values, self._break = Values(self._builder, emitter.capabilities.element_types, sizes), GraphBreak()
+        self._values = Values(self._builder, emitter.capabilities.element_types, sizes)
+        self._break = GraphBreak(self._values, sizes, self._builder.fresh_name)
+        self._rewrite, self._wanted, self._is_repeated = rewrite, set(graph.outputs), False
         self._steps: list[Step] = []
+        self._bounded: dict[str, Bounded] = {}
 
         self._given = dict(zip(graph.inputs, types, strict=True))
         for name, constant in Initializers.of(graph.initializers).constants.items():
@@ -65,13 +81,11 @@ class Planner:
 
     def plan(self, updates: Mapping[str, str]) -> Plan:
         """`updates` maps outputs to the inputs that they are to overwrite."""
-        wanted = set(self._graph.outputs)
-        for node in self._graph.nodes:
-            self._emitter.is_delivering = not wanted.isdisjoint(node.outputs)
-            self._visit(node, is_typed=False)
-        rest = self._break.graph(self._graph.outputs, self._values)
-        leaving = [name for name in self._graph.outputs if name not in self._break.outputs]
-        leaving += [name for name in (rest.inputs if rest else ()) if name not in self._given]
+        self._visit_all(self._graph.nodes)
+        rest, measured = self._break.graph(self._graph.outputs), self._break.measured
+        passed_on = [measured.get(name, name) for name in (rest.inputs if rest else ())]
+        leaving = [name for name in self._graph.outputs if name not in self._break.late]
+        leaving += [name for name in passed_on if name not in self._given]
         # An update that only Python can copy must not be parted from the others, so then Python copies them all.
         updates = {} if rest or not all(map(self._fits_over, updates, updates.values())) else updates
         outputs = self._deliver(
@@ -80,7 +94,7 @@ class Planner:
         read = (name for step in self._steps if isinstance(step, Fallback) for name in step.operator.node.reads)
         constants = {name: self._values.constant(name) for name in (*leaving, *read) if self._values.is_constant(name)}
         overwrites = {outputs[output].buffer: self._inputs[name].buffer for output, name in updates.items()}
-        return Plan(self._steps, self._inputs, outputs, constants, rest, overwrites)
+        return Plan(self._steps, self._inputs, outputs, constants, rest, overwrites, [], self._bounded, measured)
 
     def _fits_over(self, output: str, name: str) -> bool:
         new, old = self._values.settle(output), self._inputs.get(name)
@@ -99,42 +113,71 @@ class Planner:
             source = self._values.tensor(name)
             outputs[name] = into = Tensor.fresh(source.dtype, source.shape)
             own = writers.pop(source.buffer, []) if source.covers_buffer() and source.strides == into.strides else []
-            if len(own) > 1 or any(isinstance(step, ForLoop | RoutineStep) for step in own):
+            if len(own) > 1 or any(isinstance(step, ForLoop | Branch | RoutineStep) for step in own):
                 outputs[name] = source
             elif 0 not in source.shape:
                 self._emitter.write(into, load(source))
         self._commit(None)
         return outputs
 
+    def _visit_all(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self._emitter.is_delivering = not self._wanted.isdisjoint(node.outputs)
+            self._visit(node, is_typed=False)
+
     def _visit(self, node: Node, *, is_typed: bool) -> None:
         check_time()
         reads = node.reads
-        if not self._break.outputs.isdisjoint(reads):
+        if not self._break.late.isdisjoint(reads):
             return self._break.add(node)
         operator = self._host.registry.bind(node)
+        if type(operator) is If and self._choose_branch(operator):
+            return None
         is_constant = all(map(self._values.is_constant, reads)) and not self._host.registry.is_random(node)
         reads_weights = is_constant and any(map(self._values.is_weight, reads))
         if is_constant and not reads_weights and fold(operator, self._values, self._host):
             return None
         names = [name for name in node.outputs if name]
         try:
-            if not is_typed:
+            if not (is_typed and all(map(self._values.settle, names))):
                 self._values.types.update(self._host.inference.operator(operator, self._values.types))
         except _REFUSALS as refusal:
             self._values.types.update(dict.fromkeys(names, UNKNOWN))
             return self._fall_back(operator, str(refusal))
         outputs = {name: self._values.settle(name) for name in names}
+        is_ordinary = all(each and 0 not in each.dims for each in outputs.values())
+        if not is_ordinary and any([*map(self._values.settle_signs, reads)]):
+            return self._visit(node, is_typed=False)
         if self._values.take_from_types(outputs, self._emitter):
             return self._commit(node)
         if reads_weights and self._fold_weights(operator, outputs):
             return None
         waits = self._may_break and not self._break.unshaped.isdisjoint(reads)
         gives_strings = all(_is_string_tensor(self._values.types[name]) for name in names)
-        if waits and (operator.has("lower") or operator.can_expand) and not gives_strings:
+        can_compile = not gives_strings and (
+            operator.has("lower") or operator.can_expand or type(operator) in (If, Loop)
+        )
+        if waits and can_compile:
             return self._break.add(node)
         if (reason := self._compile(operator, outputs)) is not None:
-            self._fall_back(operator, reason)
+            may_measure = can_compile and self._may_break and (type(operator) is If or not all(outputs.values()))
+            if not (may_measure and self._break.add_with_measured_inputs(node)):
+                self._fall_back(operator, reason)
         return None
+
+    def _choose_branch(self, operator: If) -> bool:
+        """Plans only one branch, if the condition is constant, follows from shapes, or is best left to a guard."""
+        node = operator.node
+        condition = self._values.settle(node.inputs[0])
+        if not condition or condition.dtype != BOOL or condition.size != 1:
+            return False
+        if condition.value is not None:
+            branch = operator.branch(not dims.equal(condition.elements()[0], 0))
+            self._visit_all(self._inlined(branch, [], node.outputs, rewrites=True))
+            return True
+        is_large = sum(len(each.nodes) for branch in node.subgraphs for each in branch.walk()) >= _LARGE_IF
+        selects_model = is_large and self._may_break and node.inputs[0] in self._given
+        return selects_model and self._break.add_with_measured_inputs(node)
 
     def _fold_weights(self, operator: Operator, outputs: Mapping[str, TensorType | None]) -> bool:
         if not defer(operator, outputs, self._values, self._host):
@@ -151,16 +194,30 @@ class Planner:
         """Lowers or expands the node. The result is None, or the reason why neither can be done."""
         if any(each and isinstance(each.size, int) and each.size >= dims.UNREACHABLE for each in outputs.values()):
             return "its output is larger than any memory"
+        if type(operator) in (If, Loop) or (isinstance(operator, Selection) and operator.has("lower")):
+            return self._lower(operator, outputs)
+        if self._is_empty(operator, outputs):
+            return None if all([*map(self._values.allocate, outputs)]) else "there are no kernels for its type"
         obstacles = [*map(self._obstacle, outputs.values())]
         obstacle = next(filter(None, obstacles), None)
         reason = obstacle or (self._lower(operator, outputs) if operator.has("lower") else "it has no lowering")
-        if reason is None or not operator.can_expand or (all(obstacles) and operator.has("reference")):
+        is_hopeless = all(obstacles) and operator.has("reference") and not isinstance(operator, Selection)
+        if reason is None or not operator.can_expand or is_hopeless:
             return reason
         try:
             self._expand(operator)
         except _REFUSALS as refusal:
             return reason if operator.has("lower") else f"no decomposition, because of {refusal}"
         return None
+
+    def _is_empty(self, operator: Operator, outputs: Mapping[str, TensorType | None]) -> bool:
+        """Whether there is nothing to compute, nor to check: an index that comes from data may be out of range."""
+        if not all(each and 0 in each.dims for each in outputs.values()) or operator.node.subgraphs:
+            return False
+        inputs = operator.node.inputs
+        parameters = {*inputs} - {"", *inputs[operator.moves or slice(0)]}
+        has_indices = not operator.broadcasts and any(map(self._values.holds_unknown_integers, parameters))
+        return (operator.has("lower") or operator.can_expand) and not has_indices
 
     def _obstacle(self, output: TensorType | None) -> str | None:
         """Why no kernel can write such an output, if none can."""
@@ -183,48 +240,85 @@ class Planner:
 
         operands = Operands(fetch, len(node.inputs), [outputs.get(name) for name in node.outputs])
         try:
-            primitive = operator.lower(*(map(widened, types) if has_narrow_floats else types))
-            if primitive is None or (only_views and not isinstance(primitive, View | Reshaping)):
-                return "it has no lowering"
-            if isinstance(primitive, Recurrence):
-                results: Sequence[Tensor | None] = lower_scan(self._emitter, primitive, operands, self._plan_body)
+            results: Sequence[Tensor | Bounded | None]
+            if type(operator) is If:
+                require(all(outputs.values()), "branches that differ in shape")
+                results = lower_if(self._emitter, operator, operands, partial(self._plan_block, is_repeated=False))
+            elif type(operator) is Loop:
+                results = lower_loop(self._emitter, operator, operands, self._plan_block)
             else:
-                results = (lower_narrow_floats if has_narrow_floats else lower)(primitive, self._emitter, operands)
+                primitive = operator.lower(*(map(widened, types) if has_narrow_floats else types))
+                if primitive is None or (only_views and not isinstance(primitive, View | Reshaping)):
+                    return "it has no lowering"
+                if isinstance(primitive, Recurrence):
+                    results = lower_scan(self._emitter, primitive, operands, partial(self._plan_block, rewrites=False))
+                elif isinstance(operator, Selection):
+                    results = lower_selection(primitive, self._emitter, operands)
+                else:
+                    results = (lower_narrow_floats if has_narrow_floats else lower)(primitive, self._emitter, operands)
+            named = {name: each for name, each in zip(node.outputs, results, strict=False) if name and each}
+            is_shaped = all(isinstance(each, Tensor) for each in named.values())
+            require(self._may_break or is_shaped, "a size that depends on data")
         except _REFUSALS as refusal:
             self._emitter.discard()
             return f"no kernel, because of {refusal}"
-        self._values.tensors.update((name, each) for name, each in zip(node.outputs, results, strict=False) if each)
+        self._define(named, outputs, operator)
         self._commit(node)
         return None
 
-    def _plan_body(self, body: Graph, inputs: Sequence[Tensor]) -> tuple[list[Step], list[Tensor]]:
-        b, outer = self._builder, (self._steps, self._emitter, self._may_break)
-        given = [b.declare(TensorType(tensor.dtype, tensor.shape)) for tensor in inputs]
-        self._values.tensors.update(zip((value.name for value in given), inputs, strict=True))
-        self._steps, self._emitter, self._may_break = [], self._emitter.for_loop_body(), False
-        try:
-            results = self._visit_built(lambda: b.inline(body, given), body.name)
-            for step in self._steps:
-                if isinstance(step, Fallback):
-                    raise Unknown(f"the {step.operator.op_type} in its body ({step.reason})")
-            return self._steps, [self._values.tensor(result.name) for result in results if result is not None]
-        finally:
-            self._steps, self._emitter, self._may_break = outer
+    def _define(
+        self, results: Mapping[str, Tensor | Bounded], inferred: Mapping[str, TensorType | None], operator: Operator
+    ) -> None:
+        """Enters the results of a lowering, which may know more about their shapes than inference did."""
+        count: Dim | None = None
+        for name, result in results.items():
+            if isinstance(result, Bounded):
+                count, shape = count or operator.unknown(), list(result.tensor.shape)
+                shape[result.axis] = count
+                self._bounded[name], self._values.types[name] = result, TensorType(result.tensor.dtype, tuple(shape))
+                self._break.late.add(name)
+                continue
+            self._values.tensors[name] = result
+            if inferred[name] is None or operator.node.subgraphs:
+                self._values.types[name] = TensorType(result.dtype, result.shape)
 
-    def _visit_built(self, build: Callable[[], Sequence[Value | None]], name: str) -> Sequence[Value | None]:
-        """Visits the nodes that `build` adds, under `name`, and returns what it returns."""
-        nodes: list[Node] = []
-        self._builder.nodes = nodes
-        results = build()
-        for node in nodes:
-            node.name = name
-            self._visit(node, is_typed=True)
-        return results
+    def _plan_block(
+        self, graph: Graph, inputs: Sequence[Tensor], *, is_repeated: bool = True, rewrites: bool = True
+    ) -> Block:
+        """Plans a subgraph as steps of their own, among which there can be no fallback and no graph break."""
+        outer = self._steps, self._emitter, self._may_break, self._is_repeated
+        self._steps, self._may_break, self._is_repeated = [], False, self._is_repeated or is_repeated
+        self._emitter = self._emitter.for_loop_body() if self._is_repeated else _sibling(self._emitter)
+        given = [self._builder.fresh_name("input") for _ in inputs]
+        results = [self._builder.fresh_name(name) for name in graph.outputs]
+        try:
+            for name, tensor in zip(given, inputs, strict=True):
+                self._values.place(name, tensor)
+            for node in self._inlined(graph, given, results, rewrites=rewrites):
+                first = len(self._steps)
+                self._visit(node, is_typed=False)
+                for step in self._steps[first:]:
+                    if isinstance(step, Fallback):
+                        raise Unknown(f"the {step.operator.op_type} in its body ({step.reason})")
+            return Block(self._steps, [*map(self._values.tensor, results)])
+        finally:
+            self._steps, self._emitter, self._may_break, self._is_repeated = outer
+
+    def _inlined(self, graph: Graph, inputs: Sequence[str], outputs: Sequence[str], *, rewrites: bool) -> list[Node]:
+        if rewrites:
+            graph, inputs = closed(graph, inputs, self._values)
+            graph = self._rewrite(graph)
+        return inlined(graph, inputs, outputs, self._values, self._builder.fresh_name)
 
     def _expand(self, operator: Operator) -> None:
         node, b = operator.node, self._builder
         first_step, inputs = len(self._steps), [b.value(name) if name else None for name in node.inputs]
-        results = self._visit_built(lambda: operator.expand(b, inputs), node.name or next(filter(None, node.outputs)))
+        parts: list[Node] = []
+        b.nodes = parts
+        results = operator.expand(b, inputs)
+        for part in parts:
+            part.name = node.name or next(filter(None, node.outputs))
+            self._visit(part, is_typed=True)
         for step in self._steps[first_step:]:
             if not isinstance(step, Fallback):
                 step.nodes[:] = [node]
@@ -259,6 +353,11 @@ class Planner:
                 step.nodes.append(node)
         self._steps += self._emitter.steps
         self._emitter.steps.clear()
+
+
+def _sibling(emitter: Emitter) -> Emitter:
+    """An emitter with the same settings, which shares no copies with `emitter`."""
+    return Emitter(emitter.capabilities, emitter.tuning, may_round_to_bfloat16=emitter.may_round_to_bfloat16)
 
 
 def _is_string_tensor(value_type: ValueType) -> bool:

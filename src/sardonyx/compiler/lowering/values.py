@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -37,6 +38,19 @@ class Values:
             value = value.evaluate() if isinstance(value, Constant) else value
             self._evaluated[name], self.types[name] = value, type_of(value)
 
+    def place(self, name: str, tensor: Tensor) -> None:
+        """Makes `name` the value that `tensor` holds."""
+        if tensor.is_constant:
+            self.define(name, tensor.evaluate())
+        else:
+            self.tensors[name], self.types[name] = tensor, TensorType(tensor.dtype, tensor.shape)
+
+    def holds_unknown_integers(self, name: str) -> bool:
+        known = self.types[name]
+        if not isinstance(known, TensorType) or known.dtype is None or known.shape is None:
+            return True
+        return known.dtype.kind in "iu" and 0 not in known.shape and known.value is None and not self.is_constant(name)
+
     def is_constant(self, name: str) -> bool:
         return name in self._evaluated or name in self._weights.constants
 
@@ -68,6 +82,16 @@ class Values:
             self.types[name] = settled
         return settled
 
+    def settle_signs(self, name: str) -> bool:
+        """Guards each measured element as positive, 0 or -1, as Reshape needs it. Tells whether that is news."""
+        known = self.types[name]
+        if not (isinstance(known, TensorType) and known.is_symbolic and known.value is not None):
+            return False
+        old = known.elements()
+        new = [self._with_known_sign(each) for each in old]
+        self.types[name] = TensorType.holding(np.array(new, object).reshape(known.value.shape), known.dtype)
+        return any(map(operator.is_not, old, new))
+
     def allocate(self, name: str) -> Tensor | None:
         """Memory for a value that comes from outside the kernels, if they can read it."""
         settled = self.settle(name)
@@ -79,7 +103,9 @@ class Values:
     def tensor(self, name: str) -> Tensor:
         if name not in self.tensors:
             known = self.types[name]
-            if not (self.is_constant(name) and isinstance(known, TensorType) and known.dtype in self._element_types):
+            if isinstance(known, TensorType) and known.dtype is not None and known.dtype not in self._element_types:
+                raise Unknown(f"an input of type {known.dtype}")
+            if not (self.is_constant(name) and isinstance(known, TensorType)):
                 raise Unknown(f"an input that is {known}")
             is_weight = self.is_weight(name)
             self.tensors[name] = (
@@ -120,6 +146,13 @@ class Values:
         if is_positive:
             return dim
         return 0 if is_positive is False and dims.equal(dim, 0) else None
+
+    def _with_known_sign(self, dim: Dim) -> Dim:
+        if isinstance(dim, int) or not (isinstance(dim.atom, algebra.Symbol) and dim.atom.signed):
+            return dim
+        if dims.at_most(1, dim):
+            return algebra.from_atom(replace(dim.atom, signed=False))
+        return next((each for each in (0, -1) if dims.equal(dim, each)), dim)
 
     def _is_known(self, dim: Dim) -> bool:
         return all(symbol.text in self._sizes for symbol in algebra.symbols(dim))

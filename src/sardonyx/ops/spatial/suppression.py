@@ -8,17 +8,18 @@ import numpy as np
 
 from sardonyx.errors import RunError
 from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.routines.selections import BoxSuppression
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import agreed_shape, check_inputs, check_one_element
-from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
+from sardonyx.ops.tensor.selections import Selection
 
 #: Boxes are compared in batches: as many as are still needed and a few more, up to a limit.
 _SPARE_RIVALS, _MOST_RIVALS = 24, 128
 
 
 @register
-class NonMaxSuppression(Operator):
+class NonMaxSuppression(Selection):
     center_point_box: int
 
     def validate(self) -> None:
@@ -28,6 +29,9 @@ class NonMaxSuppression(Operator):
         batch, count, _ = agreed_shape(boxes, (None, None, 4), "boxes")
         agreed_shape(scores, (batch, None, count), "scores")
         return TensorType(INT64, (self.unknown(), 3))
+
+    def lower(self, boxes: TensorType, scores: TensorType, *limits: TensorType | None) -> BoxSuppression:
+        return BoxSuppression(bool(self.center_point_box))
 
     def reference(
         self,

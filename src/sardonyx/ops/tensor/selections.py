@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +12,8 @@ from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import INT64, Array
-from sardonyx.ir.types import TensorType, normalize_axis
+from sardonyx.ir.routines.selections import DistinctItems, TruePositions
+from sardonyx.ir.types import TensorType, Unknown, normalize_axis
 from sardonyx.ops.checks import check_least_rank, check_rank
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
@@ -18,8 +21,15 @@ from sardonyx.ops.tensor.parameters import checked_indices, replaced, zero
 from sardonyx.ops.tensor.routing import route_back
 
 
+class Selection(Operator):
+    """An operator that is compiled even though the size of its result depends on data."""
+
+    def operations(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Dim:
+        raise Unknown("work that depends on data")
+
+
 @register
-class NonZero(Operator):
+class NonZero(Selection):
     def reference(self, data: Array) -> Array:
         return np.argwhere(data != zero(data.dtype)).T.astype(INT64, copy=False)
 
@@ -28,11 +38,14 @@ class NonZero(Operator):
             return TensorType(INT64, self.reference(data.constant).shape)
         return TensorType(INT64, (self.unknown() if data.shape is None else data.rank, self.unknown()))
 
+    def lower(self, data: TensorType) -> TruePositions:
+        return TruePositions()
+
     def gradient(self, b: Builder, back: Backward, data: Value) -> None:
         return None
 
 
-class _DataDependentSelect(Operator):
+class _AlongAxis(Selection):
     """Keeps some slices along an axis or, without one, some elements of the flattened input."""
 
     axis: int | None
@@ -50,7 +63,7 @@ class _DataDependentSelect(Operator):
 
 
 @register
-class Compress(_DataDependentSelect):
+class Compress(_AlongAxis):
     moves = slice(1)
 
     def reference(self, data: Array, condition: Array) -> Array:
@@ -64,12 +77,17 @@ class Compress(_DataDependentSelect):
         known = condition.constant
         return self.selected(data, self.unknown() if known is None else int(np.count_nonzero(known)))
 
+    def decompose(self, b: Builder, data: Value, condition: Value) -> Value:
+        positions = b.Squeeze(b.NonZero(condition), [0])
+        is_flat = data.tensor.shape is not None and data.rank == 1
+        return b.Gather(b.Reshape(data, [-1]) if self.axis is None and not is_flat else data, positions, axis=self.axis)
+
     def gradient(self, b: Builder, back: Backward, data: Value, condition: Value) -> Value:
         return route_back(b, back.grad, data, lambda numbers: b.Compress(numbers, condition, axis=self.axis))
 
 
 @register
-class Unique(_DataDependentSelect):
+class Unique(_AlongAxis):
     sorted: int
 
     def reference(self, data: Array) -> tuple[Array, ...]:
@@ -92,6 +110,9 @@ class Unique(_DataDependentSelect):
         values, per_value = self.selected(data, count), TensorType(INT64, (count,))
         total = self.unknown() if data.shape is None else data.size if self.axis is None else data.shape[self.axis]
         return values, per_value, TensorType(INT64, (total,)), per_value
+
+    def lower(self, data: TensorType) -> DistinctItems:
+        return DistinctItems(self.axis, bool(self.sorted))
 
     def gradient(self, b: Builder, back: Backward, data: Value) -> Value:
         _, first = b.multi("Unique", data, outputs=2, **self.attributes)

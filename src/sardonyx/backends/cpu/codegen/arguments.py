@@ -50,6 +50,10 @@ class Status(IntEnum):
     INDEX_OUT_OF_RANGE = 2
     DIVISION_BY_ZERO = 3
     WEIGHT_NOT_FINITE = 4
+    #: A result whose size depends on data needs more room. The run is repeated with a larger capacity.
+    CAPACITY_EXCEEDED = 5
+    #: An input that an operator allows only in some range, such as a threshold, lies outside it.
+    VALUE_OUT_OF_RANGE = 6
 
 
 def slot(frame: IRValue, which: Slot) -> IRValue:

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sardonyx.backends.cpu.codegen.arguments import (
-    TASK,
     WORD,
     ArgumentBuffer,
     Slot,
@@ -102,6 +101,7 @@ class CommandList(NamedTuple):
 
     threads: Any
     commands: Any
+    length: Any
 
 
 class TableHead(NamedTuple):
@@ -126,7 +126,7 @@ class RunnerKernel:
     tuple_length: int = object.__basicsize__
 
     def write(self, module: Module, name: str) -> None:
-        work, poll = _write_work(module, f"{name}.work"), _write_poll(module, f"{name}.poll")
+        work, poll = write_work(module, f"{name}.work"), _write_poll(module, f"{name}.poll")
         code, (self_array, arguments, _) = module.function(name, (POINTER, POINTER, I64), POINTER)
         launch, arrays = code.load(self_array + self.array_data, POINTER), code.load(arguments, POINTER)
         table, first, end = code.load(launch, POINTER), code.load(launch + WORD), code.load(launch + 2 * WORD)
@@ -157,37 +157,11 @@ class RunnerKernel:
         }
         for which, value in initial.items():
             code.store(slot(frame, which), value)
-        _run_commands(code, head.nested("command_list", CommandList._fields), first, end, work)
+        run_commands(code, head.nested("command_list", CommandList._fields), first, end, work)
         _call(pool, Pool.ACQUIRE_GIL, VOID, code.load(slot(frame, Slot.THREAD_STATE), POINTER))
         with code.when(_call(pool, Pool.EXCEPTION, I64).differs(0)):
             code.ret(IRValue(code, POINTER, "null"))
         code.ret(_call(pool, Pool.NEW_INTEGER, POINTER, code.load(slot(frame, Slot.STATUS))))
-
-
-class ForLoopArguments(NamedTuple):
-    """One for loop: its trip count, the address of its counter, and its body as a `CommandList` with its length."""
-
-    iterations: Any
-    counter: Any
-    body: Any
-    body_length: Any
-
-
-@dataclass(frozen=True)
-class ForLoopKernel:
-    """Each task runs one for loop. If there is only one task, the pool is free for the commands of its body."""
-
-    def write(self, module: Module, name: str) -> None:
-        work = _write_work(module, f"{name}.work")
-        code, (buffer, frame, task, *_) = module.function(name, TASK)
-        arguments = ArgumentBuffer(buffer, frame).nested(task, ForLoopArguments._fields)
-        for iteration in code.loop(0, arguments["iterations"]):
-            code.store(arguments.address("counter"), iteration)
-            _run_commands(
-                code, arguments.nested("body", CommandList._fields), code.constant(0), arguments["body_length"], work
-            )
-            with code.when(_has_ended(frame)):
-                code.ret()
 
 
 @dataclass(frozen=True)
@@ -195,7 +169,7 @@ class WorkerKernel:
     """A worker thread's main function, given the address of its `PerThread` fields. It holds no Python state."""
 
     def write(self, module: Module, name: str) -> None:
-        work = _write_work(module, f"{name}.work")
+        work = write_work(module, f"{name}.work")
         code, (per_thread,) = module.function(name, (POINTER,))
         number = code.load(_at(per_thread, PerThread.NUMBER))
         pool = per_thread + (number * SPACING + Pool.PER_THREAD) * -WORD
@@ -227,7 +201,7 @@ def pool_words(threads: int) -> np.ndarray[Any, np.dtype[np.int64]]:
     return words[-words.ctypes.data // WORD % SPACING :]
 
 
-def _run_commands(code: Code, command_list: ArgumentBuffer, first: IRValue, end: IRValue, work: IRValue) -> None:
+def run_commands(code: Code, command_list: ArgumentBuffer, first: IRValue, end: IRValue, work: IRValue) -> None:
     """Runs the commands from `first` to `end`, unless a trap or a stop ends the run earlier."""
     frame, commands, index = command_list.frame, command_list.nested("commands"), code.variable(first)
     pool = code.load(slot(frame, Slot.POOL), POINTER)
@@ -274,7 +248,7 @@ def _run_in_parallel(code: Code, pool: IRValue, command: ArgumentBuffer, threads
             should_stop(command.frame)
 
 
-def _write_work(module: Module, name: str) -> IRValue:
+def write_work(module: Module, name: str) -> IRValue:
     """`work(pool, thread)` runs the thread's own tasks of the open command, and then steals those of the others."""
     code, (pool, thread) = module.function(name, (POINTER, I64), internal=True)
     frame, threads = code.load(_at(pool, Pool.FRAME), POINTER), code.load(_at(pool, Pool.THREADS))

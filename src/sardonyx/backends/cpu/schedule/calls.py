@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sardonyx.backends.cpu.codegen.builder import Kernel
-from sardonyx.backends.cpu.codegen.runner import Command
+from sardonyx.backends.cpu.codegen.runner import Command, CommandList
 from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor, merged_axes
 from sardonyx.ir.dims import Dim, Shape
 from sardonyx.ir.graph import Node
@@ -46,6 +46,10 @@ class KernelCall:
     operations: Dim = 0
     #: Memory that only this call uses, with sizes in bytes.
     scratch: Mapping[Buffer, Dim | SymbolicInt] = field(default_factory=dict)
+    #: For a loop or a branch that runs its calls one after another: those, and the buffers that must last as long as it
+    #: runs, besides the ones that were in use before. All others live only as long as the nested calls need them.
+    nested: Sequence[KernelCall] = ()
+    lasting: Sequence[Buffer] = ()
 
     def reads(self) -> Sequence[Buffer]:
         return self.inputs
@@ -56,6 +60,10 @@ class KernelCall:
     def command(self, *, may_stop: bool = True) -> Command:
         """`may_stop` says whether a time limit or Ctrl-C may skip its tasks."""
         return Command(KernelAddress(self.kernel), self.tasks, self.arguments, may_stop)
+
+
+def command_list(calls: Sequence[KernelCall], threads: int) -> CommandList:
+    return CommandList(threads, tuple(call.command() for call in calls), len(calls))
 
 
 def address(tensor: Tensor) -> Address:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from sardonyx.backends.cpu.options import ScheduleTuning
 from sardonyx.backends.cpu.schedule.blocking import Machine
 from sardonyx.backends.cpu.schedule.calls import KernelCall
 from sardonyx.backends.cpu.target import Target
+from sardonyx.compiler.loop_ir.steps import Step
 from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor
 from sardonyx.formats.alignment import Slabs
 from sardonyx.ir import dims
@@ -18,6 +19,8 @@ from sardonyx.runtime.artifact import Unpacking
 from sardonyx.runtime.sizes import SizeBuilder
 
 Blocks = TypeVar("Blocks")
+#: Schedules the steps inside a loop or a branch.
+ScheduleBlock: TypeAlias = "Callable[[Sequence[Step], Context], list[KernelCall]]"
 
 
 @dataclass(frozen=True)

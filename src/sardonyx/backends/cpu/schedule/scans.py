@@ -9,17 +9,17 @@ and the size program gives one of them no tasks.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from sardonyx.backends.cpu.codegen.runner import CommandList, ForLoopArguments, ForLoopKernel
+from sardonyx.backends.cpu.codegen.control import ForLoopArguments, ForLoopKernel
 from sardonyx.backends.cpu.codegen.tasks import PackTask
 from sardonyx.backends.cpu.schedule.blocking import Machine, task_count
-from sardonyx.backends.cpu.schedule.calls import KernelCall, address
-from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.backends.cpu.schedule.calls import KernelCall, address, command_list
+from sardonyx.backends.cpu.schedule.context import Context, ScheduleBlock
 from sardonyx.backends.cpu.schedule.scan_rows import independent_rows, slice_rows
-from sardonyx.compiler.loop_ir.steps import Fallback, ForLoop, LoopNest, Step
+from sardonyx.compiler.loop_ir.steps import ForLoop, LoopNest, Step
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
 from sardonyx.runtime.sizes import Integer, maximum, minimum
@@ -33,14 +33,15 @@ class _Tasks(NamedTuple):
 
 
 class ScanScheduler:
-    def __init__(
-        self, schedule: Callable[[Sequence[Step], Context], Sequence[KernelCall | Fallback]], context: Context
-    ) -> None:
+    def __init__(self, schedule: ScheduleBlock, context: Context) -> None:
         self._schedule, self._context = schedule, context
         #: Packing calls that are hoisted out of the loops. Trained weights are not constants, but are loop-invariant.
         self._packing: list[KernelCall] = []
 
     def calls(self, group: Sequence[ForLoop]) -> list[KernelCall]:
+        if group[0].condition:
+            call = self._call(group, 1, self._context)
+            return [*self._packing, call]
         context, all_rows = self._context, set(map(independent_rows, group))
         threads, rows = context.machine.threads, all_rows.pop() if len(all_rows) == 1 else 1
         splits = min(
@@ -63,22 +64,26 @@ class ScanScheduler:
             ForLoopArguments(
                 part.iterations,
                 address(part.counter),
-                CommandList(context.machine.threads, tuple(call.command() for call in body)),
-                len(body),
+                address(part.condition) if part.condition else 0,
+                command_list(body, context.machine.threads),
             )
             for part, body in pairs
         )
+        counters, first = [part.counter.buffer for part in parts], parts[0]
+        tested = [first.condition.buffer] if first.condition else []
         return KernelCall(
             ForLoopKernel(),
             tasks,
             arguments,
-            [buffer for call in calls for buffer in call.inputs],
-            [*(part.counter.buffer for part in parts), *(buffer for call in calls for buffer in call.outputs)],
-            kind="scan",
-            sizes=(len(parts), parts[0].iterations, len(bodies[0])),
+            [*tested, *(buffer for call in calls for buffer in call.inputs)],
+            [*counters, *(buffer for call in calls for buffer in call.outputs)],
+            kind="while" if tested else "scan",
+            sizes=(len(calls),) if tested else (len(parts), first.iterations, len(bodies[0])),
             nodes=[node for part in parts for node in part.nodes],
-            operations=sum(part.iterations * call.operations for part, body in pairs for call in body),
+            operations=0 if tested else sum(part.iterations * call.operations for part, body in pairs for call in body),
             scratch={buffer: size for call in calls for buffer, size in call.scratch.items()},
+            nested=calls if len(parts) == 1 else (),
+            lasting=[*counters, *(buffer for step in first.latch for buffer in step.writes())],
         )
 
     def _body(self, loop: ForLoop, context: Context) -> list[KernelCall]:
@@ -86,7 +91,6 @@ class ScanScheduler:
         inner = replace(context, counter=loop.counter, changing=changing | context.changing)
         body: list[KernelCall] = []
         for call in self._schedule([*loop.body, *loop.latch], inner):
-            assert isinstance(call, KernelCall)
             is_invariant = isinstance(call.kernel, PackTask) and changing.isdisjoint(call.inputs)
             (self._packing if is_invariant else body).append(call)
         return body
