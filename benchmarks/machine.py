@@ -48,6 +48,20 @@ class _Streams:
                 code.store(address, code.load(address, FLOAT.times(module.target.lanes)) + 1.0)
 
 
+@dataclass(frozen=True)
+class _Reads:
+    """Memory traffic like a decoder's: several arrays are only read."""
+
+    def write(self, module, name):
+        code, (data, size) = module.function(name, [POINTER, I64])
+        vector, starts = FLOAT.times(module.target.lanes), [data + size * stream for stream in range(_STREAMS)]
+        sums = [code.variable(code.load(start, vector)) for start in starts]
+        for offset in code.loop(0, size, module.target.vector_bytes):
+            for total, start in zip(sums, starts, strict=True):
+                total.value = total.value + code.load(start + offset, vector)
+        code.store(data, reduce(add, (total.value for total in sums)))
+
+
 def _best_seconds(kernel, buffers, count):
     """One thread for each buffer. ctypes releases the GIL."""
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(jit.address_of(kernel, chosen_target()))
@@ -67,9 +81,18 @@ def peak_flops(threads):
 @cache
 def bandwidth(threads):
     """Bytes read plus bytes written, a second."""
+    return 2 * _bytes_a_second(_Streams(), threads)
+
+
+@cache
+def read_bandwidth(threads):
+    return _bytes_a_second(_Reads(), threads)
+
+
+def _bytes_a_second(kernel, threads):
     size = (64 << 20) // threads // 64 * 64 + 1024
     buffers = [np.ones(_STREAMS * size // 4 + 16, np.float32) for _ in range(threads)]
-    return 2 * _STREAMS * size * threads / _best_seconds(_Streams(), buffers, size)
+    return _STREAMS * size * threads / _best_seconds(kernel, buffers, size)
 
 
 def description(threads):

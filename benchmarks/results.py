@@ -5,7 +5,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 FILE = Path(__file__).with_name("results.json")
-_UNITS = {"seconds": (("s", 1), ("ms", 1e-3), ("µs", 1e-6)), "bytes": (("GB", 1e9), ("MB", 1e6))}
+_UNITS = {
+    "seconds": (("s", 1), ("ms", 1e-3), ("µs", 1e-6)),
+    "bytes": (("GB", 1e9), ("MB", 1e6)),
+    "number": (("", 1),),
+}
 
 
 @dataclass
@@ -38,7 +42,7 @@ class Row:
             return figure
         units = _UNITS[self.unit]
         name, scale = next((unit for unit in units if figure >= 0.9995 * unit[1]), units[-1])
-        return f"{figure / scale:.3g} {name}"
+        return f"{figure / scale:.3g} {name}".rstrip()
 
 
 @dataclass

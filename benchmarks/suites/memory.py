@@ -1,15 +1,12 @@
 """How far a fresh process's peak resident memory rises once its imports are done."""
 
 import importlib
-import resource
-import sys
-from pathlib import Path
 
 import numpy as np
 
 from benchmarks import models
 from benchmarks.engines import ENGINES, JUDGE, OURS
-from benchmarks.measuring import in_child
+from benchmarks.measuring import in_child, peak_memory
 from benchmarks.results import Row
 from benchmarks.suites.inference import race_model
 from benchmarks.suites.training import EAGER, TASKS, pytorch_step, sardonyx_step
@@ -72,14 +69,8 @@ def _attention(batch, length):
 
 
 def _rise(prepare, *arguments):
-    before = _peak()
+    before = peak_memory()
     run = prepare()
     for _ in range(3):
         run(*arguments)
-    return _peak() - before
-
-
-def _peak():
-    if sys.platform == "linux":  # Its `ru_maxrss` would start at the parent's.
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak_memory() - before

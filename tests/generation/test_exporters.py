@@ -26,6 +26,7 @@ def built(name, precision, folder):
 def genai_tokens(folder, prompt, count):
     import onnxruntime_genai as genai
 
+    genai.disable_telemetry_events()
     model = genai.Model(str(folder))
     parameters = genai.GeneratorParams(model)
     parameters.set_search_options(do_sample=False, max_length=len(prompt) + count)

@@ -1,0 +1,1 @@
+"""Language models for the generation suite: their files, and the engines that run them."""
