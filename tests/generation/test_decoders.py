@@ -28,7 +28,7 @@ def op_types(step):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"long_rope": True}, {"attributes": ", local_window_size = 8"}],
+    [{}, {"long_rope": True}, {"attributes": ", local_window_size = 8, sliding_window_cache = 1"}],
     ids=["plain", "long rope", "window"],
 )
 def test_grouped_query_attention_works_on_buffers(tmp_path, options):
@@ -101,7 +101,10 @@ def test_tokens_are_bound_once_for_each_capacity_and_two_plans_serve_all(generat
     next(stream)
     assert plans() == 1
     assert len(list(stream)) == 499
-    assert bound == [256, 256, 512, 700] and plans() == 2
+    assert bound == [256, 256, 512, 700]
+    for length in (1, 2, 3, 4, 9, 70, 256, 600):
+        next(generator.stream(random_tokens(length, seed=length), stop_tokens=()))
+    assert plans() == 2
 
 
 def test_only_the_last_position_passes_the_last_attention(folder):
@@ -110,6 +113,7 @@ def test_only_the_last_position_passes_the_last_attention(folder):
     buffers = [np.zeros((1, 1, 256, 16), np.float32) for _ in source.updates]
     steps = executable.plan([np.zeros((1, 100), np.int64), np.array([100]), *buffers])
     rows = {node.outputs[0]: step.sizes[0] for step in steps if step.kind == "gemm" for node in step.nodes}
+    assert "fallback" not in {step.kind for step in steps}
     assert (rows["q"], rows["out"], rows["logits"]) == (100, 1, 1)
 
 

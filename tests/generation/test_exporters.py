@@ -1,9 +1,16 @@
 """Tiny random models of each family, as the real exporters write them, against ONNX Runtime, GenAI and transformers."""
 
+import shutil
+
+import numpy as np
+import onnx
 import pytest
 
 import sardonyx as sx
-from tests.generation.oracle import assert_same_logits, random_tokens
+from sardonyx.generation.folder import open_folder
+from sardonyx.generation.language_model import LanguageModel
+from sardonyx.generation.session import Session
+from tests.generation.oracle import Oracle, assert_same_logits, random_tokens
 
 torch = pytest.importorskip("torch", reason="the torch extra is not installed")
 transformers = pytest.importorskip("transformers", reason="the torch extra is not installed")
@@ -12,8 +19,6 @@ pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
 from tests.generation.tiny_models import build_with_genai, save_pretrained  # noqa: E402
 
 FAMILIES = ["llama", "llama-tied", "qwen2", "qwen3", "phi3", "phi3-long", "mistral", "gemma2", "gemma3"]
-#: With int4 weights, activations are rounded to int8, and two engines round a few of them differently.
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int4": 6e-2}
 
 
 def built(name, precision, folder):
@@ -37,18 +42,35 @@ def genai_tokens(folder, prompt, count):
     return [token for token in generator.get_sequence(0)[len(prompt) :].tolist() if token != 2]
 
 
+def with_float_activations(folder):
+    copy = shutil.copytree(folder, folder.with_name("exact"))
+    model = onnx.load(copy / "model.onnx", load_external_data=False)
+    for attribute in (each for node in model.graph.node for each in node.attribute if each.name == "accuracy_level"):
+        attribute.i = 0
+    onnx.save(model, copy / "model.onnx")
+    return copy
+
+
 @pytest.mark.parametrize("precision", ["fp32", "int4"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_what_the_builder_writes(tmp_path, name, precision):
     folder = built(name, precision, tmp_path)
-    assert assert_same_logits(folder, TOLERANCES[precision]).step(0, one_token=True).source.length_is_value
-    if precision == "fp32":
-        prompt = random_tokens(20)
-        assert list(sx.Generator(folder).stream(prompt, 24)) == genai_tokens(folder, prompt, 24)
+    exact, prompt = with_float_activations(folder), random_tokens(20)
+    assert assert_same_logits(exact).step(0, one_token=True).source.length_is_value
+    assert list(sx.Generator(exact).stream(prompt, 24)) == genai_tokens(exact, prompt, 24)
+    if precision == "int4":
+        # The file lets activations be rounded to int8. No two engines round alike, but ours must do no more harm.
+        session, text = Session(LanguageModel(open_folder(folder), fallback=False)), random_tokens(80)
+        ours = np.array([session.read(text[:20]), *map(session.append, text[20:])])
+        theirs, truth = (
+            np.array([oracle.logits(text[:length]) for length in range(20, 81)])
+            for oracle in map(Oracle, (folder, exact))
+        )
+        assert np.linalg.norm(ours - truth) < 1.25 * np.linalg.norm(theirs - truth)
 
 
 def test_the_builders_float16_decoder_with_its_own_mask(tmp_path):
-    assert_same_logits(built("llama", "fp16", tmp_path), TOLERANCES["fp16"])
+    assert_same_logits(built("llama", "fp16", tmp_path), 1e-2)
 
 
 def test_chats_are_tokenized_as_transformers_does(tmp_path):

@@ -74,7 +74,7 @@ def test_a_shared_prefix_is_not_computed_again(generator, runs):
     tokens(generator, [*PROMPT, *answer, 5, 6, 7], 1)
     tokens(generator, [*PROMPT[:8], 5, 6], 1)
     tokens(generator, [*PROMPT[:8], 5, 6], 1)
-    assert runs == [(0, 12), (12, 13), (13, 14), (14, 18), (8, 10)]
+    assert runs == [(0, 12), (12, 13), (13, 14), (14, 18), (8, 9), (9, 10)]
 
 
 def test_streams_can_be_interleaved(generator):

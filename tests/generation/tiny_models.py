@@ -32,7 +32,7 @@ CONFIGURATIONS = {
     "qwen3": ("Qwen3", {**_DECODER, "head_dim": 32}),
     "phi3": ("Phi3", {**_DECODER, "original_max_position_embeddings": 1024}),
     "phi3-long": ("Phi3", {**_DECODER, "original_max_position_embeddings": 48, "rope_scaling": _LONG_ROPE}),
-    "mistral": ("Mistral", {**_DECODER, "sliding_window": 16}),
+    "mistral": ("Mistral", _DECODER),
     "gemma2": ("Gemma2", _GEMMA),
     "gemma3": ("Gemma3Text", {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"]}),
     "gpt2": ("GPT2", {**_TOKENS, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.3}),

@@ -29,6 +29,8 @@ from sardonyx.transforms.autodiff.loading import load_checked
 
 #: The most tokens of a prompt that one run takes. It bounds the arena, and how long Ctrl-C waits.
 CHUNK = 256
+#: Attention has another kernel for fewer tokens, so a shorter chunk would need a third plan.
+_SHORTEST_CHUNK = 4
 #: Where tokens after a past must go one at a time, so many cost about as much as starting again.
 _FEW = 16
 
@@ -109,13 +111,16 @@ class LanguageModel:
             return range(start, end + 1) if start and end - start <= _FEW and self.interface.states else (0, end)
         if end - start == 1 or self._later.declared_size(self.interface.tokens) == 1:
             return range(start, end + 1)
+        # A graph with a hidden threshold must see that the sequence is long in every run.
+        least = self.regime(end) if self._hidden_threshold else 0
+        if end - start < _SHORTEST_CHUNK and start >= least:
+            return range(start, end + 1)
         if not start and end <= CHUNK:
             return 0, end
         if not self._takes_chunks:
-            return range(start, end + 1) if end - start <= _FEW else (0, end)
+            return range(start, end + 1) if end - start <= _FEW and start >= least else (0, end)
         count = math.ceil((end - start) / CHUNK)  # The chunks are even, so that none is tiny.
         stops = (start + (end - start) * index // count for index in range(1, count + 1))
-        least = self.regime(end) if self._hidden_threshold else 0
         return [start, *(stop for stop in stops if stop > least)]
 
     @cached_property
