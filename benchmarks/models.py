@@ -38,6 +38,13 @@ EXPORTS = {
     "deep-bert": Export((2, 32), "int64", dynamo=False, is_dynamic=True),
     "ranker": Export((16, 20), "int64", dynamo=False),
     "detector": Export((1, 3, 320, 320), dynamo=False),
+    "swin": Export((1, 3, 224, 224)),
+    "convnext": Export((1, 3, 224, 224), dynamo=False),
+    "efficientnet": Export((1, 3, 224, 224)),
+    "mobilevit": Export((1, 3, 256, 256), dynamo=False),
+    "segformer": Export((1, 3, 256, 256)),
+    "yolos": Export((1, 3, 320, 320), dynamo=False),
+    "wav2vec2": Export((1, 48000)),
 }
 #: What ONNX Runtime's quantizers write with their defaults: the float32 model, and the form.
 QUANTIZED = {

@@ -157,6 +157,14 @@ def _mobilenet():
     return FirstOutput(_calibrated(transformers.MobileNetV2ForImageClassification(config)))
 
 
+def _configured(family, task, **options):
+    """A family's default configuration, which is its smallest published size unless `options` say otherwise."""
+    model = getattr(transformers, family + task)(getattr(transformers, f"{family}Config")(**options))
+    return FirstOutput(
+        _calibrated(model) if any(isinstance(each, nn.BatchNorm2d) for each in model.modules()) else model
+    )
+
+
 def _resnet18():
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=1000
@@ -188,6 +196,22 @@ _NETWORKS = {
     "ranker": Ranker,
     "detector": lambda: _calibrated(Detector()),
     "deep-bert": _deep_bert,
+    "swin": lambda: _configured("Swin", "ForImageClassification"),
+    "convnext": lambda: _configured("ConvNext", "ForImageClassification", layer_scale_init_value=0.5),
+    "efficientnet": lambda: _configured(
+        "EfficientNet", "ForImageClassification", width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
+    ),
+    "mobilevit": lambda: _configured("MobileViT", "ForImageClassification"),
+    "segformer": lambda: _configured("Segformer", "ForSemanticSegmentation", num_labels=19),
+    "yolos": lambda: _configured(
+        "Yolos",
+        "ForObjectDetection",
+        hidden_size=192,
+        num_attention_heads=3,
+        intermediate_size=768,
+        image_size=[320, 320],
+    ),
+    "wav2vec2": lambda: _configured("Wav2Vec2", "ForCTC", num_hidden_layers=4),
 }
 
 

@@ -58,6 +58,11 @@ OTHERS = {
     **{model: _exported(model) for model in ("dinov2", "mobilenet", "whisper", "unet", "lstm")},
     "piper": Workload("piper", _phonemes),
 }
+#: Hierarchical transformers, modern convolutional networks, segmentation, detection and speech, from both exporters.
+ARCHITECTURES = {
+    model: _exported(model)
+    for model in ("swin", "convnext", "efficientnet", "mobilevit", "segformer", "yolos", "wav2vec2")
+}
 #: Thousands of nodes and few weights, for start-up.
 DEEP_BERT = _exported("deep-bert")
 

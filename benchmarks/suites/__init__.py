@@ -16,6 +16,7 @@ def _races(chosen, engines=(OURS, JUDGE, "OpenVINO")):
 SUITES = {
     "core": ("Core models", _races(workloads.CORE)),
     "others": ("Other models", _races(workloads.OTHERS)),
+    "architectures": ("Vision and speech architectures", _races(workloads.ARCHITECTURES)),
     "hard": ("Models picked for being hard", _races(workloads.HARD)),
     "quantized": ("A dynamically quantized model", {"minilm-quantized-1x128": quantized.dynamic}),
     "static": ("Statically quantized models", dict.fromkeys(quantized.STATIC, quantized.static)),

@@ -86,6 +86,9 @@ class Tuning:
     # Attention
     #: With fewer queries, each is multiplied by the keys alone, and threads split the keys.
     min_tiled_queries: int = 4
+    #: Keys and values are first gathered by head for this many queries, or if their rows are a multiple of this apart.
+    min_copied_queries: int = 256
+    aliasing_stride: int = 1024
 
     # Scatters
     #: A scatter is sparse if it writes rows of this length into data that is so many times larger than its updates.

@@ -26,6 +26,7 @@ from sardonyx.compiler.passes import (
     rematerialization,
     reordering,
     requantization,
+    shared_heads,
 )
 from sardonyx.errors import InputError
 from sardonyx.ir import dims
@@ -36,7 +37,7 @@ from sardonyx.ir.types import ValueType
 from sardonyx.limits import check_time
 from sardonyx.ops.registry import Registry
 from sardonyx.transforms import common_subexpressions, folding, inlining, pruning
-from sardonyx.transforms.patterns import identities, padded_convolution, transposes
+from sardonyx.transforms.patterns import attention, identities, padded_convolution, transposes
 from sardonyx.transforms.quantization import blocks, integers, precision, qoperators
 
 #: Graph to graph. These run once for a graph, whatever its input shapes.
@@ -50,6 +51,8 @@ REWRITES: Sequence[Callable[[Graph, Registry], Graph]] = (
     common_subexpressions.eliminate_common_subexpressions,
     blocks.pack_block_quantized_weights,
     integers.compute_in_integers,
+    pruning.remove_dead_nodes,
+    attention.fuse_attention,
     pruning.remove_dead_nodes,
 )
 
@@ -75,6 +78,7 @@ PASSES: Sequence[Callable[[Plan, Tuning], None]] = (
     fusion.fuse_into_producers,
     fusion.fuse_into_consumers,
     fusion.fuse_loop_bodies_again,
+    shared_heads.read_keys_and_values_in_place,
     requantization.simplify_requantization,
     requantization.look_up_bytes_in_registers,
     numerics.multiply_by_reciprocals,

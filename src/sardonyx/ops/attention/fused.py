@@ -1,4 +1,4 @@
-"""The two operators that every kind of attention decomposes into, and that a compiling device has kernels for."""
+"""The operators that every kind of attention is rewritten or decomposed into, for which devices have kernels."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from sardonyx.ir import dims
+from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.routines.attention import Attention, CacheUpdate, ZeroRows
@@ -78,6 +78,47 @@ class Attend(Operator):
         else:
             scores.softmax_with_sink(b.Unsqueeze(sinks, [1, 2]))
         return scores.mix(value)
+
+
+@register
+class DotProductAttention(Operator):
+    """Softmax(scale * q @ k + mask) @ v, for operands of any shapes that those operators take."""
+
+    domain = DOMAIN
+    scale: float
+    #: The axis of the Softmax, and whether that covers all later axes too, as it did before opset 13.
+    axis: int
+    flattens: int
+    zero_rows: ZeroRows
+
+    def decompose(self, b: Builder, q: Value, k: Value, v: Value, mask: Value | None = None) -> Value:
+        if self.fits(q.tensor, k.tensor, v.tensor, None if mask is None else mask.tensor):
+            query, columns, value = (each if each.rank == 4 else b.Unsqueeze(each, [1]) for each in (q, k, v))
+            bias = b.Unsqueeze(mask, [1]) if mask is not None and mask.rank == q.rank == 3 else mask
+            key = b.Transpose(columns, perm=[0, 1, 3, 2])
+            output = attend(b, query, key, value, bias, scale=self.scale, zero_rows=self.zero_rows)
+            return output if q.rank == 4 else b.Squeeze(output, [1])
+        scores = q @ k if self.scale == 1 else (q @ k) * self.scale
+        scores = scores if mask is None else scores + mask
+        if self.flattens and self.axis != -1:
+            weights = b.Reshape(b.Softmax(b.Flatten(scores, axis=self.axis), axis=-1), b.shape(scores), allowzero=1)
+        else:
+            weights = b.Softmax(scores, axis=self.axis)
+        return (b.Where(b.IsNaN(weights), 0.0, weights) if self.zero_rows == "nan" else weights) @ v
+
+    def fits(self, q: TensorType, k: TensorType, v: TensorType, mask: TensorType | None) -> bool:
+        """Whether this is float32 attention over one or two batch axes, along which only the mask broadcasts."""
+        if any(each.shape is None or each.dtype != dtypes.FLOAT32 for each in (q, k, v, mask or q)):
+            return False
+        if not (q.rank == k.rank == v.rank and q.rank in (3, 4) and self.axis in (-1, q.rank - 1)):
+            return False
+        scores, given = (*q.dims[:-1], k.dims[-1]), () if mask is None else mask.dims
+        pairs = zip((*q.dims[:-2], q.dims[-1], *v.dims[:-1]), (*k.dims[:-1], *q.dims[:-2], k.dims[-1]), strict=True)
+        return (
+            all(dims.equal(*pair) for pair in pairs)
+            and len(given) <= q.rank
+            and all(own == 1 or dims.equal(own, size) for own, size in zip(given[::-1], scores[::-1], strict=False))
+        )
 
 
 @register

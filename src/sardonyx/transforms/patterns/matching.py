@@ -72,15 +72,23 @@ class GraphIndex:
 Edits: TypeAlias = Mapping[Node, Sequence[Node]]
 
 
-def replace_matches(graph: Graph, registry: Registry, pattern: Op, edit: Callable[[Match], Edits | None]) -> Graph:
-    """`edit` may decline a match. Nodes that only fed a replaced one stay, for a later pass to remove."""
-    roots = [node for node in graph.nodes if node.op_type in pattern.op_types]
+def replace_matches(
+    graph: Graph, registry: Registry, pattern: Op | Sequence[Op], edit: Callable[[Match], Edits | None]
+) -> Graph:
+    """Of several patterns the first that matches counts. `edit` may decline a match.
+
+    Nodes that only fed a replaced one stay, for a later pass to remove.
+    """
+    patterns = [pattern] if isinstance(pattern, Op) else pattern
+    op_types = {op_type for each in patterns for op_type in each.op_types}
+    roots = [node for node in graph.nodes if node.op_type in op_types]
     if not roots:
         return graph
     index = GraphIndex(graph, registry)
     edits: dict[Node, Sequence[Node]] = {}
     for root in roots:
-        for old, new in next(filter(None, map(edit, _matches(pattern, root, Match(root, index)))), {}).items():
+        matches = (match for each in patterns for match in _matches(each, root, Match(root, index)))
+        for old, new in next(filter(None, map(edit, matches)), {}).items():
             edits[old] = new
             index.producers.update((name, node) for node in new for name in node.outputs if name)
     return replace(graph, nodes=[new for node in graph.nodes for new in edits.get(node, (node,))])

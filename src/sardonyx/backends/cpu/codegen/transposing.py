@@ -26,7 +26,7 @@ def transposed(rows: Sequence[IRValue]) -> Sequence[IRValue]:
 def load_rows(columns: Sequence[IRValue], element: Type) -> Sequence[IRValue]:
     """Loads `SIDE` rows from the addresses of contiguous columns. The number of columns is a power of two."""
     pieces = [address.code.load(address, element.times(SIDE)) for address in columns]
-    return transposed([_joined(pieces[first::SIDE]) for first in range(SIDE)])
+    return transposed([joined(pieces[first::SIDE]) for first in range(SIDE)])
 
 
 def store_rows(columns: Sequence[IRValue], rows: Sequence[IRValue]) -> None:
@@ -37,8 +37,8 @@ def store_rows(columns: Sequence[IRValue], rows: Sequence[IRValue]) -> None:
         address.code.store(address, vectors[column % SIDE].shuffle(range(start, start + SIDE)))
 
 
-def _joined(pieces: Sequence[IRValue]) -> IRValue:
+def joined(pieces: Sequence[IRValue]) -> IRValue:
     if len(pieces) == 1:
         return pieces[0]
-    first, second = _joined(pieces[: len(pieces) // 2]), _joined(pieces[len(pieces) // 2 :])
+    first, second = joined(pieces[: len(pieces) // 2]), joined(pieces[len(pieces) // 2 :])
     return first.shuffle(range(2 * first.type.lanes), second)

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from sardonyx import scalar
 from sardonyx.compiler.loop_ir.steps import RoutineStep
-from sardonyx.compiler.loop_ir.tensors import Tensor
+from sardonyx.compiler.loop_ir.tensors import Tensor, nominal
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast, require
 from sardonyx.compiler.lowering.operands import Operands
 from sardonyx.compiler.lowering.routines import lower_routine
 from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import BOOL, FLOAT32, INT64
 from sardonyx.ir.routines.attention import Attention, CacheUpdate
 
@@ -34,9 +35,10 @@ def _attention(routine: Attention, emitter: Emitter, operands: Operands) -> Sequ
     require(dims.at_most(keys + queries, _MAX_KEYS), "the number of keys")
     is_decoding = not dims.at_most(emitter.tuning.min_tiled_queries, queries)
     query = _with_whole_rows(emitter, query)
-    # Many queries read a head's keys many times, and rows that lie far apart would evict each other.
     key, value = (
-        _with_whole_rows(emitter, broadcast(each, (batch, key_heads, keys, features)), adjacent=not is_decoding)
+        _with_whole_rows(
+            emitter, broadcast(each, (batch, key_heads, keys, features)), reads=1 if is_decoding else queries
+        )
         for each, features in ((key, size), (value, value_size))
     )
     if bias := operands.optional(3):
@@ -70,10 +72,15 @@ def _cache_update(routine: CacheUpdate, emitter: Emitter, operands: Operands) ->
     return [result]
 
 
-def _with_whole_rows(emitter: Emitter, tensor: Tensor, *, adjacent: bool = False) -> Tensor:
-    """The tensor or a copy of it in which a row's features are contiguous and, if asked, a head's rows too."""
+def _with_whole_rows(emitter: Emitter, tensor: Tensor, reads: Dim = 1) -> Tensor:
+    """The tensor, or a copy in which a row's features are contiguous, and a head's rows adjacent.
+
+    Rows that lie far apart evict each other from the caches. That is worth a copy if each is read many times.
+    """
     *_, (rows, row_stride), (size, stride) = tensor.axes
-    if (stride == 1 or size == 1) and (not adjacent or rows == 1 or row_stride == size):
+    is_aliased = nominal(reads) > 1 and nominal(row_stride) % emitter.tuning.aliasing_stride == 0
+    is_slow = rows != 1 and row_stride != size and (is_aliased or nominal(reads) >= emitter.tuning.min_copied_queries)
+    if (stride == 1 or size == 1) and not is_slow:
         return tensor
     distinct = tensor.with_axes([*tensor.distinct().axes[:2], *tensor.axes[2:]])
     return emitter.shared_copy(distinct, range(4))._replace(shape=tensor.shape)

@@ -18,11 +18,11 @@ from dataclasses import dataclass
 from sardonyx.backends.cpu.codegen.arguments import TASK
 from sardonyx.backends.cpu.codegen.builder import FLOAT, I32, IRValue, Module, Variable
 from sardonyx.backends.cpu.codegen.tasks import split_block
-from sardonyx.backends.cpu.codegen.transposing import SIDE, load_rows, store_rows
+from sardonyx.backends.cpu.codegen.transposing import SIDE, joined, load_rows, store_rows
 from sardonyx.backends.cpu.routines.attention.scores import AttentionConfig, AttentionOperands, weight
 from sardonyx.backends.cpu.target import Target
 
-#: The keys in a block. Every height of a tile divides it.
+#: The keys in a block. It is even, and every height of a tile divides it.
 _BLOCK = 72
 _UNROLL = 4
 
@@ -33,7 +33,7 @@ def panel_width(target: Target) -> int:
 
 def scratch_bytes(config: AttentionConfig, target: Target) -> int:
     """For the transposed queries, the sums, a block of scores, and a row that takes the results of unused lanes."""
-    return ((config.size + config.value_size + _BLOCK) * panel_width(target) + config.value_size) * 4
+    return ((config.size + config.value_size + _BLOCK + 1) * panel_width(target) + config.value_size) * 4
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class _Panel:
         self.queries = operands.scratch
         self.sums = self.queries + self.config.size * self.row_bytes
         self.scores = self.sums + self.config.value_size * self.row_bytes
-        self.unused = self.scores + _BLOCK * self.row_bytes
+        self.unused = self.scores + (_BLOCK + 1) * self.row_bytes
 
     def write(self) -> None:
         code, operands = self.code, self.operands
@@ -125,13 +125,16 @@ class _Panel:
     def exponentiate(
         self, count: IRValue, peaks: Sequence[IRValue], corrections: Sequence[IRValue], totals: Sequence[Variable]
     ) -> None:
-        for column, peak, correction, total in zip(self.columns, peaks, corrections, totals, strict=True):
-            added = self.code.variable(self.code.constant(0, self.vector))
-            for row in self.code.loop(0, count):
-                address = self.scores + (row * self.row_bytes + column * 4)
-                self.code.store(address, each := weight(self.code.load(address, self.vector), peak))
-                added.value += each
-            total.value = total.value * correction + added.value
+        """Takes two rows at a time, since one exponential's operations mostly wait for each other."""
+        code, lanes, both = self.code, self.vector.lanes, FLOAT.times(2 * self.width)
+        self.store(self.scores, count, [code.constant(-math.inf, self.vector)] * len(self.columns))
+        peak, added = joined([*peaks, *peaks]), code.variable(code.constant(0, FLOAT.times(self.width)))
+        for row in code.loop(0, count, 2):
+            address = self.scores + row * self.row_bytes
+            code.store(address, weights := weight(code.load(address, both), peak))
+            added.value += weights.shuffle(range(self.width)) + weights.shuffle(range(self.width, both.lanes))
+        for column, correction, total in zip(self.columns, corrections, totals, strict=True):
+            total.value = total.value * correction + added.value.shuffle(range(column, column + lanes))
 
     def multiply_values(self, first_key: IRValue, count: IRValue, corrections: Sequence[IRValue]) -> None:
         code, value = self.code, self.operands.value

@@ -1,0 +1,64 @@
+"""Exporters spell grouped heads by repeating the keys and values, which copies a decoder's whole cache for each token.
+
+Attention reads the source of such a copy instead. If the copy also scales the keys, the scale goes to the scores.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from sardonyx.compiler.loop_ir.plan import Plan
+from sardonyx.compiler.loop_ir.steps import LoopNest, RoutineStep
+from sardonyx.compiler.loop_ir.tensors import Tensor, merged_axes
+from sardonyx.compiler.loop_ir.uses import Uses
+from sardonyx.compiler.options import Tuning
+from sardonyx.ir.routines.attention import Attention
+from sardonyx.ir.scalar import Scalar
+
+
+def read_keys_and_values_in_place(plan: Plan, tuning: Tuning) -> None:
+    steps = [each for each in plan.steps if isinstance(each, RoutineStep) and isinstance(each.routine, Attention)]
+    uses = Uses(plan.steps) if steps else None
+    for step in steps:
+        query, key, value, *rest = step.inputs
+        assert uses and key and value and isinstance(step.routine, Attention)
+        (keys, scale), (values, factor) = _source(key, uses), _source(value, uses)
+        if factor != 1:
+            values = value
+        if keys.shape[1] == values.shape[1] and (step.routine.is_decoding or keys.shape[1] != key.shape[1]):
+            step.inputs = query, keys, values, *rest
+            step.routine = replace(step.routine, scale=step.routine.scale * scale)
+
+
+def _source(tensor: Tensor, uses: Uses) -> tuple[Tensor, float]:
+    """What `tensor` is a multiple of, with each of its heads once, and the factor."""
+    match uses.writers[tensor.buffer]:
+        case [LoopNest(stores=[store]) as loop] if (
+            loop.is_map and tensor.covers_buffer() and store.tensor.covers_buffer()
+        ):
+            pass
+        case _:
+            return tensor, 1
+    match store.value:
+        case Scalar("load", _, (), Tensor() as source):
+            factor = 1.0
+        case Scalar(
+            "multiply", _, (Scalar("load", _, (), Tensor() as source), Scalar("constant", detail=float(factor)))
+        ):
+            pass
+        case _:
+            return tensor, 1
+    # In the order in which the copy is written, the source is the same elements, with a broadcast axis for the group.
+    order = tensor.memory_order()
+    source = source.permuted(store.tensor.memory_order())
+    shape = [tensor.shape[axis] for axis in order]
+    groups = [size for size, stride in merged_axes(source.axes) if stride == 0] or [1]
+    heads, (group, *others) = order.index(1), groups
+    if others or not isinstance(group, int) or shape[heads] % group:
+        return tensor, 1
+    split = source.reshaped([*shape[:heads], shape[heads] // group, group, *shape[heads + 1 :]])
+    if split is None or split.strides[heads + 1] != 0 or 0 in (stride for size, stride in tensor.axes if size != 1):
+        return tensor, 1
+    view = split.with_axes([*split.axes[: heads + 1], *split.axes[heads + 2 :]])
+    view = view.permuted([order.index(axis) for axis in range(4)])
+    return (view, factor) if view.strides[3] == 1 and 1e-9 < factor < 1e9 else (tensor, 1)
