@@ -15,6 +15,7 @@ from sardonyx.transforms.autodiff.loading import load_checked
 from tests.cpu.plans import compiled, floats, kinds
 from tests.cpu.stand_ins import PROCESSORS, recorded_kernels
 from tests.support.matching import assert_same
+from tests.support.models import parse
 from tests.support.oracle import onnxruntime_results
 
 
@@ -169,3 +170,61 @@ def test_a_length_beyond_the_cache_is_refused(last):
     model, feeds = decoder_step(1, 7, floats(1, 2, 12, 16), floats(1, 2, 12, 16), 12)
     with pytest.raises(sx.Error, match="GroupQueryAttention"):
         compiled(model).run(None, feeds | {"last": np.int32([last])})
+
+
+SCORES = "t = Transpose<perm = [0, 1, 3, 2]>(k)  s = MatMul(q, t)  c = Constant<value_float = 4.0>()"
+GUARD = "z = Constant<value_floats = [0.0]>()  n = IsNaN(p)  g = Where(n, z, p)  y = MatMul(g, v)"
+SPELLINGS = {
+    "divided": (f"{SCORES}  d = Div(s, c)  a = Add(d, m)  p = Softmax(a)  y = MatMul(p, v)", 17),
+    "guarded": (f"{SCORES}  d = Mul(c, s)  a = Add(m, d)  p = Softmax(a)  {GUARD}", 17),
+    "old Softmax": (f"{SCORES}  p = Softmax<axis = 3>(s)  y = MatMul(p, v)", 12),
+    "rank 3": (
+        "i = Constant<value_int = 0>()  q3 = Gather(q, i)  k3 = Gather(k, i)  v3 = Gather(v, i)  m3 = Gather(m, i)"
+        "  t = Transpose<perm = [0, 2, 1]>(k3)  s = MatMul(q3, t)  a = Add(s, m3)  p = Softmax(a)  y = MatMul(p, v3)",
+        17,
+    ),
+}
+NEAR_MISSES = {
+    "another axis": (f"{SCORES}  p = Softmax<axis = 2>(s)  y = MatMul(p, v)", 17),
+    "a Softmax over several axes": (f"{SCORES}  p = Softmax<axis = 2>(s)  y = MatMul(p, v)", 12),
+    "weights that are read again": (f"{SCORES}  p = Softmax(s)  o = MatMul(p, v)  r = ReduceMax(p)  y = Add(o, r)", 17),
+    "values that broadcast": (f"{SCORES}  p = Softmax(s)  w = ReduceMax<axes = [0, 1]>(v)  y = MatMul(p, w)", 17),
+    "a mask of a higher rank": (
+        f"{SCORES}  i = Constant<value_ints = [0]>()  u = Unsqueeze(m, i)  a = Add(s, u)"
+        "  p = Softmax(a)  y = MatMul(p, v)",
+        17,
+    ),
+}
+
+
+def spelled_out(body, opset, **feeds):
+    inputs = ", ".join(f"float{list(value.shape)} {name}" for name, value in feeds.items())
+    model = parse(f"({inputs}) => (y) {{ {body} }}", opset)
+    evaluator = compiled(model)
+    assert_same(evaluator.run(None, feeds), sx.Evaluator(model, "reference").run(None, feeds), 1e-4, 1e-5)
+    return evaluator.plan(feeds)
+
+
+@pytest.mark.parametrize("queries", [1, 19])
+@pytest.mark.parametrize("name", SPELLINGS | NEAR_MISSES)
+def test_attention_that_is_spelled_out(name, queries):
+    q, k, v, m = floats(2, 3, queries, 8), floats(2, 3, 21, 8), floats(2, 3, 21, 12), floats(2, 1, queries, 21)
+    m[1, 0, 0] = -np.inf
+    plan = spelled_out(*(SPELLINGS | NEAR_MISSES)[name], q=q, k=k, v=v, m=m)
+    if name in SPELLINGS:
+        assert [[node.op_type for node in step.nodes] for step in plan if step.kind == "attention"] == [
+            ["DotProductAttention"]
+        ]
+
+
+@pytest.mark.parametrize("queries", [1, 19])
+@pytest.mark.parametrize(("axis", "copies"), [(2, 0), (1, 2)], ids=["consecutive heads", "alternating heads"])
+def test_repeated_heads_are_not_copied(queries, axis, copies):
+    wide = [2, 2, 2, 21, 8]
+    wide[axis] = 3
+    repeated = (f"{x}5 = Unsqueeze({x}0, axis)  {x}6 = Expand({x}5, wide)  {x} = Reshape({x}6, flat)" for x in "kv")
+    body = f"""axis = Constant<value_ints = [{axis}]>()  wide = Constant<value_ints = {wide}>()
+        flat = Constant<value_ints = [2, 6, 21, 8]>()  c = Constant<value_float = 0.3>()  {" ".join(repeated)}
+        t = Transpose<perm = [0, 1, 3, 2]>(k)  u = Mul(t, c)  s = MatMul(q, u)  p = Softmax(s)  y = MatMul(p, v)"""
+    plan = spelled_out(body, 17, q=floats(2, 6, queries, 8), k0=floats(2, 2, 21, 8), v0=floats(2, 2, 21, 8, seed=1))
+    assert [step.kind for step in plan].index("attention") == copies

@@ -11,9 +11,10 @@ import math
 import mmap
 import pickle
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -66,9 +67,23 @@ class ArtifactCache:
         for slot in _slots(key):
             with self._disk.open(slot) as entry, suppress(OSError, _Damaged):
                 if entry and serves(pickle.load(head := io.BytesIO(entry[0]))):
-                    artifact: Artifact = _Unpickler(head, entry[1], weights, self._store).load()
-                    return artifact
+                    return self._load(_Unpickler(head, entry[1], weights, self._store), weights)
         return None
+
+    def _load(self, unpickler: _Unpickler, weights: Mapping[str, Constant]) -> Artifact:
+        """Checks the mapped constants one at a time, and frees the weights that each replaces before it reads on."""
+        artifact: Artifact = unpickler.load()
+        replaced = defaultdict(list)
+        for unpacking in artifact.unpackings:
+            replaced[unpacking.packed].append(unpacking)
+        for stored, constant in unpickler.mapped.items():
+            if _checksum(array := constant.evaluate()) != stored.checksum:
+                raise _Damaged
+            self._store.keep(constant)
+            for each in replaced[stored.key]:
+                if each.weight in weights:
+                    weights[each.weight].release(partial(each.decode, array))
+        return artifact
 
 
 class _Damaged(Exception):
@@ -108,6 +123,8 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, head: BinaryIO, file: BinaryIO, weights: Mapping[str, Constant], store: WeightStore) -> None:
         super().__init__(head)
         self._file, self._start, self._weights, self._store = file, _align_up(file.tell()), weights, store
+        #: The constants that lie in the file. They have not been read yet.
+        self.mapped: dict[_Stored, Constant] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         return self._constant if (module, name) == (__name__, _resolve.__name__) else super().find_class(module, name)
@@ -121,9 +138,7 @@ class _Unpickler(pickle.Unpickler):
         if start + math.prod(stored.shape) * stored.dtype.itemsize > len(self._mapping):
             raise _Damaged
         array = np.ndarray(stored.shape, stored.dtype, self._mapping, start)
-        if _checksum(array) != stored.checksum:
-            raise _Damaged
-        return self._store.keep(Constant.of(array, stored.key))
+        return self.mapped.setdefault(stored, Constant.of(array, stored.key))
 
     @cached_property
     def _mapping(self) -> mmap.mmap:

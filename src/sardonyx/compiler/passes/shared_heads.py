@@ -5,11 +5,12 @@ Attention reads the source of such a copy instead. If the copy also scales the k
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from sardonyx.compiler.loop_ir.plan import Plan
-from sardonyx.compiler.loop_ir.steps import LoopNest, RoutineStep
-from sardonyx.compiler.loop_ir.tensors import Tensor, merged_axes
+from sardonyx.compiler.loop_ir.steps import LoopNest, RoutineStep, Step
+from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor, merged_axes
 from sardonyx.compiler.loop_ir.uses import Uses
 from sardonyx.compiler.options import Tuning
 from sardonyx.ir.routines.attention import Attention
@@ -17,17 +18,22 @@ from sardonyx.ir.scalar import Scalar
 
 
 def read_keys_and_values_in_place(plan: Plan, tuning: Tuning) -> None:
-    steps = [each for each in plan.steps if isinstance(each, RoutineStep) and isinstance(each.routine, Attention)]
-    uses = Uses(plan.steps) if steps else None
-    for step in steps:
+    plan.rewrite_blocks(_with_sources)
+
+
+def _with_sources(steps: list[Step], live_out: Collection[Buffer]) -> list[Step]:
+    attentions = [each for each in steps if isinstance(each, RoutineStep) and isinstance(each.routine, Attention)]
+    uses = Uses(steps if attentions else ())
+    for step in attentions:
         query, key, value, *rest = step.inputs
-        assert uses and key and value and isinstance(step.routine, Attention)
+        assert key and value and isinstance(step.routine, Attention)
         (keys, scale), (values, factor) = _source(key, uses), _source(value, uses)
         if factor != 1:
             values = value
         if keys.shape[1] == values.shape[1] and (step.routine.is_decoding or keys.shape[1] != key.shape[1]):
             step.inputs = query, keys, values, *rest
             step.routine = replace(step.routine, scale=step.routine.scale * scale)
+    return steps
 
 
 def _source(tensor: Tensor, uses: Uses) -> tuple[Tensor, float]:

@@ -33,8 +33,14 @@ def _fused(match: Match) -> Edits | None:
     if any(match.index.uses[node.outputs[0]] != 1 + (is_guarded and node is softmax) for node in nodes.values()):
         return None
     numbers = {"factor": 1.0, "zero": 0.0}
+    ranks = {"factor": 0, "zero": 1}  # Up to these, they cannot change the shape of the scores.
     for label in numbers.keys() & match.values.keys():
-        if (array := match.constant(label)) is None or array.dtype != FLOAT32 or array.ndim:
+        if (
+            (array := match.constant(label)) is None
+            or array.dtype != FLOAT32
+            or array.size != 1
+            or array.ndim > ranks[label]
+        ):
             return None
         numbers[label] = array.item()
     if numbers["zero"] != 0 or not 1e-9 < numbers["factor"] < 1e9:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -22,7 +22,7 @@ from sardonyx.errors import LimitError
 from sardonyx.formats.alignment import LARGE_BYTES
 from sardonyx.ir import dims
 from sardonyx.ir.constants import Constant
-from sardonyx.ir.dtypes import FLOAT32, Array
+from sardonyx.ir.dtypes import FLOAT32, Array, DType
 from sardonyx.ir.narrow import UINT8
 from sardonyx.ir.types import static
 from sardonyx.runtime.artifact import Unpacking
@@ -102,16 +102,11 @@ def _packed_weight(context: Context, source: Tensor, packed: Tensor, weight_form
         run(np.asarray(elements, order="C"), panels)
         return panels
 
-    result = Constant.derived(recipe, compute, [weight], weight.dtype, shape)
     is_large = weight.size * weight.dtype.itemsize >= (LARGE_BYTES if weight.dtype == FLOAT32 else _LARGE_NARROW_BYTES)
-    if (
-        is_large
-        and (groups := source.with_axes([*source.axes, (weight_format.types.group, 1)])).covers_buffer()
-        and groups.size == weight.size
-    ):
-        decode = partial(_unpack, weight_format.types, groups.geometry, weight.shape)
-        context.unpackings.extend(Unpacking(each.key, result.key, how) for each, how in with_origins(weight, decode))
-    return result
+    groups = source.with_axes([*source.axes, (weight_format.types.group, 1)])
+    is_whole = is_large and groups.covers_buffer() and groups.size == weight.size
+    replaced = [(weight, partial(_unpack, weight_format.types, groups.geometry, weight.shape))] if is_whole else []
+    return _replacing(context, replaced, recipe, compute, [weight], weight.dtype, shape)
 
 
 def pack_block_quantized(context: Context, codes: Buffer, rows: int, panels: Panels) -> Tensor:
@@ -119,28 +114,45 @@ def pack_block_quantized(context: Context, codes: Buffer, rows: int, panels: Pan
     assert codes.constant and codes.blocks
     parts = [codes.constant, *filter(None, codes.blocks)]
     shape = -(-rows // panels.width), codes.blocks.scales.size // rows, panels.step_bytes
-    replaced = [
-        each
+    decodings = [
+        (part, partial(panels.unpack, name, rows, part.dtype, part.shape))
         for name, part in zip(panels.step_type.names or (), parts, strict=True)
-        for each in with_origins(part, partial(panels.unpack, name, rows, part.dtype, part.shape))
     ]
 
     def compute(*arrays: Array) -> Array:
         panels.pack(packed := context.slabs.empty(shape, UINT8), rows, *arrays)
-        for weight, decode in replaced:  # At once, so that a model is never in memory twice.
+        return packed
+
+    return Tensor.of_constant(_replacing(context, decodings, ("pack blocks", panels), compute, parts, UINT8, shape))
+
+
+def _replacing(
+    context: Context,
+    decodings: Sequence[tuple[Constant, Callable[[Array], Array]]],
+    recipe: object,
+    pack: Callable[..., Array],
+    operands: Sequence[Constant],
+    dtype: DType,
+    shape: tuple[int, ...],
+) -> Constant:
+    """As `Constant.derived`, for a packed constant from which `decodings` recover some weights.
+
+    Those, and the weights that they were made from, are freed as soon as it exists. So no model is in memory twice.
+    """
+    replaced = list(decodings)
+    for weight, decode in replaced:  # The list grows meanwhile.
+        if weight.origin:
+            replaced.append((weight.origin.weight, partial(_then, decode, weight.origin.restore)))
+
+    def compute(*arrays: Array) -> Array:
+        packed = pack(*arrays)
+        for weight, decode in replaced:
             weight.release(partial(decode, packed))
         return packed
 
-    result = Constant.derived(("pack blocks", panels), compute, parts, UINT8, shape)
+    result = Constant.derived(recipe, compute, operands, dtype, shape)
     context.unpackings.extend(Unpacking(weight.key, result.key, decode) for weight, decode in replaced)
-    return Tensor.of_constant(result)
-
-
-def with_origins(weight: Constant, decode: Callable[[Array], Array]) -> list[tuple[Constant, Callable[[Array], Array]]]:
-    """A weight and those that it was made from, each with what computes it from the packed elements."""
-    if weight.origin is None:
-        return [(weight, decode)]
-    return [(weight, decode), *with_origins(weight.origin.weight, partial(_then, decode, weight.origin.restore))]
+    return result
 
 
 def _then(first: Callable[[Array], Array], second: Callable[[Array], Array], array: Array) -> Array:
