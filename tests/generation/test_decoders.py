@@ -3,6 +3,7 @@
 import logging
 
 import numpy as np
+import onnx
 import pytest
 
 import sardonyx as sx
@@ -82,6 +83,18 @@ def test_a_threshold_that_only_the_settings_tell_is_crossed_in_one_run(tmp_path,
 def test_crossing_a_threshold_computes_the_cache_again(tmp_path, runs):
     list(sx.Generator(write_genai(tmp_path, long_rope=True)).stream([5] * (SHORT_CONTEXT - 1), 4, stop_tokens=()))
     assert runs == [(0, 23), (23, 24), (0, 25), (25, 26)]
+
+
+def test_a_prompt_is_not_split_where_an_unknown_branch_may_depend_on_its_length(tmp_path):
+    path = write_genai(tmp_path, long_rope=True) / "model.onnx"
+    model = onnx.load(path)
+    (condition,) = (node for node in model.graph.node if node.op_type == "Greater")
+    condition.CopyFrom(onnx.helper.make_node("Less", ["threshold", "total"], condition.output))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(300), "threshold"))
+    onnx.save(model, path)
+    prompt = random_tokens(400)
+    logits = Session(LanguageModel(open_folder(tmp_path))).read(prompt)
+    np.testing.assert_allclose(logits, Oracle(tmp_path).logits(prompt), atol=1e-3)
 
 
 def test_a_long_prompt_goes_in_even_chunks(generator, runs):

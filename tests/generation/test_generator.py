@@ -5,6 +5,7 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -204,3 +205,31 @@ def test_genai_settings_can_rename_inputs_and_outputs(generator, tmp_path):
     }
     (tmp_path / "genai_config.json").write_text(json.dumps(settings))
     assert tokens(sx.Generator(tmp_path)) == tokens(generator)
+
+
+def test_damaged_settings_give_our_own_errors(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    whole = json.loads((copy / "genai_config.json").read_text())
+    whole["model"]["decoder"] |= {"inputs": {"input_ids": "input_ids", "past_key_names": "past_key_values.%d.key"}}
+    whole["model"]["decoder"] |= {"outputs": {"present_key_names": "present.%d.key"}}
+
+    def damaged(value):
+        yield from (None, "x", -3, [[1]])
+        for key in value if isinstance(value, dict) else ():
+            yield from (value | {key: each} for each in damaged(value[key]))
+
+    refused = 0
+    for settings in damaged(whole):
+        (copy / "genai_config.json").write_text(json.dumps(settings))
+        try:
+            assert len(tokens(sx.Generator(copy), count=1)) == 1
+        except sx.Error:
+            refused += 1
+    assert refused > 30
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/generating.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(write_genai(tmp_path / "smollm2").parent)
+    exec(page.split("```py\n")[1].split("```")[0], scope := {"sx": sx})
+    assert scope["answer"] and scope["story"]

@@ -16,6 +16,7 @@ from sardonyx.errors import InputError, ModelError
 from sardonyx.evaluator import Evaluator
 from sardonyx.generation.branches import length_thresholds, take_branches
 from sardonyx.generation.buffers import find_appenders
+from sardonyx.generation.editing import is_standard
 from sardonyx.generation.folder import ModelFolder
 from sardonyx.generation.interface import ENCODER_MASK, ENCODER_OUTPUT, Interface, describe
 from sardonyx.generation.kv_cache import KVCache
@@ -127,6 +128,8 @@ class LanguageModel:
     def _takes_chunks(self) -> bool:
         """Whether several tokens can follow a past. Some exports build a mask that fits only without one."""
         step = self.step(0, one_token=False).source
+        if any(is_standard(node, "If") for node in step.graph.nodes):  # It may ask for the whole prompt's length.
+            return False
         return step.length_is_value or accepts_chunks(step, self._later.registry)
 
     def step(self, regime: int, *, one_token: bool) -> Step:
