@@ -25,6 +25,7 @@ from sardonyx.formats.tables.inputs import TableInputs
 from sardonyx.host import collection_paused
 from sardonyx.ir.builder import as_attribute
 from sardonyx.ir.constants import Initializers
+from sardonyx.ir.dtypes import STRING
 from sardonyx.ir.graph import Graph
 from sardonyx.ir.rename import resolve_links
 from sardonyx.ir.types import UNKNOWN, OptionalType, SequenceType, TensorType, ValueType
@@ -36,6 +37,7 @@ from sardonyx.transforms.inference import Inference
 from sardonyx.transforms.pruning import prune
 
 _MOST_REQUESTS = 256
+_ONLY_STR = frozenset((str,))
 
 
 class Evaluator:
@@ -257,7 +259,9 @@ class _Request:
             value = feeds.get(name)
             if type(value) is not np.ndarray or (value.dtype, value.shape) != accepted or not value.flags.carray:
                 value = conform(name, value, self.declared[name])
-                if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-                    self._accepted[name] = value.dtype, value.shape
+                if isinstance(value, np.ndarray):
+                    self._accepted[name] = STRING if value.dtype.hasobject else value.dtype, value.shape
+            elif accepted[0] is STRING and not _ONLY_STR.issuperset(map(type, value.flat)):
+                value = conform(name, value, self.declared[name])
             values.append(value)
         return values

@@ -92,7 +92,8 @@ class Binding:
     def _part(self, part: range | HostStep) -> Launcher | HostCall:
         if isinstance(part, range):
             return self._table.launcher(part)
-        return HostCall(part, self.specialization.operators[part.node], self._device.runner, self._table.words)
+        operator, constants = self.specialization.operators[part.node], self.specialization.constants
+        return HostCall(part, operator, self._device.runner, self._table.words, constants)
 
     def _run_in_parts(
         self, inputs: Sequence[Any], arena: Array, fresh: list[Array], profile: list[StepReport] | None
