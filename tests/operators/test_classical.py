@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy import special
+from sklearn.utils import murmurhash3_32
 
 import sardonyx as sx
 from tests.operators.sample import Sample, all_samples, fixed
@@ -63,3 +64,56 @@ def test_an_image_that_cannot_be_decoded_is_empty(device):
 def test_errors(sample, message, device):
     with pytest.raises(sx.Error, match=message):
         run(sample, device)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["[a-zA-Z0-9_]+", r"\b\w\w+\b", r"\b\w+\b", r"\w{2,}", r"[^ ,\d]+", "[é.a][é.a]+", r"\d+", "[a-c]+?"]
+)
+def test_simple_token_patterns_match_as_in_re2(pattern):
+    """In parentheses, the same pattern is not taken for simple, and so goes to RE2."""
+    texts = np.array(["".join(row) for row in np.random.default_rng(0).choice([*"abZ_1٣é ,.\n\v"], (50, 20))], object)
+    simple, general = (
+        run(Sample("Tokenizer", [texts], {"tokenexp": each}, domain="com.microsoft"), "reference")
+        for each in (pattern, f"({pattern})")
+    )
+    assert_same(simple, general)
+
+
+@pytest.mark.parametrize(("count", "step"), [(1, 1), (2, 1), (300, 1), (1, 2**40), (5, 2**40), (64, 999), (300, 999)])
+def test_label_encoder_has_tables_of_any_size(count, step):
+    keys = (np.random.default_rng(count).integers(-200, 200, count) * step).tolist()
+    queries = [-(2**63), 2**63 - 1, *(number * step + miss for number in range(-202, 203) for miss in (0, 1))]
+    attributes = {"keys_int64s": keys, "values_int64s": list(range(count)), "default_int64": -5}
+    sample = replace(changed("LabelEncoder"), inputs=[np.array(queries)], attributes=attributes, domain_version=2)
+    positions = {key: position for position, key in enumerate(keys)}
+    (found,) = sx.Evaluator(sample.model(), fallback=False).run(None, sample.feeds)
+    assert found.tolist() == [positions.get(key, -5) for key in queries]
+
+
+def test_hashes_do_not_depend_on_how_many_strings_have_one_length(device):
+    words = np.array([f"{number:x}é" * (number % 4) for number in range(16, 96)], object)
+    hashes = [run(Sample("MurmurHash3", [x], domain="com.microsoft"), device)[0] for x in (words, words[:8])]
+    assert hashes[0].tolist() == [murmurhash3_32(word, positive=True) for word in words]
+    assert hashes[1].tolist() == hashes[0][:8].tolist()
+
+
+def test_zip_map_of_many_rows(device):
+    scores = np.arange(60, dtype=np.float32).reshape(20, 3)
+    (maps,) = run(replace(changed("ZipMap"), inputs=[scores]), device)
+    assert [[*each.items()] for each in maps] == [[*zip([7, 2, 4], row, strict=True)] for row in scores.tolist()]
+
+
+def test_strings_are_checked_at_every_run():
+    evaluator = sx.Evaluator(parse("(string[1] x) => (y) { y = StringConcat(x, x) }"))
+    assert [evaluator.run(None, {"x": np.array([x], object)})[0][0] for x in ("a", "b", b"c")] == ["aa", "bb", "cc"]
+    with pytest.raises(sx.Error, match="holds None"):
+        evaluator.run(None, {"x": np.array([None], object)})
+
+
+def test_results_of_host_steps_outlive_the_next_run():
+    nodes = 'n = Neg(x)  y = ai.onnx.ml.ZipMap<classlabels_strings = ["a", "b"]>(n)  s = Cast<to = 8>(n)'
+    evaluator = sx.Evaluator(parse(f"(float[1, 2] x) => (y, s) {{ {nodes} }}"))
+    results = [evaluator.run(None, {"x": np.float32([[x, 5]])}) for x in (1, 2, 3)]
+    assert [(maps, float(strings[0, 0])) for maps, strings in results] == [
+        ([{"a": -x, "b": -5}], -x) for x in (1, 2, 3)
+    ]

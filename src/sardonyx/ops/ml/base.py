@@ -8,6 +8,7 @@ import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
 from sardonyx.ir import dims
+from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array, DType
 from sardonyx.ir.lists import LongList
@@ -99,6 +100,14 @@ class Classifier(Predictor):
         if len(self.labels) == 2:
             return self.labels
         return np.array(["0", "1"] if self.labels.dtype == STRING else [0, 1], self.labels.dtype)
+
+    def build_labels(self, b: Builder, positions: Value) -> Value:
+        """The labels at `positions`."""
+        labels = self.labels
+        if labels.dtype != STRING:
+            return b.Gather(labels, positions)
+        # This runs in Python, where it is quicker than a Gather, which checks its indices.
+        return b.LabelEncoder(positions, domain=self.domain, keys_int64s=range(len(labels)), values_strings=[*labels])
 
     def infer(self, x: TensorType) -> tuple[TensorType, TensorType]:
         rows = self.row_count(x)

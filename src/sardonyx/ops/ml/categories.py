@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from sardonyx.errors import RunError, ShapeError
 from sardonyx.ir import dtypes
@@ -33,6 +33,10 @@ class _Mapping:
         check_lengths(keys=keys, values=values)
         self._keys, self._find = keys, KeyTable(keys)
         self._values = np.append(values, np.array(default, values.dtype))  # Position -1 is the default.
+        # Strings are Python objects anyway, and a dict needs few calls of NumPy. It would not find NaN.
+        suits_dict = keys.dtype == STRING or (values.dtype == STRING and keys.dtype.kind == "i")
+        self._get = dict(zip(keys.tolist(), values.tolist(), strict=True)).get if suits_dict else None
+        self._defaults = repeat(self._values.item(-1))
 
     def result_type(self, x: TensorType) -> TensorType:
         if x.dtype is not None and x.dtype != self._keys.dtype:
@@ -42,29 +46,38 @@ class _Mapping:
     def __call__(self, x: Array) -> Array:
         if x.dtype != self._keys.dtype:
             self.result_type(TensorType(x.dtype))
-        return np.asarray(self._values[self._find(x)], self._values.dtype)
+        if self._get is None:
+            return np.asarray(self._values[self._find(x)], self._values.dtype)
+        found = np.fromiter(map(self._get, x.ravel().tolist(), self._defaults), self._values.dtype, x.size)
+        return found if x.ndim == 1 else found.reshape(x.shape)
 
     def build(self, b: Builder, x: Value) -> Value:
-        """A binary search, unrolled."""
-        _require_numbers(x.tensor, self.result_type(x.tensor))
-        default, numbers = self._values[-1, ...], np.unique(self._keys[~np.isnan(self._keys)])
-        if len(numbers):
-            levels = (len(numbers) - 1).bit_length()
-            keys = np.pad(numbers, (0, 2**levels - len(numbers)), "edge")
-            table, position = b.constant(keys), b.constant(0, INT64)
-            for level in reversed(range(levels)):
-                further = position + 2**level
-                position = b.Where(b.Gather(table, further) <= x, further, position)
-            result = b.Where(b.Equal(b.Gather(table, position), x), b.Gather(self(keys), position), default)
-        else:
-            result = b.Expand(default, b.shape(x))
+        if STRING in (x.dtype, self._values.dtype):
+            raise Unknown("its strings, which are Python objects")
+        keys = np.unique(self._keys[~np.isnan(self._keys)])
+        if keys.dtype.kind == "i" and _are_dense(keys):
+            # The table has the default at both ends, for everything outside the keys' range.
+            low, high = int(keys[0]) - 1, int(keys[-1]) + 1
+            table = self._values[self._find(np.arange(low, high + 1))]
+            return b.Gather(table, b.Clip(b.cast(x, INT64), low, high) - low)
+        result = self._build_search(b, x, keys) if len(keys) else b.Expand(self._values[-1, ...], b.shape(x))
         return b.Where(b.IsNaN(x), self(np.array(np.nan, x.dtype)), result) if np.isnan(self._keys).any() else result
 
+    def _build_search(self, b: Builder, x: Value, keys: Array) -> Value:
+        """A binary search among sorted keys, unrolled."""
+        levels = (len(keys) - 1).bit_length()
+        keys = np.pad(keys, (0, 2**levels - len(keys)), "edge")
+        table, position = b.constant(keys), b.constant(0, INT64)
+        for level in reversed(range(levels)):
+            further = position + 2**level
+            position = b.Where(b.Gather(table, further) <= x, further, position)
+        return b.Where(b.Equal(b.Gather(table, position), x), b.Gather(self(keys), position), self._values[-1, ...])
 
-def _require_numbers(*tensors: TensorType) -> None:
-    for tensor in tensors:
-        if tensor.element == STRING:
-            raise Unknown("its strings, which are Python objects")
+
+def _are_dense(keys: Array) -> bool:
+    """Whether sorted integers are small enough, and close enough together, to index a table."""
+    low, high = int(keys[0]), int(keys[-1])
+    return max(-low, high) < 2**31 and high - low <= 16 * len(keys)
 
 
 @register
@@ -142,26 +155,22 @@ class OneHotEncoder(Encoder):
     def find(self) -> KeyTable:
         return KeyTable(self.categories)
 
-    @cached_property
-    def rows(self) -> Array:
-        """The result for each category, and then zeros. Each row is a window on one vector with a single 1."""
-        count = len(self.categories)
-        return sliding_window_view(np.asarray(np.arange(2 * count) == count, FLOAT32), count)[::-1]
-
     def reference(self, x: Array) -> Array:
-        if x.dtype != self.categories.dtype:
-            self.infer(TensorType(x.dtype))
-        positions = self.find(x.astype(self.categories.dtype, copy=False))
-        if not self.zeros and np.count_nonzero(positions < 0):
+        self.infer(TensorType(x.dtype))
+        positions = self.find(x if x.dtype == STRING else x.astype(INT64))
+        if not self.zeros and (positions < 0).any():
             raise RunError(f"{x[positions < 0].tolist()[0]!r} is not one of the categories")
-        return np.asarray(self.rows[positions])
+        return np.asarray(positions[..., None] == np.arange(len(self.categories)), FLOAT32)
 
     def decompose(self, b: Builder, x: Value) -> Value:
-        _require_numbers(x.tensor)
-        matches = b.Equal(b.Unsqueeze(b.cast(x, INT64), [-1]), self.categories)
-        # Of equal categories, the last one counts.
-        counts = b.constant(self.find(self.categories) == np.arange(len(self.categories)))
-        result = b.cast(matches & counts, FLOAT32)
+        columns = np.arange(len(self.categories))
+        if x.dtype == STRING:
+            mapping = {"keys_strings": self.attributes["cats_strings"], "values_int64s": columns.tolist()}
+            matches = b.Equal(b.Unsqueeze(b.LabelEncoder(x, domain=self.domain, **mapping), [-1]), columns)
+        else:
+            is_last = b.constant(self.find(self.categories) == columns)  # Of equal categories, the last one counts.
+            matches = b.Equal(b.Unsqueeze(b.cast(x, INT64), [-1]), self.categories) & is_last
+        result = b.cast(matches, FLOAT32)
         if self.zeros:
             return result
         return checked(b, result, b.ReduceMax(result, [-1]) > 0, "each element must be one of the categories")

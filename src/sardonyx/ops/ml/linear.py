@@ -89,4 +89,4 @@ class LinearClassifier(LinearModel, Classifier):
         if self.score_count == 1:
             no, yes = (b.constant(self.no_and_yes[index, ...]) for index in (0, 1))
             return b.Where(b.Squeeze(scores, [1]) > 0, yes, no), transformed
-        return b.Gather(self.labels, b.ArgMax(scores, axis=1, keepdims=0)), transformed
+        return self.build_labels(b, b.ArgMax(scores, axis=1, keepdims=0)), transformed

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from collections import deque
 from functools import cached_property
 from itertools import repeat
 from typing import Any
@@ -17,6 +19,7 @@ from sardonyx.ops.ml.base import MLOperator, check_rows
 from sardonyx.ops.registry import register
 
 _CASTS = {"TO_FLOAT": FLOAT32, "TO_STRING": STRING, "TO_INT64": INT64}
+_MANY_ROWS = 16
 
 
 def _item_dtype(mapping: ValueType) -> DType | None:
@@ -83,7 +86,13 @@ class ZipMap(MLOperator):
         if x.shape[1:] != (len(labels),):
             check_inputs(self, x)
             x = x[None]
-        return [*map(dict, map(zip, repeat(labels), x.tolist()))]
+        if len(x) < _MANY_ROWS:
+            return [dict(zip(labels, row)) for row in x.tolist()]  # noqa: B905
+        # A column at a time, with the loops in C: no dict grows, and no row becomes a list.
+        maps: list[dict[Any, Any]] = [*map(dict.copy, repeat(dict.fromkeys(labels), len(x)))]
+        for label, column in zip(labels, x.T, strict=True):
+            deque(map(operator.setitem, maps, repeat(label), column.tolist()), maxlen=0)
+        return maps
 
     def infer(self, x: TensorType) -> SequenceType:
         check_rows("the scores", x)

@@ -206,7 +206,7 @@ class SVMClassifier(SupportVectorMachine, Classifier):
             # Each pair votes for its second class, unless its decision moves that vote to the first.
             first, second = (np.eye(len(self.labels), dtype=FLOAT32)[side] for side in self.pairs)
             standing = b.cast(decisions > 0, FLOAT32) @ b.constant(first - second) + b.constant(second.sum(axis=0))
-        return b.Gather(self.labels, b.ArgMax(standing, axis=1, keepdims=0)), self.build_scores(b, decisions)
+        return self.build_labels(b, b.ArgMax(standing, axis=1, keepdims=0)), self.build_scores(b, decisions)
 
     def build_scores(self, b: Builder, decisions: Value) -> Value:
         if self.vector_count and self.prob_a:

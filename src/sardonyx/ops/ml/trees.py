@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.ir import dims
+from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import FLOAT32, FLOAT64, INT64, STRING, Array, DType
@@ -43,7 +43,7 @@ class TreeModel(Predictor):
 
     @cached_property
     def base(self) -> Array:
-        base = self.table("base_values", "base_values_as_tensor")
+        (base,) = self.parallel("base_values")
         if len(base) not in (0, 1, self.score_count):
             raise ModelError(f"there are {len(base)} base values for {self.score_count} scores")
         return base if len(base) else np.zeros(1, FLOAT32)
@@ -51,6 +51,9 @@ class TreeModel(Predictor):
     def parallel(self, *names: str) -> list[Array]:
         """Tables that must have one length. Each may also be given as a tensor, to be of doubles."""
         tables = {name: self.table(name, f"{name}_as_tensor") for name in names}
+        for name, table in tables.items():
+            if table.dtype.kind not in "iuf":
+                raise ModelError(f"{name} must hold numbers, but holds {dtypes.onnx_name(table.dtype)}")
         check_lengths(**tables)
         return list(tables.values())
 
@@ -118,7 +121,7 @@ class TreeEnsemble(TreeRegression):
             *("nodes_falsenodeids", "nodes_truenodeids", "nodes_falseleafs", "nodes_trueleafs"),
         )
         if modes.dtype.kind not in "iu":
-            raise ModelError(f"nodes_modes must hold integers, but holds {modes.dtype}")
+            raise ModelError(f"nodes_modes must hold integers, but holds {dtypes.onnx_name(modes.dtype)}")
         roots, children, is_leaf = self.table("tree_roots"), np.stack(sides[:2], 1), np.stack(sides[2:], 1) != 0
         check_range("node", roots, len(modes))
         check_range("node or leaf", children, max(len(modes), len(weights)))
@@ -141,7 +144,7 @@ class TreeEnsemble(TreeRegression):
 
     def sets(self, nodes: Array) -> tuple[Array, Array]:
         """The node and the value of each member. The attribute has a set for each of `nodes`, with NaN after each."""
-        values = self.table("membership_values") if len(nodes) else np.empty(0)
+        values = self.parallel("membership_values")[0] if len(nodes) else np.empty(0)
         is_end = np.isnan(values)
         owners = np.cumsum(is_end)[~is_end]
         if (count := max(is_end.sum(), owners.max(initial=-1) + 1)) != len(nodes):
@@ -304,4 +307,4 @@ class TreeEnsembleClassifier(NumberedTrees, Classifier):
         attributes["classlabels_int64s"] = tuple(range(len(self.labels)))
         positions, scores = names = b.fresh_name("positions"), b.fresh_name("scores")
         b.add(replace(self.node, inputs=(x.name,), outputs=names, attributes=attributes))
-        return b.Gather(self.labels, b.value(positions)), b.value(scores)
+        return self.build_labels(b, b.value(positions)), b.value(scores)

@@ -3,47 +3,21 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from sardonyx.errors import ModelError, ShapeError
-from sardonyx.ir.dtypes import FLOAT32, INT64, STRING, Array
+from sardonyx.ir.dtypes import FLOAT32, STRING, Array
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_inputs
-from sardonyx.ops.keys import KeyTable
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import register
 
-
-class _Grams:
-    """The n-grams of one length, as a trie. Words are numbers, and an unknown word is -1.
-
-    A prefix is numbered by the last n-gram that has it. `first` is the number of the first n-gram among all lengths.
-    """
-
-    def __init__(self, words: Array, first: int, vocabulary_size: int) -> None:
-        self.length, self._radix = words.shape[1], vocabulary_size + 1
-        self.numbers = slice(first, first + len(words))
-        self._by_first_word = np.full(self._radix, -1)
-        np.maximum.at(self._by_first_word, words[:, 0], np.arange(len(words)))
-        self._levels: list[KeyTable] = []
-        prefixes = self._by_first_word[words[:, 0]]
-        for word in words.T[1:]:
-            keys = prefixes * self._radix + word
-            self._levels.append(KeyTable(keys))
-            prefixes = self._levels[-1](keys)
-
-    def find(self, words: Array, stride: int) -> tuple[Array, Array]:
-        """The row and the position in this trie of each n-gram that is found with `stride` between its words."""
-        prefixes = self._by_first_word[words[:, : max(words.shape[1] - (self.length - 1) * stride, 0)]]
-        rows, starts = found = (prefixes >= 0).nonzero()
-        prefixes = prefixes[found]
-        for offset, level in enumerate(self._levels, 1):
-            prefixes = level(prefixes * self._radix + words[rows, starts + offset * stride])
-            is_found = prefixes >= 0
-            rows, starts, prefixes = rows[is_found], starts[is_found], prefixes[is_found]
-        return rows, prefixes
+#: The column and the weight of each n-gram of one length. A single word is its own key, and several are a tuple.
+_Grams: TypeAlias = dict[Any, tuple[int, float]]
 
 
 @register
@@ -71,41 +45,50 @@ class TfIdfVectorizer(Operator):
         self.width = max(self.ngram_indexes) + 1
 
     @cached_property
-    def tables(self) -> tuple[KeyTable, list[_Grams]]:
-        """A number for each word, and the n-grams of each wanted length."""
-        pool = np.array(self.pool_strings, STRING) if self.pool_strings else np.array(self.pool_int64s, INT64)
-        vocabulary, first, grams = KeyTable(pool), 0, []
+    def grams(self) -> dict[int, _Grams]:
+        """The n-grams that are counted, by length."""
+        pool: Sequence[Any] = self.pool_strings or self.pool_int64s or ()
+        weights = self.weights if self.weights and self.weighting != "TF" else itertools.repeat(1.0)
+        entries, grams = zip(self.ngram_indexes, weights, strict=False), {}
         for length, (start, stop) in enumerate(itertools.pairwise((*self.ngram_counts, len(pool))), 1):
             count, rest = divmod(stop - start, length)
-            if rest or not 0 <= start <= stop <= len(pool) or first + count > len(self.ngram_indexes):
+            if rest or not 0 <= start <= stop <= len(pool) or len(own := [*itertools.islice(entries, count)]) < count:
                 raise ModelError(f"ngram_counts {list(self.ngram_counts)} does not fit the pool and ngram_indexes")
             if count and self.min_gram_length <= length <= self.max_gram_length:
-                grams.append(_Grams(vocabulary(pool[start:stop]).reshape(count, length), first, len(pool)))
-            first += count
-        return vocabulary, grams
+                words = [pool[start + offset : stop : length] for offset in range(length)]
+                grams[length] = dict(zip(words[0] if length == 1 else zip(*words, strict=True), own, strict=True))
+        return grams
 
-    @cached_property
-    def columns_and_weights(self) -> tuple[Array, Array]:
-        weights = self.weights if self.weights and self.weighting != "TF" else [1] * len(self.ngram_indexes)
-        return np.array(self.ngram_indexes), np.array(weights, FLOAT32)
+    def found(self, words: list[Any]) -> list[tuple[int, float]]:
+        """The column and the weight of each occurrence of an n-gram."""
+        found: list[tuple[int, float]] = []
+        for length, grams in self.grams.items():
+            if length == 1:
+                found += filter(None, map(grams.get, words))
+                continue
+            for stride in range(1, min(self.max_skip_count + 1, len(words)) + 1):
+                shifted = [words[offset * stride :] for offset in range(length)]
+                found += filter(None, map(grams.get, zip(*shifted, strict=False)))
+        return found
 
     def reference(self, x: Array) -> Array:
-        if x.ndim not in (1, 2) or (x.dtype == STRING) != bool(self.pool_strings):
+        if x.ndim not in (1, 2) or x.dtype.hasobject != bool(self.pool_strings):
             check_inputs(self, x)
-        vocabulary, all_grams = self.tables
-        words = vocabulary(x if x.ndim == 2 else x[None])
-        columns, weights = self.columns_and_weights
-        result = np.zeros(len(words) * self.width, FLOAT32)
-        for grams in all_grams:
-            widest = 1 if grams.length == 1 else min(self.max_skip_count + 1, words.shape[1])
-            for stride in range(1, widest + 1):
-                rows, found = grams.find(words, stride)
-                cells = rows * self.width + columns[grams.numbers][found]
-                if self.weighting == "IDF":
-                    result[cells] = weights[grams.numbers][found]
-                else:
-                    np.add.at(result, cells, weights[grams.numbers][found])
-        return result.reshape(*x.shape[:-1], self.width)
+        return self.count(x.tolist()) if x.ndim == 2 else self.count([x.tolist()])[0]
+
+    def count(self, rows: Sequence[list[Any]]) -> Array:
+        """In plain Python: the words are looked up in a dict either way, and calls of NumPy would outlast one text."""
+        width = self.width
+        result = np.zeros(len(rows) * width, FLOAT32)
+        for index, words in enumerate(rows):
+            cells: Any = result.data[index * width :]
+            if self.weighting == "IDF":
+                for column, weight in self.found(words):
+                    cells[column] = weight
+            else:
+                for column, weight in self.found(words):
+                    cells[column] += weight
+        return result.reshape(-1, width)
 
     def infer(self, x: TensorType) -> TensorType:
         if x.dtype is not None and (x.dtype == STRING) != bool(self.pool_strings):

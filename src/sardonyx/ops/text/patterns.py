@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -84,23 +83,24 @@ class Tokenizer(Schemaless):
             raise ModelError(f"mincharnum must be positive, but is {self.mincharnum}")
 
     @cached_property
-    def splitters(self) -> list[Callable[[str], Iterable[str]]]:
-        """Functions from a text to its pieces. Each works on the pieces that the one before has found."""
+    def tokens(self) -> Callable[[str], list[str]]:
+        """The function from a text to its tokens."""
         if self.separators == ("",) or self.tokenexp == ".":
-            return [list]
+            return list
         if self.separators:
-            return [*map(_splitter, self.separators)]
-        if _RUN_OF_ONE_CLASS.fullmatch(self.tokenexp):
+            return partial(self._separated, [*map(_splitter, self.separators)])
+        if self.mincharnum == 1 and _RUN_OF_ONE_CLASS.fullmatch(self.tokenexp):
             with suppress(re.error):  # RE2 says what is wrong.
-                return [re.compile(self.tokenexp, re.ASCII).findall]
-        return [partial(self._matches, _compile(self.tokenexp, longest=True))]
+                return re.compile(self.tokenexp, re.ASCII).findall
+        pattern = _compile(self.tokenexp, longest=True)
+        return lambda text: [*self._matches(pattern, text.encode())]
 
     def reference(self, x: Array) -> Array:
         if x.ndim not in (1, 2):
             check_inputs(self, x)
         if not x.size:
             return x
-        rows = list(map(self.tokens, x.flat))
+        rows = [*map(self.tokens, x.flat)]
         if self.mark and any(rows):
             rows = [["\x02", *row, "\x03"] for row in rows]
         return padded(rows, x.shape, self.pad_value)
@@ -113,16 +113,15 @@ class Tokenizer(Schemaless):
         is_empty = dims.equal(x.size, 0)  # An empty input gets no axis for its tokens.
         return TensorType(STRING, None if is_empty is None else x.dims if is_empty else (*x.dims, self.unknown()))
 
-    def tokens(self, text: str) -> list[str]:
+    def _separated(self, splitters: list[Callable[[str], Iterable[str]]], text: str) -> list[str]:
+        """The pieces between separators. Each separator splits the pieces that the one before has left."""
         pieces = [text]
-        for split in self.splitters:
-            pieces = [*chain.from_iterable(map(split, pieces))]
-            if split is not list and min(map(len, pieces), default=0) < self.mincharnum:
-                pieces = [piece for piece in pieces if len(piece) >= self.mincharnum]
+        for split in splitters:
+            pieces = [part for piece in pieces for part in split(piece) if len(part) >= self.mincharnum]
         return pieces
 
-    def _matches(self, pattern: Any, string: str) -> Iterator[str]:
-        text, start = string.encode(), 0
+    def _matches(self, pattern: Any, text: bytes) -> Iterator[str]:
+        start = 0
         while start < len(text) and (match := pattern.search(text, start)):
             if len(token := match.group().decode()) >= self.mincharnum:
                 yield token

@@ -20,6 +20,8 @@ _CASES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPP
 
 def padded(rows: Sequence[Sequence[str]], shape: Sequence[int], filler: str) -> Array:
     """A row of strings for each element of a tensor of `shape`, along a new last axis as long as the longest."""
+    if len(rows) == 1:
+        return np.fromiter(rows[0], STRING, len(rows[0])).reshape(*shape, len(rows[0]))
     width = max(map(len, rows), default=0)
     flat: list[str] = []
     for row in rows:

@@ -51,8 +51,7 @@ _MAX_TASK_ROWS = 512
 
 @schedule_routine.register
 def _schedule(routine: ForestPrediction, step: RoutineStep, context: Context) -> list[KernelCall]:
-    source, *_ = filter(None, step.inputs)
-    labels, scores = (None, *step.outputs) if routine.labels is None else (*step.outputs, None)[:2]
+    source, *labels, scores = filter(None, (*step.inputs, *step.outputs))
     forest, dtype, rows = routine.forest, routine.dtype, dims.product(source.shape[:-1])
     lanes = context.target.vector_bytes // dtype.itemsize
     panel = _PANEL_VECTORS * lanes if context.exceeds(rows, _PANEL_VECTORS * lanes // 2) else 1
@@ -90,11 +89,11 @@ def _schedule(routine: ForestPrediction, step: RoutineStep, context: Context) ->
         targets=forest.target_count,
         divisor=max(len(forest.roots), 1),
         base=constant(np.full(forest.target_count, routine.base, dtype)),
-        label_values=constant(routine.labels) if labels and routine.labels is not None else 0,
-        labels=address(labels) if labels else 0,
-        scores=address(scores) if scores else 0,
+        label_values=0 if routine.labels is None else constant(routine.labels),
+        labels=address(labels[0]) if labels else 0,
+        scores=address(scores),
     )
-    rule = ScoreRule.of(routine, scores.dtype if scores else None, wants_labels=bool(labels))
+    rule = ScoreRule.of(routine, scores.dtype)
     call = KernelCall(
         ForestTask(source.dtype, rule, panel, has_sets=len(tables.set_columns) > 0, has_one_weight=width == 1),
         blocks.tasks,

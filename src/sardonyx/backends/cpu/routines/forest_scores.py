@@ -17,7 +17,7 @@ from sardonyx.ops.ml.transforms import NEGLIGIBLE, WINITZKI
 
 @dataclass(frozen=True)
 class ScoreRule:
-    """What the code depends on of a `ForestPrediction`, and the type of its scores, if they are wanted."""
+    """What the code depends on of a `ForestPrediction`, and the type of its scores."""
 
     dtype: DType
     aggregate: str
@@ -25,13 +25,12 @@ class ScoreRule:
     is_classifier: bool
     sole_class: int | None
     gives_probability: bool
-    output: DType | None
-    wants_labels: bool
+    output: DType
 
     @staticmethod
-    def of(routine: ForestPrediction, output: DType | None, *, wants_labels: bool) -> ScoreRule:
+    def of(routine: ForestPrediction, output: DType) -> ScoreRule:
         classes = routine.labels is not None, routine.sole_class, routine.gives_probability
-        return ScoreRule(routine.dtype, routine.aggregate, routine.transform, *classes, output, wants_labels)
+        return ScoreRule(routine.dtype, routine.aggregate, routine.transform, *classes, output)
 
     @property
     def is_extreme(self) -> bool:
@@ -41,14 +40,13 @@ class ScoreRule:
     def write(self, arguments: ArgumentBuffer, votes: IRValue, row: IRValue) -> None:
         scores = IRArray(votes, elements.STORED[self.dtype], arguments["targets"])
         self._complete(scores, arguments)
-        if self.wants_labels:
+        if self.is_classifier:
             label = votes.code.load(arguments.address("label_values") + _argmax(scores) * WORD)
             votes.code.store(arguments.address("labels") + row * WORD, label)
-        if self.output is not None:
-            start = arguments.address("scores") + row * scores.length * self.output.itemsize
-            results, transform = IRArray(start, elements.STORED[self.output], scores.length), self._transform(scores)
-            for index in scores.positions():
-                results[index] = elements.cast(transform(scores[index].convert("fpext", DOUBLE)), FLOAT64, self.output)
+        start = arguments.address("scores") + row * scores.length * self.output.itemsize
+        results, transform = IRArray(start, elements.STORED[self.output], scores.length), self._transform(scores)
+        for index in scores.positions():
+            results[index] = elements.cast(transform(scores[index].convert("fpext", DOUBLE)), FLOAT64, self.output)
 
     def _complete(self, scores: IRArray, arguments: ArgumentBuffer) -> None:
         """Turns the votes into scores, in place. A classifier's are rounded to float32."""

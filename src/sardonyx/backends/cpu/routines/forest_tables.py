@@ -168,7 +168,7 @@ def _merge_chains(children: Array, forest: Forest) -> Array:
     heads[below] = above
     while not np.array_equal(heads[heads[below]], heads[below]):
         heads[below] = heads[heads[below]]
-    tails = np.setdiff1d(below, above, assume_unique=True)
+    tails = below[np.bincount(above, minlength=len(children))[below] == 0]
     left[heads[tails]] = left[tails]
     return heads
 
@@ -198,8 +198,12 @@ def _votes(routine: ForestPrediction) -> tuple[Array, Array]:
 
 def _ends(roots: Array, children: Array) -> Array:
     """Where each tree ends: at the next root if the nodes up to it lead only forward among themselves, else at once."""
-    bounds = np.unique(np.concatenate([[0], roots[roots >= 0], [len(children)]]))
-    nodes, ends = np.arange(len(children)), np.repeat(bounds[1:], np.diff(bounds))
-    strays = (np.flatnonzero((side >= 0) & ((side <= nodes) | (side >= ends))) for side in children.T)
+    is_bound = np.zeros(len(children) + 1, bool)
+    is_bound[[0, -1]] = is_bound[roots[roots >= 0]] = True
+    bounds, nodes = np.flatnonzero(is_bound), np.arange(len(children))
+    ends = np.repeat(bounds[1:], np.diff(bounds))
+    is_spoiled = np.zeros_like(is_bound)
+    for side in children.T:
+        is_spoiled[ends[(side >= 0) & ((side <= nodes) | (side >= ends))]] = True
     own_ends = np.append(ends, 0)[roots.clip(-1)]
-    return np.where((roots < 0) | np.isin(own_ends, ends[np.concatenate([*strays])]), roots, own_ends)
+    return np.where((roots < 0) | is_spoiled[own_ends], roots, own_ends)
