@@ -10,6 +10,10 @@ import sardonyx as sx
 from sardonyx.backends.cpu import jit
 from sardonyx.backends.cpu.routines.forest import ForestTask
 from sardonyx.backends.cpu.target import host_target
+from sardonyx.formats.load import load
+from sardonyx.ops.registry import Registry
+from sardonyx.shapes.costs import count_operations
+from sardonyx.transforms.inference import Inference
 from tests.cpu.plans import compiled, kinds
 from tests.cpu.stand_ins import recorded_kernels
 from tests.cpu.test_targets import FOREIGN
@@ -199,6 +203,12 @@ def test_a_malformed_forest_reaches_no_kernel(model, message, monkeypatch):
     with pytest.raises(sx.Error, match=message):
         sx.Evaluator(model).run(None, rows(2, np.float32))
     assert not any(isinstance(each, ForestTask) for each in kernels)
+
+
+def test_the_work_of_trees_is_reported_as_unknown():
+    model = model_of("TreeEnsembleRegressor", np.float32, **STUMP)
+    graph, inference = load(model).graph, Inference(Registry())
+    assert count_operations(graph.nodes[0], inference.graph(graph), inference) is None
 
 
 def test_the_cache_tells_long_lists_apart():

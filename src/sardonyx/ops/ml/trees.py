@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -89,6 +90,9 @@ class TreeModel(Predictor):
         ):
             raise Unknown("the size of the forest")
         return ForestPrediction(forest, self.working_type(x.element), self.aggregate, self.base, self.transform_name)
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        raise Unknown("the depth of each walk")
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> None:
         return None  # Trees are piecewise constant.
