@@ -38,7 +38,7 @@ EXPORTS = {
     "deep-bert": Export((2, 32), "int64", dynamo=False, is_dynamic=True),
     "ranker": Export((16, 20), "int64", dynamo=False),
     "detector": Export((1, 3, 320, 320), dynamo=False),
-    "swin": Export((1, 3, 224, 224)),
+    "swin": Export((1, 3, 224, 224), dynamo=False),
     "convnext": Export((1, 3, 224, 224), dynamo=False),
     "efficientnet": Export((1, 3, 224, 224)),
     "mobilevit": Export((1, 3, 256, 256), dynamo=False),
