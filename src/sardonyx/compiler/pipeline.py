@@ -37,7 +37,7 @@ from sardonyx.ir.types import ValueType
 from sardonyx.limits import check_time
 from sardonyx.ops.registry import Registry
 from sardonyx.transforms import common_subexpressions, folding, inlining, pruning
-from sardonyx.transforms.patterns import attention, identities, padded_convolution, transposes
+from sardonyx.transforms.patterns import attention, identities, padded_convolution, text_vectorizer, transposes
 from sardonyx.transforms.quantization import blocks, integers, precision, qoperators
 
 #: Graph to graph. These run once for a graph, whatever its input shapes.
@@ -53,6 +53,7 @@ REWRITES: Sequence[Callable[[Graph, Registry], Graph]] = (
     integers.compute_in_integers,
     pruning.remove_dead_nodes,
     attention.fuse_attention,
+    text_vectorizer.merge_text_vectorizers,
     pruning.remove_dead_nodes,
 )
 
