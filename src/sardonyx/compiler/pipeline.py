@@ -125,7 +125,7 @@ class Compiler:
             emitter = Emitter(
                 self.capabilities, self.options.tuning, may_round_to_bfloat16=self.precision == "bfloat16"
             )
-            plan = Planner(graph, types, self.host, emitter, example.sizes, may_break).plan(updates)
+            plan = Planner(graph, types, self.host, emitter, example.sizes, may_break, self.rewrite).plan(updates)
         self._check("lower", plan, example)
         return plan
 

@@ -58,7 +58,7 @@ class Planner:
         emitter: Emitter,
         sizes: Mapping[str, int],
         may_break: bool,
-        rewrite: Callable[[Graph], Graph] = lambda graph: graph,
+        rewrite: Callable[[Graph], Graph],
     ) -> None:
         """`types` are those of the inputs and captures, and `sizes` give all their symbols a value.
 

@@ -13,7 +13,7 @@ from sardonyx.backends.cpu.codegen.gemm_tiles import TileLoopArguments, paramete
 from sardonyx.backends.cpu.target import Target
 
 #: How far ahead the weights are prefetched, in bytes. Panels are consecutive, so this runs on into the next.
-_PREFETCH_DISTANCE = 1024
+_PREFETCH_DISTANCE = 2048
 #: The vector registers that decoding needs, besides the decoded weights.
 _TEMPORARIES = 4
 

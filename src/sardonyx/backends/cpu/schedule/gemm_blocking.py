@@ -15,8 +15,9 @@ from sardonyx.backends.cpu.codegen.gemm_tiles import UNROLL
 from sardonyx.backends.cpu.schedule.blocking import Machine, task_count
 from sardonyx.runtime.sizes import Integer, ceil, maximum, minimum, round_up, select
 
-#: With fewer rows a GEMM is bound by loading B, so its cost is estimated as if it had this many.
-_MIN_COSTED_ROWS = 3
+#: With fewer rows a GEMM is bound by loading B, so its cost is estimated as if it had this many. Weights that
+#: were worth quantizing in blocks come from memory, not from a cache.
+_MIN_COSTED_ROWS, _MIN_COSTED_ROWS_OF_BLOCKS = 3, 8
 
 
 class Tiling(NamedTuple):
@@ -205,7 +206,8 @@ def _wanted_tasks(
     machine: Machine, tiling: Tiling, batches: Integer, rows: Integer, panels: Integer, k: Integer
 ) -> Integer:
     """How many tasks to aim for in each batch."""
-    vectors = maximum(rows, _MIN_COSTED_ROWS) * panels * k * (tiling.step_cost * tiling.width // machine.lanes)
+    rows = maximum(rows, _MIN_COSTED_ROWS if tiling.step_cost == 1 else _MIN_COSTED_ROWS_OF_BLOCKS)
+    vectors = rows * panels * k * (tiling.step_cost * tiling.width // machine.lanes)
     return ceil(task_count(machine, batches * vectors // 2), batches)
 
 
