@@ -11,9 +11,11 @@ from onnx import helper
 
 import sardonyx as sx
 from sardonyx.backends.cpu import jit
-from sardonyx.backends.cpu.block_formats import dot_product
+from sardonyx.backends.cpu.block_formats import Panels, dot_product
+from sardonyx.backends.cpu.codegen.block_decoding import DecodeKernel
 from sardonyx.backends.cpu.codegen.gemm_blocks import MacroKernel
 from sardonyx.backends.cpu.target import chosen_target
+from sardonyx.ir.routines.blocks import BlockFormat
 from tests.cpu.plans import compiled, floats, kinds
 from tests.cpu.stand_ins import PROCESSORS, assembly, imitate, recorded_kernels
 from tests.support.matching import assert_same
@@ -227,3 +229,51 @@ def test_a_table_of_four_bit_elements(dtype):
     evaluator, feeds = compiled(model), {"ids": np.array([0, 29, -3, 7])}
     assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 0, 0)
     assert kinds(evaluator, feeds) == ["dequantize"]
+
+
+@pytest.mark.parametrize(("quant_type", "transposes"), [(0, 1), (1, 1), (1, 0)])
+@pytest.mark.parametrize("shape", [{}, {"vector_bytes": 16}], ids=["host", "narrow vectors"])
+def test_bitsandbytes_codes(quant_type, transposes, shape):
+    weights = {name: each.ravel() for name, each in matrix(128, 37, 4, 64).items()}
+    attributes = {"K": 128, "N": 37, "block_size": 64, "quant_type": quant_type, "transB": transposes}
+    node = helper.make_node("MatMulBnb4", ["x", "w", "s"], ["y"], domain="com.microsoft", **attributes)
+    model = model_of([node], {"x": (onnx.TensorProto.FLOAT, ["rows", k := 128 if transposes else 37])}, weights)
+    evaluator = compiled(model, target=replace(chosen_target(), **shape))
+    for feeds in ({"x": floats(rows, k)} for rows in (2, 20)):
+        # With transB = 0, ONNX Runtime's CPU kernel reads beyond its input.
+        expected = (
+            onnxruntime_results(model, feeds) if transposes else sx.Evaluator(model, "reference").run(None, feeds)
+        )
+        assert_same(evaluator.run(None, feeds), expected, 1e-5, 1e-5)
+        assert kinds(evaluator, feeds) == ["4-bit gemm"]
+    assert_same(evaluator.run(["w"], feeds), [weights["w"]], 0, 0)
+
+
+def test_the_codebook_is_permuted_with_avx_512():
+    kernel = DecodeKernel(Panels(BlockFormat(4, 64, np.dtype("f"), None, tuple(range(16))), 32), transposed=False)
+    assert re.search(r"vpermps\s.*zmm", assembly(kernel, replace(PROCESSORS["AVX-512"][0], features="+avx512f")))
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("dtype", ["int4", "uint8"])
+@pytest.mark.parametrize("activations", [None, "uint8"])
+def test_weights_without_blocks(axis, dtype, activations):
+    """With float activations they stay packed, and with 8-bit ones they are multiplied as integers."""
+    rng, limits, shape = np.random.default_rng(0), ml_dtypes.iinfo(dtype), (200, 330)
+    along = () if axis is None else (shape[axis],)
+    weights = {
+        name: rng.integers(limits.min, limits.max + 1, each).astype(dtype)
+        for name, each in (("w", shape), ("z", along))
+    }
+    weights |= {"s": np.asarray(abs(floats(*along)) / limits.max), "step": np.array(0.02, "f")}
+    nodes = [
+        helper.make_node("DequantizeLinear", ["w", "s", "z"], ["real"], axis=axis or 0),
+        helper.make_node("QuantizeLinear", ["x", "step"], ["codes"]),
+        helper.make_node("DequantizeLinear", ["codes", "step"], ["rounded"]),
+        helper.make_node("MatMul", ["rounded" if activations else "x", "real"], ["y"]),
+    ]
+    model, feeds = model_of(nodes, {"x": (onnx.TensorProto.FLOAT, [3, 200])}, weights), {"x": floats(3, 200)}
+    evaluator = compiled(model)
+    assert_same(evaluator.run(None, feeds), sx.Evaluator(model, "reference").run(None, feeds), 1e-4, 1e-4)
+    packed = "integer gemm" if activations else f"{limits.bits}-bit gemm"
+    assert kinds(evaluator, feeds)[-1] == ("gemm" if axis == 0 else packed)

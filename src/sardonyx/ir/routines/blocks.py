@@ -19,6 +19,8 @@ class BlockFormat(NamedTuple):
     #: The types in which a block's scale and its zero point are kept.
     scale: DType
     zero_point: DType | None
+    #: If it is given, weight = codebook[code] * scale.
+    codebook: tuple[float, ...] = ()
 
     @property
     def code_bytes(self) -> int:
@@ -50,6 +52,8 @@ class BlockContraction(Routine):
     #: Whether x may be rounded to int8.
     may_quantize: bool = False
     transposed: bool = False
+    #: As in `BlockFormat`. With one, the codes are packed highest bits first, as bitsandbytes does.
+    codebook: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -12,7 +13,7 @@ from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import FLOAT32, INT32, INT64, Array, DType
-from sardonyx.ir.routines.blocks import BlockLookup
+from sardonyx.ir.routines.blocks import BlockContraction, BlockLookup
 from sardonyx.ir.types import TensorType, normalize_axis, static
 from sardonyx.ops.building import along, indices_along, length, reshape
 from sardonyx.ops.checks import agreed_shape, check_broadcasts_to, require_positive
@@ -191,6 +192,15 @@ class MatMulBnb4(Contrib):
         depth, columns = (self.K, self.N) if self.transB else (self.N, self.K)
         Sizes(self).match("A", x, *x.shape[:-1], depth)
         return x.with_shape((*x.shape[:-1], columns))
+
+    def lower(self, *inputs: TensorType) -> BlockContraction | None:
+        if self.K % self.block_size:  # Blocks would run on from one row into the next.
+            return None
+        codebook = tuple(_CODEBOOKS[self.quant_type].tolist())
+        return BlockContraction(4, self.block_size, self.K, self.N, transposed=not self.transB, codebook=codebook)
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return 2 * inputs[0].size * outputs[0].dims[-1]
 
     def build(self, b: Builder, x: Value, packed: Value, absmax: Value) -> Value:
         size, padded = self.N * self.K, self.blocks * self.block_size

@@ -1,6 +1,7 @@
 """Other spellings of block-quantized weights become MatMulNBits and GatherBlockQuantized of bytes, which stay packed.
 
-Those are a blockwise DequantizeLinear that feeds a MatMul or a Gemm, and a table of 4-bit elements.
+Those are a DequantizeLinear that feeds a float MatMul or Gemm, and a table of 4-bit elements. Scales for the whole
+tensor or for an axis are repeated for each block.
 """
 
 from __future__ import annotations
@@ -23,12 +24,14 @@ from sardonyx.ops.statistics.graphs import DOMAIN
 from sardonyx.transforms.patterns.matching import GraphIndex
 
 _CONTRIB = "com.microsoft"
+#: Fewer weights without blocks of their own are faster as floats, and save little memory.
+_MIN_WEIGHTS = 1 << 16
 _CODES = (ml_dtypes.int2, ml_dtypes.uint2, ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8)
 _RANGES = {np.dtype(each): ml_dtypes.iinfo(each) for each in _CODES}  # type: ignore[no-untyped-call]
 
 
 def pack_block_quantized_weights(graph: Graph, registry: Registry) -> Graph:
-    if not any(node.attributes.get("block_size") for node in graph.nodes):
+    if not any(node.op_type in ("DequantizeLinear", "GatherBlockQuantized") for node in graph.nodes):
         return graph
     packer = _Packer(graph, registry)
     nodes = [new for node in graph.nodes for new in packer.rewritten(node) or [node]]
@@ -65,8 +68,11 @@ class _Packer:
             source, summed_axis = self._index.producers.get(source.inputs[0]), 1 - summed_axis
         if not (source and self._is(source, "DequantizeLinear")) or source.attributes.get("output_dtype"):
             return None
-        axis = source.attributes.get("axis", 1)
-        if not (matrix := self._matrix(source.inputs, axis, source.attributes.get("block_size", 0))):
+        constants = [self._constant(name) for name in source.inputs if name]
+        axis, size = source.attributes.get("axis", 1), source.attributes.get("block_size", 0)
+        if not size:
+            (constants, size), axis = _in_blocks(constants, axis, summed_axis), summed_axis
+        if not (matrix := self._matrix(source.inputs[0], constants, axis, size)):
             return None
         domain, op_type = (_CONTRIB, "MatMulNBits") if axis % 2 == summed_axis else (DOMAIN, "MatMulNBitsTransposed")
         outputs = (self._name(node.outputs[0]),) if any(bias) else node.outputs
@@ -83,13 +89,15 @@ class _Packer:
             return None
         if given.get("gather_axis", 0) not in (0, -2) or given.get("quantize_axis", 1) not in (1, -1):
             return None
-        if not (matrix := self._matrix([data, *parameters], 1, size)) or codes.shape[1] % size:
+        if (
+            not (matrix := self._matrix(data, [self._constant(name) for name in (data, *parameters) if name], 1, size))
+            or codes.shape[1] % size
+        ):
             return None
         return [replace(node, inputs=(matrix.inputs[0], indices, *matrix.inputs[1:]))]
 
-    def _matrix(self, names: Sequence[str], axis: int, size: int) -> _Matrix | None:
+    def _matrix(self, name: str, constants: Sequence[Constant | None], axis: int, size: int) -> _Matrix | None:
         """Packs constant codes, scales and optional zero points whose blocks lie along `axis`, if they are valid."""
-        constants = [self._constant(name) for name in names if name]
         if len(constants) < 2 or not all(constants) or size < 16 or size.bit_count() != 1 or not -2 <= axis < 2:
             return None
         codes, scales, *zeros = filter(None, constants)
@@ -110,7 +118,7 @@ class _Packer:
         arranged = Constant.derived(("transpose", order), arrange, [scales], scales.dtype, per_block)
         arranged.origin = Origin(scales, arrange)
         parts = [_packed(codes, order, size), arranged, *(_packed(each, order, 8 // limits.bits) for each in zeros)]
-        inputs = [self._name(names[0]) for _ in parts]
+        inputs = [self._name(name) for _ in parts]
         self.initializers.constants.update(zip(inputs, parts, strict=True))
         return _Matrix(inputs, {"K": k, "N": n, "bits": limits.bits, "block_size": size})
 
@@ -125,6 +133,27 @@ class _Packer:
             name += "'"
         self._taken.add(name)
         return name
+
+
+def _in_blocks(given: Sequence[Constant | None], axis: int, summed_axis: int) -> tuple[list[Constant | None], int]:
+    """Codes, with scales and zero points for each block of the sum in place of each output, and the size of a block."""
+    if len(given) < 2 or not all(given):
+        return [], 0
+    codes, *parameters = filter(None, given)
+    if len(codes.shape) != 2 or codes.size < _MIN_WEIGHTS:
+        return [], 0
+    k, n = codes.shape[summed_axis], codes.shape[1 - summed_axis]
+    is_by_output = -2 <= axis < 2 and axis % 2 != summed_axis
+    if not all(each.shape in ((), (1,)) or (is_by_output and each.shape == (n,)) for each in parameters):
+        return [], 0
+    size = min(max(k & -k, 64), 256)
+    shape = (n, -(-k // size)) if summed_axis else (-(-k // size), n)
+
+    def repeat(numbers: Array) -> Array:
+        return np.broadcast_to(numbers.reshape((-1, 1) if summed_axis else (1, -1)), shape)
+
+    repeated = (Constant.derived(("repeat", summed_axis), repeat, [each], each.dtype, shape) for each in parameters)
+    return [codes, *repeated], size
 
 
 def _packed(codes: Constant, order: tuple[int, int], multiple: int) -> Constant:

@@ -84,6 +84,10 @@ class _IntegerRewriter(Rewriter):
 
     def _dequantize(self, operator: Any, x: Value, scale: Value, zero: Value | None = None) -> list[Value] | None:
         name, dtype = operator.node.outputs[0], (x if zero is None else zero).dtype
+        if dtype.name in ("int4", "uint4", "int2", "uint2") and x.name in self.fixed and not operator.block_size:
+            # Integer layers take such weights as bytes. For all other readers they stay as they are.
+            self._dequantize(operator, self.cast(x, INT8), scale, None if zero is None else self.cast(zero, INT8))
+            return [self.op("DequantizeLinear", x, scale, zero, **operator.attributes)]
         if dtype not in (INT8, UINT8) or not scale.dtype == self.value(name).dtype == FLOAT32:
             return None
         zero = self.constant(0, dtype) if zero is None else zero

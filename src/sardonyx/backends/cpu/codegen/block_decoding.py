@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,5 +70,21 @@ def decode_words(
 
 def dequantized(panels: Panels, codes: IRValue, zero: IRValue, scale: IRValue) -> IRValue:
     """The weights whose codes are the lowest bits of `codes`, exactly as the operator defines them."""
-    levels: IRValue = (codes & 2**panels.format.bits - 1).convert("sitofp", FLOAT)
-    return (levels - zero) * scale
+    codes &= 2**panels.format.bits - 1
+    if panels.format.codebook:
+        return _look_up(panels.format.codebook, codes) * scale
+    return (codes.convert("sitofp", FLOAT) - zero) * scale
+
+
+def _look_up(codebook: Sequence[float], codes: IRValue) -> IRValue:
+    """The entries of a codebook of 16, by permuting registers where the processor can."""
+    code, lanes = codes.code, codes.type.lanes
+    table = code.vector([code.constant(each, FLOAT) for each in codebook])
+    if lanes == 16 and code.target.has("avx512f"):
+        return code.call("llvm.x86.avx512.permvar.sf.512", table.type, table, codes)
+    if lanes == 8 and code.target.has("avx2"):
+        low, high = (
+            code.call("llvm.x86.avx2.permps", FLOAT.times(8), table.shuffle(range(at, at + 8)), codes) for at in (0, 8)
+        )
+        return code.select(codes > 7, high, low)
+    return code.vector([code.emit(FLOAT, f"extractelement {table}, {codes.lane(lane)}") for lane in range(lanes)])

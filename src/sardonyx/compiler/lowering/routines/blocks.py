@@ -86,6 +86,10 @@ def _matrix(
     elif zeros is not None:
         zeros = _narrowest(emitter, zeros)
     blocks = BlockFormat(routine.bits, routine.block_size, kept_scales.dtype, None if zeros is None else zeros.dtype)
+    if isinstance(routine, BlockContraction) and routine.codebook:
+        stored, blocks = packed, blocks._replace(codebook=routine.codebook)
+        packed = Constant.derived("swap nibbles", _swapped_nibbles, [stored], UINT8, stored.shape)
+        packed.origin = Origin(stored, _swapped_nibbles)
     buffer = Buffer(UINT8, packed.size, packed, blocks=BlockScales(kept_scales, zeros))
     return Tensor.fresh(UINT8, (rows, count, blocks.code_bytes))._replace(buffer=buffer), blocks
 
@@ -114,6 +118,10 @@ def _narrowest(emitter: Emitter, numbers: Constant) -> Constant:
             narrow.origin = Origin(numbers, partial(np.asarray, dtype=FLOAT32))
             return narrow
     return numbers
+
+
+def _swapped_nibbles(packed: Array) -> Array:
+    return packed >> 4 | packed << 4
 
 
 def _unpacked(bits: int, rows: int, count: int, packed: Array) -> Array:
