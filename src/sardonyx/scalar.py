@@ -64,7 +64,7 @@ def minimum(left: Scalar | float, right: Scalar | float) -> Scalar:
 
 
 def power(base: Scalar | float, exponent: Scalar | float) -> Scalar:
-    """C's `pow`, for floats."""
+    """C's `pow` for floats. For integers the exponent counts as unsigned, and the result wraps."""
     return apply("power", base, exponent)
 
 

@@ -1,6 +1,5 @@
 """When a graph is planned again, and when it must not be."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -119,9 +118,9 @@ def test_a_shape_that_depends_on_data_breaks_the_graph(specializations):
 
 
 def test_what_has_no_kernel_falls_back_and_says_why():
-    model = parse("(float8e5m2[5] x) => (float[5] y) { moved = Transpose(x) wide = Cast<to = 1>(moved) y = Exp(wide) }")
-    evaluator, feeds = sx.Evaluator(model), {"x": floats(5).astype(ml_dtypes.float8_e5m2)}
-    assert [(op_types(step), "float8" in step.reason) for step in fallbacks(evaluator, feeds)] == [
+    model = parse("(string[2] x) => (float[2] y) { moved = Transpose(x) read = Cast<to = 1>(moved) y = Exp(read) }")
+    evaluator, feeds = sx.Evaluator(model), {"x": np.array(["1.5", "-2"], object)}
+    assert [(op_types(step), "object" in step.reason) for step in fallbacks(evaluator, feeds)] == [
         (["Transpose"], True),
         (["Cast"], False),
     ]

@@ -1,4 +1,4 @@
-"""The inline float32 functions against float64, over every binade."""
+"""The inline functions against NumPy's in float64, over every binade."""
 
 import math
 
@@ -88,3 +88,24 @@ def test_one_is_reached_just_where_the_true_value_rounds_to_it(device, op_type, 
     np.testing.assert_array_equal(
         y == -1, np.array([getattr(math, op_type.lower())(each) for each in x], np.float32) == 1
     )
+
+
+@pytest.mark.parametrize("op_type", ["Exp", "Expm1", "Tanh"])
+def test_error_bound_in_float64(op_type):
+    sizes = np.concatenate([np.geomspace(5e-324, 1e308, 20_001), *(np.linspace(0, end, 20_001) for end in (2, 750))])
+    x = np.concatenate([sizes, -sizes, [np.nan, np.inf, -np.inf]])
+    (y,) = compiled(onnx.helper.make_node(op_type, ["x"], ["y"])).run(None, {"x": x})
+    np.testing.assert_allclose(y, expected := true(op_type.lower(), x), rtol=1e-15, atol=5e-324)
+    np.testing.assert_array_equal(np.signbit(y[:-3]), np.signbit(expected[:-3]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_inverse_circular_functions(name, dtype):
+    sizes = np.concatenate(
+        [np.geomspace(1e-30, 1e30, 5001), np.linspace(0, 1, 20_001), 1 - np.geomspace(1e-17, 1, 999)]
+    )
+    x = np.concatenate([sizes, -sizes, [np.nan, np.inf, -np.inf]]).astype(dtype)
+    (y,) = compiled(onnx.helper.make_node(f"A{name}", ["x"], ["y"])).run(None, {"x": x})
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(y, getattr(np, f"arc{name}")(x.astype(np.float64)), rtol=4 * np.finfo(dtype).eps)

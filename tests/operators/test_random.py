@@ -47,6 +47,14 @@ def test_only_a_seed_repeats_the_numbers(case, device):
     assert not np.array_equal(*two_draws(case, device))
 
 
+@pytest.mark.parametrize("case", [case for case in DISTRIBUTIONS if case[0] != "Multinomial"], ids=lambda case: case[0])
+def test_seeded_numbers_are_drawn_at_compile_time(case):
+    op_type, inputs, attributes, _ = case
+    sample = Sample(op_type, inputs, attributes | {"seed": 1 if op_type == "Dropout" else 1.0})
+    (drawn,) = sx.Evaluator(sample.model(), fallback=False).run(None, sample.feeds)
+    assert np.array_equal(drawn, two_draws(case, "reference", seed=1)[0])
+
+
 @pytest.mark.parametrize("outputs", [1, 2])
 def test_dropout_passes_gradients_through_the_mask_that_it_drew(outputs, device):
     sample = Sample("Dropout", TRAINING, outputs=outputs)

@@ -25,6 +25,7 @@ class Scalar:
 
     Floats follow IEEE 754, with NaN and infinities. Integers wrap, and `/` truncates towards zero; dividing
     them by zero is an error of the run. `&`, `|`, `^` and `~` are logical on booleans, bitwise on integers.
+    `>>` keeps a signed integer's sign, and a count that is negative or not below the width shifts every bit out.
     """
 
     operation: str
@@ -40,6 +41,7 @@ class Scalar:
     __mul__, __rmul__ = _binary("multiply"), _binary("multiply", reflected=True)
     __truediv__, __rtruediv__ = _binary("divide"), _binary("divide", reflected=True)
     __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shift_left"), _binary("shift_right")
     __lt__, __gt__ = _binary("less", dtype=BOOL), _binary("less", reflected=True, dtype=BOOL)
     __le__, __ge__ = _binary("at_most", dtype=BOOL), _binary("at_most", reflected=True, dtype=BOOL)
     equals = _binary("equal", dtype=BOOL)
@@ -69,6 +71,11 @@ def argument(index: int, dtype: DType) -> Scalar:
 def constant(value: float, dtype: DType | type) -> Scalar:
     with np.errstate(all="ignore"):
         return Scalar("constant", np.dtype(dtype), detail=np.asarray(value).astype(dtype).item())
+
+
+def bitcast(x: Scalar, dtype: DType | type) -> Scalar:
+    """The bits of `x` as another type of the same size. Neither is bool."""
+    return x if x.dtype == dtype else Scalar("bitcast", np.dtype(dtype), (x,))
 
 
 def position(axis: int) -> Scalar:

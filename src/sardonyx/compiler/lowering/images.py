@@ -40,9 +40,14 @@ def padded_image(
     extent: Shape,
     fill: float | Tensor,
     channels: Dim | None = None,
+    *,
+    is_planar: bool = False,
 ) -> Tensor:
-    """At least `extent`, and channels last. The whole input is kept, so that its producer can write it in place."""
-    order = channels_last(len(data.shape))
+    """At least `extent`, and channels last unless `is_planar`.
+
+    The whole input is kept, so that its producer can write it in place.
+    """
+    order = range(len(data.shape)) if is_planar else channels_last(len(data.shape))
     spans = zip(extent, before, data.shape[2:], strict=True)
     shape = (
         data.shape[0],
@@ -50,7 +55,7 @@ def padded_image(
         *(dims.maximum(needed, start + length) for needed, start, length in spans),
     )
     padded = emitter.padded(data, (0, 0, *before), shape, fill, order)
-    return padded if padded.strides[1] in (0, 1) else emitter.arranged(padded, order)
+    return padded if padded.strides[order[-1]] in (0, 1) else emitter.arranged(padded, order)
 
 
 def windows_of(padded: Tensor, window: Window, shape: Shape) -> Tensor:

@@ -31,7 +31,8 @@ def gather(emitter: Emitter, primitive: Lookup, data: Tensor, indices: Tensor, s
 
 
 def scatter(emitter: Emitter, primitive: Scatter, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    require(data.dtype.kind != "b" or primitive.combine is None, "combining booleans")
+    if data.dtype.kind == "b" and primitive.combine in ("add", "multiply"):
+        primitive = Scatter(primitive.lookup, "maximum" if primitive.combine == "add" else "minimum")
     if _is_sparse(emitter, primitive.lookup, data, updates):
         return _scatter_sparsely(emitter, primitive, data, indices, updates)
     # Among the axes of the indices, the order decides which write is the last. Into a constant, such as

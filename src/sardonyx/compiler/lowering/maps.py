@@ -11,7 +11,7 @@ from sardonyx.compiler.options import Capabilities
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Shape
 from sardonyx.ir.dtypes import FLOAT16, FLOAT64
-from sardonyx.ir.narrow import NARROW_FLOATS
+from sardonyx.ir.narrow import BYTE_CODED, NARROW_FLOATS
 from sardonyx.ir.scalar import Scalar, ordered, substitute
 from sardonyx.ir.types import Unknown
 
@@ -60,7 +60,11 @@ def compute(
 def _is_computable(expression: Scalar, capabilities: Capabilities) -> bool:
     """Narrow floats are only converted to and from. `narrow_floats` converts float64, which must be rounded once."""
     types = [expression.dtype, *[each.dtype for each in expression.operands]]
-    if any(each in NARROW_FLOATS for each in types) and expression.operation != "constant":
+    if expression.operation in ("bitcast", "constant"):
+        return capabilities.element_types.issuperset(types)
+    if not BYTE_CODED.isdisjoint(types):
+        return expression.operation == "argument" and expression.dtype in capabilities.element_types
+    if any(each in NARROW_FLOATS for each in types):
         can_convert = capabilities.converts_float16 or FLOAT16 not in types
         return expression.operation == "cast" and FLOAT64 not in types and can_convert
     return expression.dtype in capabilities.element_types

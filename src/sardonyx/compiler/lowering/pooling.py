@@ -26,7 +26,10 @@ from sardonyx.ir.types import static
 def pool(emitter: Emitter, primitive: Pooling, data: Tensor, shape: Shape) -> Tensor:
     window, statistic = primitive.window, primitive.statistic
     fill = identity("maximum" if statistic == "maximum" else "add", data.dtype)
-    image = padded_image(emitter, data, window.before, extent_of(window, shape), fill)
+    # An image whose rows are contiguous is pooled along them, if they fill vectors. That saves transposing it.
+    is_planar = data.strides[-1] == 1 and window.strides[-1] <= 2 and nominal(shape[-1]) >= emitter.capabilities.lanes
+    image = padded_image(emitter, data, window.before, extent_of(window, shape), fill, is_planar=is_planar)
+    order = range(len(shape)) if is_planar else channels_last(len(shape))
 
     def count(axis: int, space: Shape, position: int) -> Dim | Scalar:
         return _taps_counted(primitive, axis, data.shape[axis + 2], space, position) if statistic == "mean" else 1
@@ -38,15 +41,16 @@ def pool(emitter: Emitter, primitive: Pooling, data: Tensor, shape: Shape) -> Te
         if is_long and nominal(window.kernel[-1]) > 1:
             taps, window = _taps_along(image, window, axis, shape[axis + 2])
             divisor = _as_divisor(count(axis, taps.shape, axis + 2), taps)
-            image = _reduce_taps(emitter, statistic, taps, len(shape), divisor)
+            image = _reduce_taps(emitter, statistic, taps, order, divisor)
             remaining.remove(axis)
     taps = windows_of(image, window, shape)
     divisor = _product(emitter, [count(axis, shape[2:], axis) for axis in remaining], taps)
-    return _reduce_taps(emitter, statistic, taps, len(shape), divisor)
+    return _reduce_taps(emitter, statistic, taps, order, divisor)
 
 
-def _reduce_taps(emitter: Emitter, statistic: str, taps: Tensor, rank: int, divisor: Scalar) -> Tensor:
-    """The statistic over the axes after the first `rank`."""
+def _reduce_taps(emitter: Emitter, statistic: str, taps: Tensor, order: Sequence[int], divisor: Scalar) -> Tensor:
+    """The statistic over the axes that follow those of the result, which lie in `order`."""
+    rank = len(order)
     tap, is_alone = load(taps), all(each == 1 for each in taps.shape[rank:])
     if statistic == "mean":
         value = tap / divisor if is_alone else mean(tap, divisor)
@@ -54,7 +58,7 @@ def _reduce_taps(emitter: Emitter, statistic: str, taps: Tensor, rank: int, divi
         value = abs(tap) if is_alone else root_mean_square(tap, divisor, 0)
     else:
         value = reduce("maximum", tap)
-    result = Tensor.fresh(taps.dtype, taps.shape[:rank], channels_last(rank))
+    result = Tensor.fresh(taps.dtype, taps.shape[:rank], order)
     emitter.write_reduced(result, taps.shape, value)
     return result
 

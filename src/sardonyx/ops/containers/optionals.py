@@ -9,6 +9,8 @@ import numpy as np
 from sardonyx.errors import ModelError, RunError
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import BOOL, Array
+from sardonyx.ir.primitives import Map, Reshaping
+from sardonyx.ir.scalar import constant
 from sardonyx.ir.types import UNKNOWN, OptionalType, TensorType, ValueType
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
@@ -40,6 +42,9 @@ class OptionalHasElement(Operator):
     def infer(self, optional: ValueType | None = None) -> TensorType:
         return TensorType(BOOL, ())
 
+    def lower(self, optional: ValueType | None = None) -> Map | None:
+        return Map((constant(True, BOOL),)) if isinstance(optional, TensorType) else None
+
 
 @register
 class OptionalGetElement(Operator):
@@ -50,6 +55,9 @@ class OptionalGetElement(Operator):
 
     def infer(self, optional: ValueType) -> ValueType:
         return optional.content if isinstance(optional, OptionalType) else optional
+
+    def lower(self, optional: ValueType) -> Reshaping | None:
+        return Reshaping() if isinstance(optional, TensorType) else None
 
     def gradient(self, b: Builder, back: Backward, optional: Value) -> Value:
         return back.grad

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx
 
+from sardonyx import scalar
 from sardonyx.errors import ModelError, ShapeError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import BOOL, STRING, Array, DType
+from sardonyx.ir.narrow import BYTE_CODED, NARROW_FLOATS, UINT8
 from sardonyx.ir.primitives import Map, Reshaping
+from sardonyx.ir.scalar import bitcast
 from sardonyx.ir.types import TensorType
+from sardonyx.ops.elementwise.byte_codes import decode, encode
 from sardonyx.ops.elementwise.conversion import ROUND_MODES, bit_width, convert
 from sardonyx.ops.elementwise.family import SIZE_TYPES
 from sardonyx.ops.elementwise.truncation import truncate_scalar
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
+from sardonyx.scalar import Scalar
 
 
 class Conversion(Operator):
@@ -27,9 +34,13 @@ class Conversion(Operator):
     def validate(self) -> None:
         self.choice("round_mode", ROUND_MODES)
 
+    def makes_nan_of_infinities(self, target: DType) -> bool:
+        """Before opset 24, they did not saturate to these types."""
+        return self.node.version < 24 and target.name.endswith("fnuz")
+
     def converted(self, x: Array, target: DType) -> Array:
-        if self.node.version < 24 and target.name.endswith("fnuz") and dtypes.is_float(x.dtype):
-            x = np.where(np.isinf(x), np.nan, dtypes.widen(x))  # Infinities did not yet saturate to these types.
+        if self.makes_nan_of_infinities(target) and dtypes.is_float(x.dtype):
+            x = np.where(np.isinf(x), np.nan, dtypes.widen(x))
         return convert(x, target, saturate=bool(self.saturate), round_mode=self.round_mode)
 
     def converted_type(self, x: TensorType, target: DType | None) -> TensorType:
@@ -48,13 +59,17 @@ class Conversion(Operator):
     def conversion(self, x: TensorType, target: DType) -> Map | Reshaping | None:
         if x.element == target:
             return Reshaping()
-        if any(dtype == STRING or (dtype.itemsize == 1 and dtypes.is_float(dtype)) for dtype in (x.element, target)):
-            return None
-        if dtypes.is_float(x.element) and dtypes.is_integer(target):
-            if bit_width(target) < 8:
-                return None
-            return Map.of(lambda element: truncate_scalar(element.astype(dtypes.working(x.element)), target), x)
-        return Map.of(lambda element: ~element.equals(0) if target == BOOL else element.astype(target), x)
+        return None if STRING in (x.element, target) else Map.of(lambda element: self.formula(element, target), x)
+
+    def formula(self, x: Scalar, target: DType) -> Scalar:
+        x = decode(x) if x.dtype in BYTE_CODED else x
+        if target in BYTE_CODED:
+            if self.makes_nan_of_infinities(target) and dtypes.is_float(x.dtype):
+                x = scalar.where(abs(x).equals(math.inf), math.nan, x)
+            return encode(x, target, saturate=bool(self.saturate), round_mode=self.round_mode)
+        if dtypes.is_float(x.dtype) and dtypes.is_integer(target):
+            return truncate_scalar(x.astype(dtypes.working(x.dtype)), target)
+        return ~x.equals(0) if target == BOOL else x.astype(target)
 
     def gradient(self, b: Builder, back: Backward, x: Value, *_: Value) -> Value:
         """An integer input has a gradient only if it is quantized, and that gradient stays a float."""
@@ -125,3 +140,13 @@ class BitCast(Operator):
         if x.dtype is not None:
             self.check_width(x.dtype)
         return x.with_dtype(self.target)
+
+    def lower(self, x: TensorType) -> Map | None:
+        if x.element.itemsize != self.target.itemsize or self.target in NARROW_FLOATS:
+            return None  # Lowering takes 16-bit floats as float32, which has other bits.
+
+        def formula(element: Scalar) -> Scalar:
+            element = element.astype(UINT8) if element.dtype == BOOL else element
+            return ~bitcast(element, UINT8).equals(0) if self.target == BOOL else bitcast(element, self.target)
+
+        return Map.of(formula, x)

@@ -15,8 +15,8 @@ from sardonyx.ops.elementwise.truncation import truncate_array
 
 ROUND_MODES = ("up", "down", "nearest")
 
-_E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
-_E8M0_BIAS, _E8M0_NAN = 127, 255
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+E8M0_BIAS, E8M0_NAN = 127, 255
 _SPELLINGS = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 
 
@@ -39,13 +39,15 @@ def convert(x: Array, target: DType, *, saturate: bool = True, round_mode: str =
         x = _parse(x, target) if x.dtype.kind in "OUST" else _native(x)
         if target == STRING:
             return _each(_spell, x)
-        if target == _E8M0:
+        if target == E8M0:
             return _to_power_of_two(x.astype(FLOAT64), saturate, round_mode)
         if _is_native(target):
             is_truncated = dtypes.is_float(x.dtype) and dtypes.is_integer(target)
             return truncate_array(x, target) if is_truncated else x.astype(target, copy=False)
-        if dtypes.is_integer(target):  # Narrower than a byte. For these, ml_dtypes itself settles what is out of range.
-            return (x if dtypes.is_float(x.dtype) else x.astype(INT64)).astype(target)
+        if dtypes.is_integer(target):  # Narrower than a byte. A float out of range gives zero.
+            if dtypes.is_float(x.dtype):
+                x = np.where((x > limits(target).min - 1) & (x < limits(target).max + 1), x, 0)
+            return x.astype(INT64).astype(target)
         x = x if dtypes.is_float(x.dtype) else _to_roundable(x)
         if saturate and target.itemsize == 1:
             largest = float(limits(target).max)
@@ -73,12 +75,12 @@ def _to_roundable(x: Array) -> Array:
 
 def _to_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
     size = np.abs(x)
-    within = size.clip(2.0**-_E8M0_BIAS, 2.0**_E8M0_BIAS)
+    within = size.clip(2.0**-E8M0_BIAS, 2.0**E8M0_BIAS)
     fraction, exponent = np.frexp(within)
     rounds_up = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[round_mode]
     is_nan = np.isnan(x) if saturate else within != size
-    codes = np.where(is_nan, _E8M0_NAN, exponent - 1 + rounds_up + _E8M0_BIAS)
-    return np.asarray(codes.astype(np.uint8).view(_E8M0))
+    codes = np.where(is_nan, E8M0_NAN, exponent - 1 + rounds_up + E8M0_BIAS)
+    return np.asarray(codes.astype(np.uint8).view(E8M0))
 
 
 def _each(function: Callable[[Any], Any], x: Array) -> Array:

@@ -131,3 +131,6 @@ class BitShift(Stepwise):
         if self.direction == "LEFT":
             return np.where(is_valid, x << count, 0)
         return np.where(is_valid, x >> count, x >> last >> 1)
+
+    def formula(self, x: Scalar, count: Scalar) -> Scalar:
+        return x << count if self.direction == "LEFT" else x >> count

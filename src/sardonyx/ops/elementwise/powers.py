@@ -11,11 +11,12 @@ from sardonyx import scalar
 from sardonyx.errors import RunError
 from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
-from sardonyx.ir.dtypes import FLOAT64, Array, DType
+from sardonyx.ir.dtypes import FLOAT64, INT64, Array, DType
 from sardonyx.ir.primitives import Map
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.elementwise.conversion import convert
 from sardonyx.ops.elementwise.family import LegacyBroadcasting, Unary
+from sardonyx.ops.elementwise.truncation import truncate_scalar
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar
@@ -43,7 +44,7 @@ class Pow(LegacyBroadcasting):
         if _is_product(power, base.element):
             return Map.of(lambda x: _product(x, power), base)
         if not dtypes.is_float(base.element):
-            return None
+            return Map.of(_power_of_integer, base, exponent)
         if power in (0.5, -0.5):
             return Map.of(lambda x: _root(x) if power > 0 else 1 / _root(x), base)
         common = _common_type(base.element, exponent.element)
@@ -140,6 +141,15 @@ def _root(x: Scalar) -> Scalar:
 def _common_type(base: DType, exponent: DType) -> DType:
     """A float type that holds both operands exactly enough that an odd exponent stays odd."""
     return dtypes.working(base) if dtypes.working(base) == dtypes.working(exponent) else FLOAT64
+
+
+def _power_of_integer(base: Scalar, exponent: Scalar) -> Scalar:
+    if dtypes.is_float(exponent.dtype):
+        return truncate_scalar(scalar.power(base.astype(FLOAT64), exponent.astype(FLOAT64)), base.dtype)
+    count = exponent.astype(INT64)
+    if exponent.dtype.kind == "i":  # The reciprocal is 1, -1 or 0, or else a division by zero.
+        base, count = scalar.where(count < 0, 1 / scalar.where(count < 0, base, 1), base), abs(count)
+    return scalar.power(base.astype(INT64), count).astype(base.dtype)
 
 
 def _integer_power(base: Array, exponent: Array) -> Array:

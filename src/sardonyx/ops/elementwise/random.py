@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,13 @@ from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Shape
 from sardonyx.ir.dtypes import FLOAT32, FLOAT64, Array, DType
-from sardonyx.ir.types import TensorType
+from sardonyx.ir.types import TensorType, Unknown, static
 from sardonyx.ops.checks import check_rank
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
+
+#: The most numbers that are drawn once, at compile time, and then kept as a constant.
+_MAX_KEPT = 1 << 24
 
 #: The source of seeds for the nodes that have none. None stands for the operating system's entropy.
 _process_seeds: np.random.SeedSequence | None = None
@@ -74,12 +78,29 @@ class Random(Operator):
         output = self.infer(None if x is None else TensorType(x.dtype, x.shape))
         return np.asarray(self.draw(output.shape, output.element, x)).astype(output.element)
 
+    def kept_shape(self, x: Value | None) -> tuple[int, ...]:
+        """The output's shape. Raises `Unknown` unless the node's numbers can be a constant."""
+        if self.seed is None:
+            raise Unknown("numbers that are new in each run")
+        shape = tuple(map(static, self.infer(None if x is None else x.tensor).dims))
+        if math.prod(shape) > _MAX_KEPT:
+            raise Unknown("too many numbers to keep")
+        return shape
+
     def gradient(self, b: Builder, back: Backward, *inputs: Value) -> None:
         return None
 
 
+class Noise(Random):
+    """Its numbers do not depend on the elements of its input."""
+
+    def decompose(self, b: Builder, x: Value | None = None) -> Value:
+        dtype = self.infer(None if x is None else x.tensor).element
+        return b.constant(np.asarray(self.draw(self.kept_shape(x), dtype, None)).astype(dtype))
+
+
 @register
-class RandomNormal(Random):
+class RandomNormal(Noise):
     mean: float
     scale: float
 
@@ -93,7 +114,7 @@ class RandomNormalLike(RandomNormal):
 
 
 @register
-class RandomUniform(Random):
+class RandomUniform(Noise):
     low: float
     high: float
 
@@ -112,6 +133,10 @@ class RandomUniformLike(RandomUniform):
 class Bernoulli(Random):
     def draw(self, shape: Any, dtype: DType, x: Any) -> Any:
         return generator(self.seed).random(shape) < dtypes.widen(x)
+
+    def decompose(self, b: Builder, x: Value) -> Value:
+        drawn = b.constant(generator(self.seed).random(self.kept_shape(x)), FLOAT64)
+        return b.cast(drawn < b.cast(x, FLOAT64), self.infer(x.tensor).element)
 
 
 @register

@@ -10,10 +10,11 @@ from sardonyx import scalar
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim, Shape
-from sardonyx.ir.dtypes import FLOAT64, Array
+from sardonyx.ir.dtypes import FLOAT64, Array, DType
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_broadcasts_to
 from sardonyx.ops.elementwise.family import Elementwise, Unary, aligned
+from sardonyx.ops.elementwise.truncation import truncate_array, truncate_scalar
 from sardonyx.ops.operator import Backward
 from sardonyx.ops.registry import register
 from sardonyx.scalar import Scalar
@@ -104,16 +105,22 @@ class Shrink(Unary):
 
     def evaluate(self, x: Array) -> Array:
         if dtypes.is_integer(x.dtype) and self.bias.is_integer():
-            bias = np.asarray(self.bias).astype(np.int64).astype(x.dtype)  # Keeps large integers out of floats.
+            bias = self._whole_bias(x.dtype)
             return np.where(x < -self.lambd, x + bias, np.where(x > self.lambd, x - bias, 0))
-        x = x if dtypes.is_float(x.dtype) else x.astype(FLOAT64)
-        return np.where(x < -self.lambd, x + self.bias, np.where(x > self.lambd, x - self.bias, 0))
-
-    def lower(self, x: TensorType) -> Any:
-        return super().lower(x) if dtypes.is_float(x.element) else None
+        real = x if dtypes.is_float(x.dtype) else x.astype(FLOAT64)
+        shrunk = np.where(real < -self.lambd, real + self.bias, np.where(real > self.lambd, real - self.bias, 0))
+        return shrunk if dtypes.is_float(x.dtype) else truncate_array(shrunk, x.dtype)
 
     def formula(self, x: Scalar) -> Scalar:
-        return scalar.where(x < -self.lambd, x + self.bias, scalar.where(x > self.lambd, x - self.bias, 0))
+        real = x if dtypes.is_float(x.dtype) else x.astype(FLOAT64)
+        is_whole = dtypes.is_integer(x.dtype) and self.bias.is_integer()
+        value, bias = (x, self._whole_bias(x.dtype).item()) if is_whole else (real, self.bias)
+        shrunk = scalar.where(real < -self.lambd, value + bias, scalar.where(real > self.lambd, value - bias, 0))
+        return shrunk if shrunk.dtype == x.dtype else truncate_scalar(shrunk, x.dtype)
+
+    def _whole_bias(self, dtype: DType) -> Array:
+        """Integer arithmetic keeps large integers exact."""
+        return np.asarray(self.bias).astype(np.int64).astype(dtype)
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
         return b.Where(b.Abs(x) > self.lambd, back.grad, 0.0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,6 +17,15 @@ from sardonyx.scalar import Scalar
 
 #: From here on, sqrt(x * x + 1) and sqrt(x * x - 1) are x in every float type, and the square may overflow.
 _LARGE = 2.0**28
+#: (f(x) - x) / x^3 as polynomials in x^2, lowest power first: of asin up to 1/2, and of atan up to 1. Those for float32
+#: interpolate at Chebyshev's nodes, and are within 2e-8 of f. Those for float64 are Taylor series, atan's up to 1/5.
+_ARCSINE = (0.166666724, 0.0749885507, 0.0450013801, 0.0265545422, 0.0380850236)
+_ARCTANGENT = (
+    *(-0.333333317, 0.199997393, -0.142785687, 0.110337641, -0.0865688042),
+    *(0.0625016943, -0.0358715389, 0.0135077714, -0.0023869973),
+)
+_WIDE_ARCSINE = [math.comb(2 * term, term) / 4**term / (2 * term + 1) for term in range(1, 24)]
+_WIDE_ARCTANGENT = [(-1) ** term / (2 * term + 1) for term in range(1, 11)]
 
 
 @register
@@ -52,7 +62,8 @@ class Asin(Unary):
     evaluate = np.arcsin
 
     def formula(self, x: Scalar) -> Scalar:
-        return _arctangent(x / scalar.sqrt((1 - x) * (1 + x)))
+        angle = _reduced_arcsine(x)
+        return scalar.where(abs(x) > 0.5, _with_sign(math.pi / 2 - 2 * angle, x), angle)
 
     def derivative(self, b: Builder, x: Value, y: Value) -> Value:
         return 1 / b.Sqrt((1 - x) * (1 + x))
@@ -63,7 +74,8 @@ class Acos(Unary):
     evaluate = np.arccos
 
     def formula(self, x: Scalar) -> Scalar:
-        return 2 * _arctangent(scalar.sqrt((1 - x) / (1 + x)))
+        angle = _reduced_arcsine(x)
+        return scalar.where(abs(x) > 0.5, scalar.where(x < 0, math.pi - 2 * angle, 2 * angle), math.pi / 2 - angle)
 
     def derivative(self, b: Builder, x: Value, y: Value) -> Value:
         return -1 / b.Sqrt((1 - x) * (1 + x))
@@ -154,17 +166,37 @@ class Atanh(Unary):
         return 1 / ((1 - x) * (1 + x))
 
 
+def _reduced_arcsine(x: Scalar) -> Scalar:
+    """asin(x) if |x| is at most 1/2, and otherwise half of acos(|x|)."""
+    is_large = abs(x) > 0.5
+    square = scalar.where(is_large, 0.5 - 0.5 * abs(x), x * x)
+    sine = scalar.where(is_large, scalar.sqrt(square), x)
+    return _odd_series(sine, square, _WIDE_ARCSINE if x.dtype == FLOAT64 else _ARCSINE)
+
+
 def _arctangent(x: Scalar) -> Scalar:
-    """Reflected into [0, 1] and halved twice, the angle is small enough for a short Taylor series."""
+    """The argument is reflected into [0, 1]. In float64, the angle is also halved twice."""
     size = abs(x)
     tangent = scalar.minimum(size, 1 / size)
-    for _ in range(2):
-        tangent = tangent / (1 + scalar.sqrt(1 + tangent * tangent))
-    square, series = tangent * tangent, scalar.constant(0, x.dtype)
-    for term in reversed(range(11 if x.dtype == FLOAT64 else 5)):
-        series = 1 / (2 * term + 1) - square * series
-    angle = 4 * tangent * series
+    if x.dtype == FLOAT64:
+        for _ in range(2):
+            tangent = tangent / (1 + scalar.sqrt(1 + tangent * tangent))
+        angle = 4 * _odd_series(tangent, tangent * tangent, _WIDE_ARCTANGENT)
+    else:
+        angle = _odd_series(tangent, tangent * tangent, _ARCTANGENT)
     return _with_sign(scalar.where(size > 1, math.pi / 2 - angle, angle), x)
+
+
+def _odd_series(x: Scalar, square: Scalar, coefficients: Sequence[float]) -> Scalar:
+    """x + x^3 P(x^2). Horner's rule on pairs of terms halves the chain of dependent operations."""
+    fourth = square * square
+    *lower, series = (
+        pair[0] + square * pair[1] if len(pair) == 2 else scalar.constant(pair[0], x.dtype)
+        for pair in (coefficients[start : start + 2] for start in range(0, len(coefficients), 2))
+    )
+    for pair in reversed(lower):
+        series = pair + fourth * series
+    return x + x * square * series
 
 
 def _with_sign(size: Scalar, x: Scalar) -> Scalar:

@@ -26,23 +26,23 @@ class KeyedUniformLike(Operator):
 
     def reference(self, like: Array, key: Array) -> Array:
         positions = np.indices(like.shape, np.uint32, sparse=True)
-        return np.asarray(self._uniform(key, positions, np.right_shift))
+        return np.asarray(self._uniform(key, positions))
 
     def infer(self, like: TensorType, key: TensorType) -> TensorType:
         return like.with_dtype(FLOAT32)
 
     def lower(self, like: TensorType, key: TensorType) -> Map:
         positions = [scalar.position(axis).astype(np.uint32) for axis in range(like.rank)]
-        return Map.of(lambda _, key: self._uniform(key, positions, lambda x, bits: x / 2**bits), like, key)
+        return Map.of(lambda _, key: self._uniform(key, positions), like, key)
 
     def gradient(self, b: Builder, back: Backward, like: Value, key: Value) -> None:
         return None
 
-    def _uniform(self, state: Any, positions: Iterable[Any], shift: Any) -> Any:
+    def _uniform(self, state: Any, positions: Iterable[Any]) -> Any:
         for word in (self.salt, *positions):
             # MurmurHash3's finalizer, after a step of the golden ratio that keeps neighbouring words apart.
             state = (state + word) * 0x9E3779B1
-            state = (state ^ shift(state, 16)) * 0x85EBCA6B
-            state = (state ^ shift(state, 13)) * 0xC2B2AE35
-            state = state ^ shift(state, 16)
-        return shift(state, 8).astype(FLOAT32) * 2.0**-24
+            state = (state ^ state >> 16) * 0x85EBCA6B
+            state = (state ^ state >> 13) * 0xC2B2AE35
+            state = state ^ state >> 16
+        return (state >> 8).astype(FLOAT32) * 2.0**-24

@@ -9,15 +9,17 @@ import numpy as np
 
 from sardonyx.errors import ModelError, RunError, ShapeError
 from sardonyx.ir import dims, dtypes
+from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
-from sardonyx.ir.dtypes import Array, DType
-from sardonyx.ir.types import TensorType, normalize_axis
-from sardonyx.ops.checks import agreed_shape, check_inputs
+from sardonyx.ir.dtypes import INT64, Array, DType
+from sardonyx.ir.types import TensorType, Unknown, normalize_axis
+from sardonyx.ops.building import along, count_up, length, total
+from sardonyx.ops.checks import agreed_shape, check_inputs, checked
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.quantization.gguf_blocks import FORMATS
 from sardonyx.ops.registry import register
 
-_UINT8, _UINT32 = np.dtype(np.uint8), np.dtype(np.uint32)
+_UINT8, _UINT32, _UINT64 = map(np.dtype, (np.uint8, np.uint32, np.uint64))
 
 
 class Packing(Operator):
@@ -48,9 +50,9 @@ class Packing(Operator):
     def words(self, count: Dim, storage: DType) -> Any:
         return dims.ceil_divide(dims.ceil_divide(count, self.group_size) * self.width, 8 * storage.itemsize)
 
-    def resized(self, x: TensorType, length: Dim, dtype: DType) -> TensorType:
+    def resized(self, x: TensorType, size: Dim, dtype: DType) -> TensorType:
         axis = normalize_axis(self.axis, x.rank)
-        return TensorType(dtype, (*x.dims[:axis], length, *x.dims[axis + 1 :]))
+        return TensorType(dtype, (*x.dims[:axis], size, *x.dims[axis + 1 :]))
 
 
 @register
@@ -79,6 +81,24 @@ class Pack(Packing):
         bits = _to_bits(numbers, self.width).reshape(*rows, groups * self.width)
         return np.moveaxis(_from_bits(bits, self.words(count, self.storage), self.storage), -1, self.axis)
 
+    def decompose(self, b: Builder, x: Value) -> Value:
+        """Each word is the sum of the groups that reach into it, which have no bits in common."""
+        axis, word_bits = normalize_axis(self.axis, x.rank), 8 * self.storage.itemsize
+        later, codes = x.rank - 1 - axis, b.cast(x, _UINT64)
+        codes = checked(b, codes, codes < self.radix, f"codes must be below {self.radix}")
+        groups = (length(b, x, axis) + (self.group_size - 1)) / self.group_size
+        words, reach = (groups * self.width + (word_bits - 1)) / word_bits, (word_bits - 1) // self.width + 2
+        starts = count_up(b, words, 1) * word_bits
+        group = starts / self.width + b.constant(np.arange(reach), INT64)
+        # All that lies beyond the last code reads one added zero.
+        places = b.Min(
+            along(b, group * self.group_size, 1) + b.constant(np.arange(self.group_size)), length(b, x, axis)
+        )
+        digits = b.Gather(b.Pad(codes, [0, 1], None, [axis]), places, axis=axis)
+        numbers = b.ReduceSum(digits * along(b, b.constant(self.digit_weights, _UINT64), later), [axis + 2], keepdims=0)
+        shifted = _shifted(b, numbers, along(b, group * self.width - starts, later))
+        return b.cast(b.ReduceSum(shifted, [axis + 1], keepdims=0), self.storage)
+
 
 @register
 class Unpack(Packing):
@@ -87,13 +107,13 @@ class Unpack(Packing):
             raise ShapeError(f"count must be a scalar, but is {count}")
         if count.value is None:
             return self.resized(x, self.unknown(), _UINT8)
-        (length,) = count.elements()
-        if dims.at_most(0, length) is False:
-            raise ShapeError(f"count must not be negative, but is {length}")
+        (codes,) = count.elements()
+        if dims.at_most(0, codes) is False:
+            raise ShapeError(f"count must not be negative, but is {codes}")
         stored = x.dims[normalize_axis(self.axis, x.rank)]
         if x.dtype is not None:
-            dims.agree(self.words(length, x.dtype), stored, f"the words that {length} codes take and those given")
-        return self.resized(x, length, _UINT8)
+            dims.agree(self.words(codes, x.dtype), stored, f"the words that {codes} codes take and those given")
+        return self.resized(x, codes, _UINT8)
 
     def reference(self, x: Array, count: Array) -> Array:
         check_inputs(self, x, count)
@@ -104,6 +124,25 @@ class Unpack(Packing):
         digits = digits if self.group_size == 1 else digits % self.radix
         codes = digits.astype(_UINT8).reshape(*rows, groups * self.group_size)[..., : int(count)]
         return np.moveaxis(codes, -1, self.axis)
+
+    def decompose(self, b: Builder, x: Value, count: Value) -> Value:
+        """Each code is a digit of its group, which is put together from the words that it reaches into."""
+        if count.tensor.value is None:
+            raise Unknown("the count")
+        axis, word_bits = normalize_axis(self.axis, x.rank), 8 * x.dtype.itemsize
+        later, code = x.rank - 1 - axis, count_up(b, count)
+        start = code / self.group_size * self.width
+        is_aligned = word_bits % self.width == 0
+        pieces = []
+        for offset in range(1 if is_aligned else (self.width + word_bits - 2) // word_bits + 1):
+            place = start / word_bits + offset
+            word = b.cast(b.Gather(x, b.Min(place, length(b, x, axis) - 1), axis=axis), _UINT64)
+            pieces.append(_shifted(b, word, along(b, place * word_bits - start, later)))
+        number = b.BitwiseAnd(total(pieces), b.constant(2**self.width - 1, _UINT64))
+        if self.group_size > 1:
+            weights = b.Gather(b.constant(self.digit_weights, _UINT64), b.Mod(code, self.group_size))
+            number = b.Mod(number / along(b, weights, later), b.constant(self.radix, _UINT64))
+        return b.cast(number, _UINT8)
 
 
 @register
@@ -133,8 +172,14 @@ class DequantizePacked(Operator):
         return self.block.decode(x.reshape(self.blocks, -1)).reshape(self.shape).astype(self.dtype, copy=False)
 
 
-def _padded(x: Array, length: int) -> Array:
-    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1])])
+def _shifted(b: Builder, x: Value, distance: Value) -> Value:
+    """`x`, shifted to the left, or by a negative `distance` to the right. The other shift leaves no bits."""
+    left, right = (b.cast(each, x.dtype) for each in (distance, -distance))
+    return b.BitwiseOr(b.BitShift(x, left, direction="LEFT"), b.BitShift(x, right, direction="RIGHT"))
+
+
+def _padded(x: Array, size: int) -> Array:
+    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])])
 
 
 def _to_bits(words: Array, count: int) -> Array:

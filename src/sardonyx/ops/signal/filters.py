@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
+from sardonyx import scalar
 from sardonyx.errors import RunError
 from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
-from sardonyx.ir.dtypes import Array
+from sardonyx.ir.dtypes import FLOAT32, FLOAT64, Array
+from sardonyx.ir.primitives import Map
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.checks import check_inputs, check_one_element, size_from
+from sardonyx.ops.elementwise.truncation import truncate_scalar
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
+from sardonyx.scalar import Scalar
 
 
 class CosineWindow(Operator):
@@ -35,6 +39,17 @@ class CosineWindow(Operator):
 
     def infer(self, size: TensorType) -> TensorType:
         return TensorType(dtypes.from_code(self.output_datatype), (size_from(self, "size", size, least=0),))
+
+    def lower(self, size: TensorType) -> Map:
+        def formula(count: Scalar) -> Scalar:
+            angle = 2 * np.pi * scalar.position(0).astype(FLOAT64) / (count.astype(FLOAT64) - int(not self.periodic))
+            window = sum(term * scalar.cos(angle * k) for k, term in enumerate(self.terms))
+            assert isinstance(window, Scalar)
+            dtype = dtypes.from_code(self.output_datatype)
+            window = window if dtype == FLOAT64 else window.astype(FLOAT32)
+            return truncate_scalar(window, dtype) if dtypes.is_integer(dtype) else window.astype(dtype)
+
+        return Map.of(formula, size)
 
 
 @register

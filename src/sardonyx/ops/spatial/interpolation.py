@@ -59,7 +59,9 @@ class Pixels:
         self._count = functools.reduce(operator.mul, self._sizes, b.size(image, 0))
         channels_last = b.Transpose(image, perm=[0, *range(2, image.rank), 1])
         # Reading outside finds an extra row of zeros. A weight of zero would not do: it makes NaN of an infinity.
-        self._rows = b.Pad(b.Reshape(channels_last, [self._count, b.size(image, 1)], allowzero=1), [0, 0, 1, 0])
+        # The row is added to the flattened image, so that each pixel's channels also lie side by side in memory.
+        flat = b.Pad(b.Reshape(channels_last, [-1]), [0, channels := b.size(image, 1)])
+        self._rows = b.Reshape(flat, [self._count + 1, channels], allowzero=1)
 
     def at(self, batch: Value, indices: Sequence[Value]) -> Value:
         """The coordinates broadcast to one shape. The result has that shape, and then the channels."""

@@ -5,7 +5,7 @@ The tables of indices and weights are graphs on the sizes alone, so where those 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sardonyx.ir.builder import Builder, Value
@@ -45,7 +45,14 @@ class Resampler:
     exclude_outside: bool
     extrapolation: float
 
-    def resample(self, b: Builder, x: Value, resized: ResizedAxis) -> Value:
+    def resample(self, b: Builder, x: Value, changes: Sequence[ResizedAxis]) -> Value:
+        repeats = {each.axis: count for each in changes if (count := self._repeats(each))}
+        # The innermost axis is the slowest to gather along, so it is resized first, before the image has grown.
+        for resized in sorted(changes, key=lambda resized: -resized.axis):
+            x = x if resized.axis in repeats else self._along_one_axis(b, x, resized)
+        return _repeated(b, x, repeats) if repeats else x
+
+    def _along_one_axis(self, b: Builder, x: Value, resized: ResizedAxis) -> Value:
         if self.mode == "nearest":
             return self._nearest(b, x, resized)
         source, scale = self._source(b, resized), resized.scale.constant
@@ -101,11 +108,6 @@ class Resampler:
         return (target + 0.5) / scale - 0.5
 
     def _nearest(self, b: Builder, x: Value, resized: ResizedAxis) -> Value:
-        axis, scale = resized.axis, resized.scale.constant
-        if scale is not None and scale >= 1 and scale % 1 == 0 and self._repeats_evenly:
-            repeated = b.Expand(b.Unsqueeze(x, [axis + 1]), [int(scale), *[1] * (x.rank - 1 - axis)])
-            shape = [b.size(x, each) * int(scale) if each == axis else b.size(x, each) for each in range(x.rank)]
-            return b.Reshape(repeated, shape, allowzero=1)
         source = self._source(b, resized)
         if self.rounding.startswith("round"):
             threshold = 0.5 + _TIE if self.rounding == "round_prefer_floor" else 0.5 - _TIE
@@ -113,14 +115,16 @@ class Resampler:
             index = b.Where(source - floor > threshold, floor + 1, floor)
         else:
             index = b.Floor(source) if self.rounding == "floor" else b.Ceil(source)
-        return b.Gather(x, clamp(b, b.cast(index, INT64), resized.size), axis=axis)
+        return b.Gather(x, clamp(b, b.cast(index, INT64), resized.size), axis=resized.axis)
 
-    @property
-    def _repeats_evenly(self) -> bool:
-        """Whether a whole scale just repeats each element, which needs no table and sums in its gradient."""
+    def _repeats(self, resized: ResizedAxis) -> int | None:
+        """The scale, if it is whole and just repeats each element, which needs no table and sums in its gradient."""
         if self.rounding == "floor":
-            return self.transformation in ("asymmetric", "tf_half_pixel_for_nn")
-        return self.rounding != "ceil" and self.transformation in _CENTERED
+            is_even = self.transformation in ("asymmetric", "tf_half_pixel_for_nn")
+        else:
+            is_even = self.rounding != "ceil" and self.transformation in _CENTERED
+        scale = resized.scale.constant
+        return int(scale) if self.mode == "nearest" and is_even and scale is not None and scale % 1 == 0 else None
 
     def _filtered(self, b: Builder, x: Value, resized: ResizedAxis, source: Value) -> Value:
         """Against aliasing the kernel widens as the axis shrinks, so the taps get an axis of their own."""
@@ -141,6 +145,13 @@ class Resampler:
 
     def _masked(self, b: Builder, index: Value, weight: Value, resized: ResizedAxis) -> Value:
         return b.Where(is_within(index, resized.size), weight, 0.0) if self.exclude_outside else weight
+
+
+def _repeated(b: Builder, x: Value, repeats: Mapping[int, int]) -> Value:
+    """`x`, with each element repeated so many times along some axes, in a single copy."""
+    added = {axis + 1 + earlier: repeats[axis] for earlier, axis in enumerate(sorted(repeats))}
+    spread = b.Expand(b.Unsqueeze(x, [*added]), [added.get(axis, 1) for axis in range(x.rank + len(added))])
+    return b.Reshape(spread, [b.size(x, axis) * repeats.get(axis, 1) for axis in range(x.rank)], allowzero=1)
 
 
 def _copying(b: Builder, resized: ResizedAxis, tap: Tap, share: float) -> Tap:

@@ -1,4 +1,4 @@
-"""Resize and Upsample, as one resampling after another along single axes."""
+"""Resize and Upsample, as resamplings along single axes."""
 
 from __future__ import annotations
 
@@ -127,10 +127,7 @@ class Resize(Operator):
         if not changes:
             return b.Identity(x)
         y = b.cast(x, fractional(x.dtype)) if interpolates else x
-        # The innermost axis is the slowest to gather along, so it is resized first, before the image has grown.
-        for resized in sorted(changes, key=lambda resized: -resized.axis):
-            y = method.resample(b, y, resized)
-        y = method.extrapolate(b, y, changes)
+        y = method.extrapolate(b, method.resample(b, y, changes), changes)
         if interpolates and not dtypes.is_float(x.dtype):
             y = b.Round(y)
             if dtypes.is_integer(x.dtype):  # Cubic weights overshoot. No float64 is as large as 2**63 - 1 exactly.

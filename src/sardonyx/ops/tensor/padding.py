@@ -111,8 +111,19 @@ class Pad(Operator):
         margins = _margins(data.rank, pads.tensor.elements(), None if axes is None else axes.tensor.array())
         for axis, (before, after) in enumerate(margins):
             if before != 0 or after != 0:
-                data = b.Gather(data, self.sources(b, data, axis, static(before), static(after)), axis=axis)
+                data = self.extended(b, data, axis, static(before), static(after))
         return b.Identity(data)
+
+    def extended(self, b: Builder, data: Value, axis: int, before: int, after: int) -> Value:
+        """`data`, padded along one axis. Along the last, a gather is slow, so only the margins are gathered."""
+        sources = self.sources(b, data, axis, before, after)
+        if axis < data.rank - 1 or min(before, after) < 0:
+            return b.Gather(data, sources, axis=axis)
+        first, last = (
+            [b.Gather(data, b.Slice(sources, [start], [end]), axis=axis)] if count else []
+            for count, start, end in ((before, 0, before), (after, -after, dims.UNREACHABLE))
+        )
+        return b.Concat(*first, data, *last, axis=axis)
 
     def sources(self, b: Builder, data: Value, axis: int, before: int, after: int) -> Value:
         """For each place along a padded axis, the index of the element that is copied there."""

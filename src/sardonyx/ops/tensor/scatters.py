@@ -69,6 +69,30 @@ class _AddressedScatter(Operator):
             return None
         return primitives.Scatter(self.addressing.lookup(data.dims, indices.dims), _COMBINATIONS.get(self.reduction))
 
+    def scatter(self, b: Builder, data: Value, indices: Value, updates: Value, reduction: str) -> Value:
+        """This node on other inputs, and with another reduction."""
+        return b.op(self.op_type, data, indices, updates, **{**self.attributes, "reduction": reduction})
+
+    def decompose(self, b: Builder, data: Value, indices: Value, updates: Value) -> Value:
+        """`_mean` as a graph."""
+        if self.reduction != "mean":
+            raise Unknown("a reduction that is a primitive")
+        wide = FLOAT64 if dtypes.is_float(data.dtype) else _widest_integer(data.dtype)
+        old, new = b.cast(data, wide), b.cast(updates, wide)
+
+        def summed(first: Value, others: Value) -> Value:
+            return self.scatter(b, first, indices, others, "add")
+
+        counts = summed(b.full_like(old, 1), b.full_like(new, 1))
+        if dtypes.is_float(data.dtype) and data.dtype != FLOAT64:
+            return b.cast(summed(old, new) / counts, data.dtype)
+        shared_by = self.gather(b, counts, indices)
+        if wide == FLOAT64:
+            mean = summed(old, new) / counts
+            return b.Where(b.Abs(mean) < np.inf, mean, summed(old / counts, new / shared_by))
+        (old_whole, old_rest), (new_whole, new_rest) = _divmod(b, old, counts), _divmod(b, new, shared_by)
+        return b.cast(summed(old_whole, new_whole) + summed(old_rest, new_rest) / counts, data.dtype)
+
     def gradient(
         self, b: Builder, back: Backward, data: Value, indices: Value, updates: Value
     ) -> tuple[Value, None, Value]:
@@ -76,7 +100,7 @@ class _AddressedScatter(Operator):
             return self.gather(b, source, indices)
 
         def scatter(target: Value, new: Value, reduction: str) -> Value:
-            return b.op(self.op_type, target, indices, new, **{**self.attributes, "reduction": reduction})
+            return self.scatter(b, target, indices, new, reduction)
 
         grad = back.grad
         match self.reduction:
@@ -112,11 +136,22 @@ def _check_averageable(dtype: dtypes.DType) -> None:
         raise ModelError(f"reduction 'mean' cannot take {dtypes.onnx_name(dtype)}")
 
 
+def _widest_integer(dtype: dtypes.DType) -> dtypes.DType:
+    return np.dtype(np.uint64) if dtype.kind == "u" else INT64
+
+
+def _divmod(b: Builder, dividend: Value, divisor: Value) -> tuple[Value, Value]:
+    """As in Python, for a positive divisor. Div itself truncates."""
+    quotient = dividend / divisor
+    quotient -= b.cast(dividend < quotient * divisor, dividend.dtype)
+    return quotient, dividend - quotient * divisor
+
+
 def _mean(old: Array, places: Array, new: Array) -> Array:
     """The mean of each old element and the new ones for its place. No intermediate sum overflows."""
     counts = np.bincount(places, minlength=old.size) + 1
     if dtypes.is_integer(old.dtype):
-        wide = np.uint64 if old.dtype.kind == "u" else INT64
+        wide = _widest_integer(old.dtype)
         old, new, counts = old.astype(wide), new.astype(wide), counts.astype(wide)
         wholes = _combine(np.add, old // counts, places, new // counts[places])
         return np.asarray(wholes + _combine(np.add, old % counts, places, new % counts[places]) // counts)

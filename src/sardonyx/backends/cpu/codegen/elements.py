@@ -10,13 +10,14 @@ import numpy as np
 from sardonyx.backends.cpu.codegen import transcendental
 from sardonyx.backends.cpu.codegen.builder import BIT, DOUBLE, FLOAT, HALF, I8, I16, I32, I64, Code, IRValue, Type
 from sardonyx.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
-from sardonyx.ir.narrow import BFLOAT16, NARROW_FLOATS
+from sardonyx.ir.narrow import BFLOAT16, BYTE_CODED, NARROW_FLOATS
 
 #: The element types that kernels handle, with their LLVM type in memory. A narrow float is kept as its bits.
 STORED: dict[DType, Type] = {
     np.dtype(bool): I8,
     FLOAT16: I16,
     BFLOAT16: I16,
+    **dict.fromkeys(BYTE_CODED, I8),
     FLOAT32: FLOAT,
     FLOAT64: DOUBLE,
     **{np.dtype(f"{sign}int{bits}"): Type(f"i{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -43,9 +44,9 @@ def register_type(dtype: DType) -> Type:
 
 
 def constant(code: Code, number: float, dtype: DType) -> IRValue:
-    return code.constant(
-        int(np.array(number, dtype).view(np.int16)) if dtype in NARROW_FLOATS else number, register_type(dtype)
-    )
+    is_kept_as_bits = dtype in NARROW_FLOATS or dtype in BYTE_CODED
+    bits = int(np.array(number, dtype).view(f"i{dtype.itemsize}")) if is_kept_as_bits else number
+    return code.constant(bits, register_type(dtype))
 
 
 def from_memory(value: IRValue, dtype: DType) -> IRValue:
@@ -69,6 +70,8 @@ def apply(operation: str, dtype: DType, *operands: IRValue) -> IRValue:
 
 
 def cast(value: IRValue, source: DType, to: DType) -> IRValue:
+    if source == to:
+        return value
     if source in NARROW_FLOATS:
         value = from_float16(value) if source == FLOAT16 else from_bfloat16(value)
         return value if to == FLOAT32 else cast(value, FLOAT32, to)
@@ -145,7 +148,7 @@ def _on_floats(code: Code, operation: str, *operands: IRValue) -> IRValue:
             return (extreme(left, right).convert("bitcast", bits) | is_nan).convert("bitcast", left.type)
     if operation in _INTRINSICS:
         return code.intrinsic(_INTRINSICS[operation], left)
-    if operation in transcendental.INLINE and left.type.element == "float":
+    if operation in (transcendental.INLINE if left.type.element == "float" else transcendental.INLINE_IN_DOUBLE):
         return transcendental.INLINE[operation](left)
     name = _C_NAMES.get(operation, operation) + ("f" if left.type.element == "float" else "")
     return transcendental.from_library(name, *operands)
@@ -159,6 +162,14 @@ def _on_integers(code: Code, operation: str, signed: bool, *operands: IRValue) -
             return code.binary(f"icmp {sign}{'lt' if operation == 'less' else 'le'}", left, right)
         case "maximum" | "minimum":
             return code.intrinsic(sign + operation[:3], left, right)
+        case "shift_left" | "shift_right":
+            last = left.type.bits - 1
+            if signed and operation == "shift_right":
+                return left >> code.intrinsic("umin", right, last)
+            shifted = code.binary("shl" if operation == "shift_left" else "lshr", left, right)
+            return code.select(code.binary("icmp ule", right, last), shifted, 0)
+        case "power":
+            return _integer_power(*code.matched(left, right))
         case "abs":
             return code.select(left < 0, -left, left) if signed else left
         case "divide" | "remainder":
@@ -170,3 +181,14 @@ def _on_integers(code: Code, operation: str, signed: bool, *operands: IRValue) -
             result = code.binary(instruction, left, code.select(negates, 1, right))
             return code.select(negates, -result, result)
     raise TypeError(f"{operation} is not defined for integers")
+
+
+def _integer_power(base: IRValue, exponent: IRValue) -> IRValue:
+    """By repeated squaring, for as long as any lane's exponent has bits left."""
+    code = base.code
+    result, square, rest = map(code.variable, (code.constant(1, base.type), base, exponent))
+    with code.repeat_while(lambda: code.any(rest.value.differs(0))):
+        result.value = code.select((rest.value & 1).equals(0), result.value, result.value * square.value)
+        square.value *= square.value
+        rest.value = code.binary("lshr", rest.value, 1)
+    return result.value

@@ -132,6 +132,8 @@ class LoopBody:
                 return self.memory.load(detail, dtype, point, *inputs)
             case "cast":
                 return elements.cast(inputs[0], self.instructions[instruction.inputs[0]].dtype, dtype)
+            case "bitcast":
+                return inputs[0].convert("bitcast", elements.register_type(dtype))
             case "index":
                 index, length = inputs
                 index = code.select(index < 0, index + length, index)

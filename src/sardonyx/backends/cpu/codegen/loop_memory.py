@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from sardonyx.backends.cpu.codegen import elements
 from sardonyx.backends.cpu.codegen.builder import CACHE_LINE, Code, IRValue
+from sardonyx.backends.cpu.codegen.transposing import load_interleaved, load_rows, store_interleaved, store_rows
 from sardonyx.ir.dtypes import DType
 
 #: The number of an operand, and a fixed displacement from it in bytes.
@@ -35,7 +36,7 @@ class Operand(NamedTuple):
     moves_in_middle: bool = False
     #: False if the kernel takes several rows at once, and they all have the same address and so share one load.
     moves_by_row: bool = True
-    #: True if the kernel takes several rows at once, and their elements are adjacent in memory and four bytes wide.
+    #: True if the kernel takes several rows at once, or interleaves, and their elements are adjacent in memory.
     is_transposed: bool = False
 
 
@@ -92,6 +93,8 @@ class LoopMemory:
         code, stored = self.code, elements.STORED[dtype]
         if addresses := self.strided_addresses(location, point, offset):
             return elements.from_memory(code.vector([code.load(each, stored) for each in addresses]), dtype)
+        if point.lanes > 1 and self.operands[location[0]].column_stride == 2 * dtype.itemsize:
+            return elements.from_memory(self._load_every_other(location, dtype, point), dtype)
         address = self.address(location, point, offset, contiguous=dtype.itemsize)
         if address.type.lanes == 1 and self.column_strides[location[0]] == 0:
             return elements.from_memory(code.load(address, stored), dtype)
@@ -107,6 +110,31 @@ class LoopMemory:
         address = self.address(location, point, offset, contiguous=dtype.itemsize)
         self._prefetch(location[0], address, point.lanes * dtype.itemsize)
         self.code.store(address, value, point.mask)
+
+    def load_transposed(self, location: Location, dtype: DType, point: Point, interleaved: int) -> Sequence[IRValue]:
+        """The rows that start at `point`: all that are `interleaved`, or if that is 0, `SIDE` of them."""
+        stored, (operand, displacement) = elements.STORED[dtype], location
+        if not interleaved:
+            return load_rows(self.strided_addresses(location, point), stored)
+        rows = load_interleaved(point.addresses[operand] + displacement, stored.times(point.lanes), interleaved)
+        return [elements.from_memory(row, dtype) for row in rows]
+
+    def store_transposed(self, location: Location, rows: Sequence[IRValue], point: Point, interleaved: int) -> None:
+        rows, (operand, displacement) = [elements.to_memory(row).splat(point.lanes) for row in rows], location
+        if interleaved:
+            store_interleaved(point.addresses[operand] + displacement, rows)
+        else:
+            store_rows(self.strided_addresses(location, point), rows)
+
+    def _load_every_other(self, location: Location, dtype: DType, point: Point) -> IRValue:
+        """Two vectors and a shuffle. Nothing is read beyond the last lane's element."""
+        address, lanes, stored = point.addresses[location[0]] + location[1], point.lanes, elements.STORED[dtype]
+        if point.mask:
+            doubled = [lanes if lane % 2 else lane // 2 for lane in range(2 * lanes)]
+            mask = point.mask.shuffle(doubled, self.code.constant(0, point.mask.type))
+            return self.code.load(address, stored.times(2 * lanes), mask).shuffle(range(0, 2 * lanes, 2))
+        low, high = (self.code.load(address + first * dtype.itemsize, stored.times(lanes)) for first in (0, lanes - 1))
+        return low.shuffle([each if each < lanes else each + 1 for each in range(0, 2 * lanes, 2)], high)
 
     def _prefetch(self, operand: int, address: IRValue, size: int) -> None:
         if self.prefetch_strides and address.type.lanes == 1 and self.operands[operand].moves_in_middle:

@@ -16,13 +16,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from sardonyx.backends.cpu.codegen import elements
 from sardonyx.backends.cpu.codegen.accumulators import Accumulator, accumulator_for
 from sardonyx.backends.cpu.codegen.arguments import ArgumentBuffer, should_stop
 from sardonyx.backends.cpu.codegen.builder import BIT, I64, POINTER, IRValue, Module
 from sardonyx.backends.cpu.codegen.loop_body import Instruction, LoopBody, Write
 from sardonyx.backends.cpu.codegen.loop_memory import LoopMemory, Operand, Point
-from sardonyx.backends.cpu.codegen.transposing import SIDE, load_rows, store_rows
+from sardonyx.backends.cpu.codegen.transposing import SIDE
 
 #: The kernel's parameters: argument buffer, frame, first row, end row, first column, end column; and for an epilogue
 #: the GEMM's C buffer, the next A of a back-to-back GEMM, and the row stride of both.
@@ -61,6 +60,9 @@ class LoopKernel:
     rows_at_once: int = 1
     #: Whether a task may run so long that it must poll for a time limit or Ctrl-C by itself.
     polls: bool = False
+    #: If not 0, the size of the one middle axis, which is not reduced. The transposed operands are *interleaved*: they
+    #: are contiguous along that axis, and have no gap from one column to the next.
+    interleaved: int = 0
 
     def write(self, module: Module, name: str) -> None:
         _NestWriter(self, module, name).write()
@@ -123,6 +125,9 @@ class _NestWriter:
                     (self.compute_rows_together if self.kernel.middle else self.compute_transposing)(columns, rows)
             elif self.kernel.reduces_columns:
                 self.compute(point)
+            elif self.kernel.interleaved:
+                for columns in self.columns(point):
+                    self.compute_interleaving(columns)
             else:
                 uniform = (index for index, each in enumerate(self.dependences) if each == (False, False, 0))
                 self.body.evaluate(uniform, point)
@@ -234,21 +239,30 @@ class _NestWriter:
             for row in self.code.loop(0, rows):
                 self.compute(point.moved(self.to_next_row, row))
             return
-        operands, writes = self.kernel.operands, self.kernel.writes
         for first in range(0, rows, SIDE):
-            points = [point.moved(self.to_next_row, first + row) for row in range(SIDE)]
-            for index, (operation, dtype, _, location) in enumerate(self.instructions):
-                if operation == "load" and isinstance(location, tuple) and operands[location[0]].is_transposed:
-                    loaded = load_rows(self.memory.strided_addresses(location, points[0]), elements.STORED[dtype])
-                    for row_point, value in zip(points, loaded, strict=True):
-                        row_point.values[index] = value
-            for row_point in points:
-                self.body.evaluate((write.value for write in writes), row_point)
-                self.body.store([write for write in writes if not operands[write.operand].is_transposed], row_point)
-            for write in writes:
-                if operands[write.operand].is_transposed:
-                    values = [row_point.values[write.value].splat(point.lanes) for row_point in points]
-                    store_rows(self.memory.strided_addresses(write.location, points[0]), values)
+            self.compute_block([point.moved(self.to_next_row, first + row) for row in range(SIDE)])
+
+    def compute_interleaving(self, point: Point) -> None:
+        if point.mask or point.lanes == 1:
+            self.compute(point)
+        else:
+            self.compute_block([point.moved(self.axis_strides[-1], row) for row in range(self.kernel.interleaved)])
+
+    def compute_block(self, points: Sequence[Point]) -> None:
+        """Computes the points across which the transposed operands are contiguous."""
+        operands, writes, interleaved = self.kernel.operands, self.kernel.writes, self.kernel.interleaved
+        for index, (operation, dtype, _, location) in enumerate(self.instructions):
+            if operation == "load" and isinstance(location, tuple) and operands[location[0]].is_transposed:
+                loaded = self.memory.load_transposed(location, dtype, points[0], interleaved)
+                for point, value in zip(points, loaded, strict=True):
+                    point.values[index] = value
+        for point in points:
+            self.body.evaluate((write.value for write in writes), point)
+            self.body.store([write for write in writes if not operands[write.operand].is_transposed], point)
+        for write in writes:
+            if operands[write.operand].is_transposed:
+                values = [point.values[write.value] for point in points]
+                self.memory.store_transposed(write.location, values, points[0], interleaved)
 
     def run_pass(self, point: Point, number: int, reductions: Sequence[int], writes: list[Write]) -> None:
         kernel, body = self.kernel, self.body

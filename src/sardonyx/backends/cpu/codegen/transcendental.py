@@ -2,6 +2,8 @@
 
 The listed coefficients are minimax fits of the relative error. Each function is within 1e-6 of the true value,
 relatively, with or without fused multiply-add. A subnormal result may be off by one more unit in its last place.
+
+exp, expm1 and tanh of float64 are inline too, and within 1e-15.
 """
 
 from __future__ import annotations
@@ -35,9 +37,15 @@ _ROUNDER, _WIDE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
 #: The exponent bias of float32, and the argument below which exp rounds to 0.
 _BIAS, _UNDERFLOW = 127, -103.98
 _BELOW_ONE = 1 - 2**-24
+#: The same for float64. The Taylor series of expm1(r) / r serves for |r| <= ln(2) / 2.
+_WIDE_BIAS, _WIDE_UNDERFLOW = 1023, -745.14
+_WIDE_LN2 = 0.6931471803691238, 1.9082149292705877e-10
+_WIDE_EXPM1 = [1 / math.factorial(power) for power in range(1, 14)]
 
 
 def exp(x: IRValue) -> IRValue:
+    if x.type.element == "double":
+        return _wide_exp(x)
     # Masked attention scores are this low. Avoid computing their underflow, which is slow on many processors.
     underflows = x < _UNDERFLOW
     exponent, rest = _reduced(x.code.minimum(x.code.select(underflows, 0, x), 89), 2 * _BIAS)
@@ -74,6 +82,8 @@ def _reduced(x: IRValue, bias: int) -> tuple[IRValue, IRValue]:
 
 
 def expm1(x: IRValue) -> IRValue:
+    if x.type.element == "double":
+        return _wide_expm1(x)
     series = x * _polynomial(x, [1 / math.factorial(power) for power in range(1, 9)])
     return x.code.select(x.code.intrinsic("fabs", x) < 0.5, series, exp(x) - 1)
 
@@ -105,7 +115,7 @@ def erf(x: IRValue) -> IRValue:
 
 
 def tanh(x: IRValue) -> IRValue:
-    return _saturating_odd(x, *_TANH)
+    return _wide_tanh(x) if x.type.element == "double" else _saturating_odd(x, *_TANH)
 
 
 def sin(x: IRValue) -> IRValue:
@@ -119,8 +129,40 @@ def cos(x: IRValue) -> IRValue:
 INLINE: dict[str, Callable[[IRValue], IRValue]] = {
     function.__name__: function for function in (exp, expm1, log, log1p, erf, tanh, sin, cos)
 }
+INLINE_IN_DOUBLE = frozenset(("exp", "expm1", "tanh"))
 #: Cheaper versions of exp, by the `detail` with which `passes.numerics` marks where they are valid.
 EXPONENTIALS = {"not positive": exp_of_negative, "in a sigmoid": exp_in_sigmoid}
+
+
+def _wide_exp(x: IRValue) -> IRValue:
+    underflows = x < _WIDE_UNDERFLOW
+    rest, first, second = _wide_reduced(x.code.select(underflows, 0, x))
+    return x.code.select(underflows, 0, (rest + 1) * first * second)
+
+
+def _wide_expm1(x: IRValue) -> IRValue:
+    rest, first, second = _wide_reduced(x.code.maximum(x, -40))
+    scale = first * second
+    result = x.code.select(x > 40, (rest + 1) * first * second, x.code.intrinsic("fmuladd", rest, scale, scale - 1))
+    return x.code.intrinsic("copysign", result, x)
+
+
+def _wide_tanh(x: IRValue) -> IRValue:
+    code = x.code
+    shrunk = _wide_expm1(code.intrinsic("fabs", x) * -2)
+    return code.intrinsic("copysign", shrunk / (shrunk + 2), x)
+
+
+def _wide_reduced(x: IRValue) -> tuple[IRValue, IRValue, IRValue]:
+    """For x = n ln(2) + r, not below the underflow: expm1(r), and two normal numbers whose product is 2^n."""
+    code, rest = x.code, x.code.minimum(x, 710)
+    shifted = code.intrinsic("fmuladd", rest, 1 / math.log(2), _WIDE_ROUNDER + 2 * _WIDE_BIAS)
+    for part in _WIDE_LN2:
+        rest = code.intrinsic("fmuladd", shifted - (_WIDE_ROUNDER + 2 * _WIDE_BIAS), -part, rest)
+    exponent = shifted.convert("bitcast", I64)
+    half = (exponent << 51) & -(1 << 52)
+    first, second = (part.convert("bitcast", DOUBLE) for part in (half, (exponent << 52) - half))
+    return code.intrinsic("fmuladd", rest * rest, _polynomial(rest, _WIDE_EXPM1[1:]), rest), first, second
 
 
 def _shifted_sine(x: IRValue, quarters: int, library: str) -> IRValue:

@@ -37,6 +37,19 @@ def store_rows(columns: Sequence[IRValue], rows: Sequence[IRValue]) -> None:
         address.code.store(address, vectors[column % SIDE].shuffle(range(start, start + SIDE)))
 
 
+def load_interleaved(address: IRValue, row: Type, count: int) -> Sequence[IRValue]:
+    """Loads `count` rows whose elements alternate in memory, as the colours of pixels do."""
+    whole = address.code.load(address, row.times(row.lanes * count))
+    return [whole.shuffle(range(first, whole.type.lanes, count)) for first in range(count)]
+
+
+def store_interleaved(address: IRValue, rows: Sequence[IRValue]) -> None:
+    """The inverse of `load_interleaved`, for at most four rows."""
+    lanes, padded = rows[0].type.lanes, rows if len(rows) != 3 else [*rows, rows[-1]]
+    order = [row * lanes + lane for lane in range(lanes) for row in range(len(rows))]
+    address.code.store(address, joined(padded).shuffle(order))
+
+
 def joined(pieces: Sequence[IRValue]) -> IRValue:
     if len(pieces) == 1:
         return pieces[0]

@@ -70,7 +70,9 @@ def arrange(loop: LoopNest, tensors: Counter[Tensor], lanes: int, cost: int) -> 
     outer = [axis for axis in others if not axis.is_reduced]
     # Put last an outer axis along which the gathered operands are contiguous, so that adjacent rows share cache lines.
     if not loop.reduced and not loop.scatters:
-        outer.sort(key=lambda axis: nominal(axis.size) >= SIDE and bool(contiguous_across_rows(axis, inner)))
+        outer.sort(
+            key=lambda axis: bool((contiguous_across_rows if nominal(axis.size) >= SIDE else interleaved)(axis, inner))
+        )
     return outer or [single], [axis for axis in others if axis.is_reduced], inner
 
 
@@ -78,6 +80,12 @@ def contiguous_across_rows(rows: Axis, inner: Axis) -> set[int]:
     """The operands that are contiguous along `rows` instead of `inner`."""
     pairs = enumerate(zip(rows.strides, inner.strides, strict=True))
     return {index for index, (by_row, by_column) in pairs if by_row == 1 and by_column not in (0, 1)}
+
+
+def interleaved(rows: Axis, inner: Axis) -> set[int]:
+    """Those of them that have only a few rows, and no gap from one column to the next."""
+    is_short = isinstance(rows.size, int) and rows.size <= SIDE
+    return {index for index in contiguous_across_rows(rows, inner) if is_short and inner.strides[index] == rows.size}
 
 
 def _merged(axes: Iterable[Axis]) -> list[Axis]:

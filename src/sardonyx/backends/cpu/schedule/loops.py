@@ -18,12 +18,12 @@ from sardonyx.backends.cpu.codegen.loops import LoopArguments, LoopKernel
 from sardonyx.backends.cpu.codegen.tasks import LoopTask, LoopTaskArguments
 from sardonyx.backends.cpu.codegen.transposing import SIDE
 from sardonyx.backends.cpu.options import ScheduleTuning
-from sardonyx.backends.cpu.schedule.axes import Axis, arrange, contiguous_across_rows
+from sardonyx.backends.cpu.schedule.axes import Axis, arrange, contiguous_across_rows, interleaved
 from sardonyx.backends.cpu.schedule.blocking import LoopBlocks, loop_blocks
 from sardonyx.backends.cpu.schedule.calls import KernelAddress, KernelCall, address
 from sardonyx.backends.cpu.schedule.context import Context
-from sardonyx.compiler.loop_ir.steps import LoopNest, has_divisor
-from sardonyx.compiler.loop_ir.tensors import COUNTING, Tensor, nominal
+from sardonyx.compiler.loop_ir.steps import LoopNest, Store, has_divisor
+from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor, nominal
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import DType
@@ -54,7 +54,8 @@ def loop_call(loop: LoopNest, context: Context) -> KernelCall:
         rows, columns = map(context.sizes.of, (scheduled.rows, scheduled.columns))
         blocks = LoopBlocks(minimum(rows, columns) > 0, rows, columns)
     else:
-        transposes = any(operand.column_stride is None for operand in scheduled.kernel.operands)
+        kernel = scheduled.kernel
+        transposes = not kernel.interleaved and any(operand.column_stride is None for operand in kernel.operands)
         blocks = context.blocks(
             loop_blocks,
             scheduled.rows,
@@ -88,18 +89,22 @@ def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next
     cost = sum(map(_cost, expressions)) + len(loop.stores)
     outer, middle, inner = arrange(loop, Counter(base for base, _ in displaced.values()), lanes, cost)
 
-    transposed = _transposed_operands(loop, tensors, outer, inner) if cost <= tuning.max_transposing_cost else set()
-    rows_at_once = (
-        _transposing_rows(loop, outer[-1], cost, tuning)
-        if transposed
-        else _rows_at_once(loop, outer, middle, inner, context)
-    )
+    transposed, interleaves = _transposed_operands(loop, tensors, outer[-1], inner, cost, tuning)
+    if interleaves:
+        outer, middle, rows_at_once = outer[:-1] or [Axis(1, (0,) * len(tensors))], outer[-1:], 1
+    elif transposed:
+        rows_at_once = _transposing_rows(loop, outer[-1], cost, tuning)
+    else:
+        rows_at_once = _rows_at_once(loop, outer, middle, inner, context)
 
+    not_only_loaded = {*_indexed_buffers(loop), *loop.writes()}
     operands, operand_arguments = [], []
     for index, tensor in enumerate(tensors):
         is_count = tensor.buffer is COUNTING
         unit = 1 if is_count else tensor.dtype.itemsize
         column_stride = {0: 0, 1: unit}.get(inner.strides[index])  # type: ignore[arg-type]
+        if inner.strides[index] == 2 and index not in transposed and tensor.buffer not in not_only_loaded:
+            column_stride = 2 * unit
         moves = any(axis.strides[index] != 0 for axis in middle)
         moves_by_row = rows_at_once == 1 or outer[-1].strides[index] != 0
         operands.append(
@@ -117,7 +122,7 @@ def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next
     numbers: dict[Scalar, int] = {}
     instructions: dict[Instruction, int] = {}
     parameters: dict[tuple[DType, int], int] = {}
-    divisors = {each.operands[1] for each in expressions if has_divisor(each)}
+    divisors = {each.operands[1] for each in expressions if has_divisor(each) or each.operation.startswith("shift")}
     for each in expressions:
         operation, detail = ("load", (gemm_result, 0)) if each.operation == "gemm" else (each.operation, each.detail)
         if operation == "constant" and not _is_literal(each, each in divisors):
@@ -136,7 +141,7 @@ def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next
         for store in loop.stores
     )
 
-    if inner.size == 1 or (loop.scatters and not _scatters_whole_rows(loop, locations, inner)):
+    if inner.size == 1 or (loop.scatters and not _can_scatter_vectors(loop, locations, inner)):
         widths = 1, 0, False
     else:
         is_plain = all(operand.column_stride is not None for operand in operands) and cost < _LIBRARY_CALL
@@ -160,6 +165,7 @@ def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next
         _should_prefetch(loop, middle, inner, tuning),
         rows_at_once,
         not loop.gemm and context.exceeds(dims.product(indivisible), tuning.max_uninterrupted_work // cost),
+        nominal(middle[0].size) if interleaves else 0,
     )
     arguments = LoopArguments(
         tuple(axis.size for axis in (*outer, *middle)), tuple(operand_arguments), tuple(bits for _, bits in parameters)
@@ -204,13 +210,23 @@ def _common_bases(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Tensor, int]]
     return displaced
 
 
-def _transposed_operands(loop: LoopNest, tensors: Sequence[Tensor], outer: Sequence[Axis], inner: Axis) -> set[int]:
-    """The operands to transpose in registers, by their numbers."""
-    if loop.reduced or loop.scatters or min(nominal(outer[-1].size), nominal(inner.size)) < SIDE:
-        return set()
-    excluded = {COUNTING, *(tensor.buffer for expression, tensor in loop.loads() if expression.operands)}
-    found = contiguous_across_rows(outer[-1], inner)
-    return {index for index in found if tensors[index].dtype.itemsize == 4 and tensors[index].buffer not in excluded}
+def _indexed_buffers(loop: LoopNest) -> set[Buffer]:
+    """Those that are not simply read where their strides point."""
+    return {COUNTING, *(tensor.buffer for expression, tensor in loop.loads() if expression.operands)}
+
+
+def _transposed_operands(
+    loop: LoopNest, tensors: Sequence[Tensor], rows: Axis, inner: Axis, cost: int, tuning: ScheduleTuning
+) -> tuple[set[int], bool]:
+    """The operands to transpose in registers, by their numbers, and whether their rows are interleaved."""
+    if loop.reduced or loop.scatters or nominal(inner.size) < SIDE or cost > tuning.max_transposing_cost:
+        return set(), False
+    excluded = _indexed_buffers(loop)
+    found = {index for index in contiguous_across_rows(rows, inner) if tensors[index].buffer not in excluded}
+    if nominal(rows.size) >= SIDE and (words := {index for index in found if tensors[index].dtype.itemsize == 4}):
+        return words, False
+    found = set() if loop.gemm else found & interleaved(rows, inner)
+    return found, bool(found)
 
 
 def _transposing_rows(loop: LoopNest, rows: Axis, cost: int, tuning: ScheduleTuning) -> int:
@@ -281,18 +297,26 @@ def _should_prefetch(loop: LoopNest, middle: Sequence[Axis], inner: Axis, tuning
     return is_long and nominal(dims.product(loop.space)) >= tuning.prefetch_elements
 
 
-def _scatters_whole_rows(loop: LoopNest, locations: dict[Tensor, tuple[int, int]], inner: Axis) -> bool:
-    """Whether a scatter can be vectorised: the lanes of a vector are sure to go to different addresses."""
-    offsets = ordered(store.offset for store in loop.stores if store.offset is not None)
-    indices = (each.detail for each in offsets if isinstance(each.detail, Tensor))
-    return all(inner.strides[locations[tensor][0]] == 0 for tensor in indices) and all(
-        inner.strides[locations[store.tensor][0]] != 0 for store in loop.stores
-    )
+def _can_scatter_vectors(loop: LoopNest, locations: dict[Tensor, tuple[int, int]], inner: Axis) -> bool:
+    """Whether no lane of a vector can miss another lane's write. LLVM's scatter writes the lanes in order."""
+
+    def is_vectorisable(store: Store) -> bool:
+        offsets = ordered([] if store.offset is None else [store.offset])
+        indices = (each.detail for each in offsets if isinstance(each.detail, Tensor))
+        if any(inner.strides[locations[tensor][0]] != 0 for tensor in indices):
+            return store.combine is None
+        return inner.strides[locations[store.tensor][0]] != 0
+
+    return all(map(is_vectorisable, loop.stores))
+
+
+def _is_slow_in_float64(function: Scalar) -> bool:
+    return function.dtype.itemsize > 4 and function.operation not in transcendental.INLINE_IN_DOUBLE
 
 
 def _cost(expression: Scalar) -> int:
     operation = expression.operation
-    if operation in ("power", "remainder") or (_COSTS.get(operation) == 20 and expression.dtype.itemsize > 4):
+    if operation in ("power", "remainder") or (_COSTS.get(operation) == 20 and _is_slow_in_float64(expression)):
         # Work on one number, such as an optimizer's bias correction, is done once for a whole row.
         varies = any(any(each.detail.strides) for each in ordered([expression]) if isinstance(each.detail, Tensor))
         return _LIBRARY_CALL if varies else 0
