@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import INT64, DType
-from sardonyx.ir.types import normalize_axis
+from sardonyx.ir.types import Unknown, normalize_axis
+from sardonyx.ops.checks import checked
 
 
 def reshape(b: Builder, x: Value, *shape: int | Value) -> Value:
@@ -70,3 +71,20 @@ def positions(b: Builder, x: Value, axis: int) -> Value:
     """0, 1, 2... along one axis of `x`, shaped to broadcast against it."""
     axis = normalize_axis(axis, x.rank)
     return along(b, indices_along(b, x, axis), x.rank - 1 - axis)
+
+
+def on_fed_axis(b: Builder, axis: Value, rank: int, choices: int, build: Callable[[int], Value]) -> Value:
+    """`build(axis)`, for an axis that only the run knows, which is one of the first `choices` of `rank`.
+
+    Every choice is computed, and one is taken, so all must give one shape.
+    """
+    if axis.constant is not None or not choices:
+        raise Unknown("an axis that leaves no choice")
+    axis = b.Reshape(b.cast(axis, INT64), [])
+    axis = b.Where(axis < 0, axis + rank, axis)
+    axis = checked(b, axis, (axis >= 0) & (axis < choices), "the axis must be in range")
+    # With a single choice, the Where only keeps the check alive.
+    result = build(0)
+    for choice in range(choices > 1, choices):
+        result = b.Where(b.Equal(axis, choice), build(choice) if choice else result, result)
+    return result

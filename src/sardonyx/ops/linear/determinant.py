@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import Array
+from sardonyx.ir.routines.determinant import Determinant
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.building import indices_along
 from sardonyx.ops.checks import check_inputs, check_least_rank
@@ -24,6 +28,12 @@ class Det(Operator):
         check_least_rank(x.shape, 2, "the input")
         dims.agree(x.dims[-2], x.dims[-1], "the last two dimensions")
         return x.with_shape(x.dims[:-2])
+
+    def lower(self, x: TensorType) -> Determinant | None:
+        return Determinant() if dims.equal(*x.dims[-2:]) else None
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return inputs[0].size * inputs[0].dims[-1] * 2 // 3
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
         """The cofactors: that of (i, j) is the determinant with row i replaced by the unit vector j.

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import FLOAT64, Array
+from sardonyx.ir.routines.cumulative import RunningTotal
 from sardonyx.ir.types import TensorType, normalize_axis
-from sardonyx.ops.building import widened
+from sardonyx.ops.building import on_fed_axis, widened
 from sardonyx.ops.checks import check_inputs, check_one_element
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
@@ -20,14 +23,14 @@ _LONG_SLICE = 1024
 
 
 class Cumulative(Operator):
-    function: ClassVar[np.ufunc]
+    combine: ClassVar[Literal["add", "multiply"]]
     exclusive: int
     reverse: int
 
     def reference(self, x: Array, axis: Array) -> Array:
         check_inputs(self, x, axis)
-        wide = dtypes.widen(x)
-        result = np.full(x.shape, self.function.identity, wide.dtype)
+        wide, function = dtypes.widen(x), getattr(np, self.combine)
+        result = np.full(x.shape, function.identity, wide.dtype)
         source, target = (
             np.moveaxis(each, axis.item(), -1)[..., :: -1 if self.reverse else 1] for each in (wide, result)
         )
@@ -36,9 +39,9 @@ class Cumulative(Operator):
         if source.ndim > 1 and source.size and abs(source.strides[-1]) >= _LONG_SLICE:
             target[..., 0] = source[..., 0]
             for index in range(1, source.shape[-1]):
-                self.function(target[..., index - 1], source[..., index], out=target[..., index])
+                function(target[..., index - 1], source[..., index], out=target[..., index])
         else:
-            self.function.accumulate(source, -1, wide.dtype, target)
+            function.accumulate(source, -1, wide.dtype, target)
         return result.astype(x.dtype, copy=False)
 
     def infer(self, x: TensorType, axis: TensorType) -> TensorType:
@@ -47,6 +50,16 @@ class Cumulative(Operator):
             normalize_axis(axis.ints()[0], x.rank)
         return x.plain()
 
+    def lower(self, x: TensorType, axis: TensorType) -> RunningTotal:
+        along = normalize_axis(axis.ints()[0], x.rank)
+        return RunningTotal(self.combine, along, bool(self.exclusive), bool(self.reverse))
+
+    def decompose(self, b: Builder, x: Value, axis: Value) -> Value:
+        return on_fed_axis(b, axis, x.rank, x.rank, lambda each: b.op(self.op_type, x, each, **self.attributes))
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return inputs[0].size
+
     def sum_backwards(self, b: Builder, x: Value, axis: Value) -> Value:
         """For each input position, the sum of `x` over the outputs that it went into."""
         return b.CumSum(x, axis, exclusive=self.exclusive, reverse=not self.reverse)
@@ -54,7 +67,7 @@ class Cumulative(Operator):
 
 @register
 class CumSum(Cumulative):
-    function = np.add
+    combine = "add"
 
     def gradient(self, b: Builder, back: Backward, x: Value, axis: Value) -> Value:
         return self.sum_backwards(b, back.grad, axis)
@@ -62,7 +75,7 @@ class CumSum(Cumulative):
 
 @register
 class CumProd(Cumulative):
-    function = np.multiply
+    combine = "multiply"
 
     def gradient(self, b: Builder, back: Backward, x: Value, axis: Value) -> Value:
         # An element is divided out of the products that it went into. The first zero cannot be, so its products
@@ -85,6 +98,12 @@ class LogCumSumExp(Operator):
     def infer(self, x: TensorType) -> TensorType:
         normalize_axis(self.axis, x.rank)
         return x.plain()
+
+    def lower(self, x: TensorType) -> RunningTotal:
+        return RunningTotal("log add exp", normalize_axis(self.axis, x.rank))
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return inputs[0].size
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
         """The sum of grad[j] * exp(x[i] - y[j]) over j >= i, taken in logarithms for each sign of `grad`."""

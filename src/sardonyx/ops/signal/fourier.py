@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -11,7 +12,9 @@ from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import INT64, Array, DType
-from sardonyx.ir.types import TensorType, normalize_axis, static
+from sardonyx.ir.routines.fourier import FourierTransform, ShortTimeFourierTransform
+from sardonyx.ir.types import TensorType, Unknown, normalize_axis, static
+from sardonyx.ops.building import on_fed_axis
 from sardonyx.ops.checks import check_inputs, check_least_rank, check_one_element, check_rank, size_from
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
@@ -27,6 +30,11 @@ def _numbers(signal: Array) -> Array:
 
 def _parts(numbers: Array, dtype: DType) -> Array:
     return np.ascontiguousarray(numbers[..., None]).view(numbers.real.dtype).astype(dtype, copy=False)
+
+
+def _operations(length: Dim) -> int:
+    """The conventional count for one complex transform, 5 n log2(n)."""
+    return 5 * static(length) * (static(length) - 1).bit_length()
 
 
 def _check_parts(count: Dim, required: int | None) -> None:
@@ -80,6 +88,24 @@ class DFT(Operator):
         elif self.onesided or length is not None:
             shape = list(self.unknown_shape(len(shape)))
         return signal.with_shape((*shape, 1 if self.gives_real else 2))
+
+    def lower(
+        self, signal: TensorType, length: TensorType | None = None, axis: TensorType | None = None
+    ) -> FourierTransform:
+        along = self.signal_axis((axis or _LAST_SIGNAL_AXIS).ints()[0], signal.rank)
+        count = self.default_length(signal.dims[along]) if length is None else length.elements()[0]
+        return FourierTransform(along, count, bool(self.inverse), bool(self.onesided))
+
+    def decompose(self, b: Builder, signal: Value, length: Value | None = None, axis: Value | None = None) -> Value:
+        if axis is None or (signal.rank > 2 and (self.onesided or length is not None)):
+            raise Unknown("an axis that is absent, or that decides the shape")
+        return on_fed_axis(
+            b, axis, signal.rank, signal.rank - 1, lambda each: b.DFT(signal, length, each, **self.attributes)
+        )
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        transform, shape = self.lower(*inputs), outputs[0].dims
+        return dims.product((*shape[: transform.axis], *shape[transform.axis + 1 : -1])) * _operations(transform.length)
 
     def gradient(
         self, b: Builder, back: Backward, signal: Value, length: Value | None = None, axis: Value | None = None
@@ -141,6 +167,15 @@ class STFT(Operator):
             raise ShapeError(f"a frame of {count} samples is longer than the signal's {samples}")
         frames = (samples - count) // size_from(self, "frame_step", step) + 1
         return signal.with_shape((batch, frames, count // 2 + 1 if self.onesided else count, 2))
+
+    def lower(
+        self, signal: TensorType, step: TensorType, window: TensorType | None = None, length: TensorType | None = None
+    ) -> ShortTimeFourierTransform:
+        count = self.frame_length(signal.dims[1], window, None) if length is None else length.elements()[0]
+        return ShortTimeFourierTransform(count, step.elements()[0], bool(self.onesided))
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return dims.product(outputs[0].dims[:2]) * _operations(self.lower(*inputs).length)
 
     def decompose(
         self, b: Builder, signal: Value, step: Value, window: Value | None = None, length: Value | None = None

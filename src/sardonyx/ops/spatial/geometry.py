@@ -88,6 +88,12 @@ class Geometry:
     def window(self) -> Window:
         return Window(self.kernel, self.strides, self.dilations, self.before, tuple(slide.after for slide in self))
 
+    @property
+    def is_moderate(self) -> bool:
+        """Whether positions in the padded image fit in 64 bits, also in a kernel that never stores that image."""
+        numbers = (each for slide in self for each in (slide.stride, slide.extent, slide.before, slide.after))
+        return all(dims.at_most(each, 2**48) for each in numbers)
+
     def absorb_padding(self) -> Geometry:
         """The same windows, on an image that has the padding as a part of it."""
         return Geometry(

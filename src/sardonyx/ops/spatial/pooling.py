@@ -15,6 +15,7 @@ from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import UNREACHABLE, Dim
 from sardonyx.ir.dtypes import INT64, Array
 from sardonyx.ir.primitives import Pooling
+from sardonyx.ir.routines.windows import MaxPoolingWithIndices
 from sardonyx.ir.types import TensorType, static
 from sardonyx.ops.building import count_up, length, widened
 from sardonyx.ops.checks import require_positive
@@ -90,8 +91,14 @@ class MaxPool(_WindowPool):
         y = super().infer(x)
         return y, y.with_dtype(INT64)
 
-    def lower(self, x: TensorType) -> Pooling | None:
-        return None if self.wants(1) else Pooling(self.geometry(x).window, "maximum")
+    def lower(self, x: TensorType) -> Pooling | MaxPoolingWithIndices | None:
+        geometry = self.geometry(x)
+        if not self.wants(1):
+            return Pooling(geometry.window, "maximum")
+        return MaxPoolingWithIndices(geometry.window, bool(self.storage_order)) if geometry.is_moderate else None
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return next(filter(None, outputs)).size * math.prod(self.kernel_shape)
 
     def gradient(self, b: Builder, back: Backward, x: Value) -> Value:
         """All of a window's gradient goes to the first of its greatest elements."""

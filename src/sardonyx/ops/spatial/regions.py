@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from sardonyx.errors import ModelError, RunError
 from sardonyx.ir import dtypes
 from sardonyx.ir.builder import Builder, Value
+from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import FLOAT32, INT64, Array
-from sardonyx.ir.types import TensorType
+from sardonyx.ir.routines.regions import RegionMaxPooling, RegionSampling
+from sardonyx.ir.types import TensorType, Unknown
 from sardonyx.ops.building import along, count_up, indices_along, length, total, widened
 from sardonyx.ops.checks import agreed_shape, check_inputs, checked
 from sardonyx.ops.operator import Backward, Operator
@@ -80,6 +84,15 @@ class RoiAlign(Operator):
         pixels = np.hstack([floors, np.minimum(floors + 1, size - 1)]).astype(INT64)
         return pixels, np.hstack([1 - fractions, fractions]) * is_near
 
+    def lower(self, x: TensorType, rois: TensorType, batch: TensorType) -> RegionSampling:
+        statistic: Literal["mean", "maximum"] = "mean" if self.mode == "avg" else "maximum"
+        return RegionSampling(self.spatial_scale, statistic, self.sampling_ratio, self.is_aligned)
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        if not self.sampling_ratio:
+            raise Unknown("the sizes of the regions")
+        return outputs[0].size * self.sampling_ratio**2 * 8
+
     def decompose(self, b: Builder, x: Value, rois: Value, batch: Value) -> Value:
         """Works on the axes (region, bin row, bin column, sample row, sample column, channel)."""
         self.infer(x.tensor, rois.tensor, batch.tensor)
@@ -148,6 +161,12 @@ class MaxRoiPool(Operator):
                 for column, part in columns.items():
                     y[region, :, row, column] = band[:, part].max(1)
         return y
+
+    def lower(self, x: TensorType, rois: TensorType) -> RegionMaxPooling:
+        return RegionMaxPooling(self.spatial_scale)
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        raise Unknown("the sizes of the regions")
 
     def gradient(self, b: Builder, back: Backward, x: Value, rois: Value) -> tuple[Value, None]:
         """Finds each bin's first maximum again: within each row of the image, and then among the rows."""

@@ -11,6 +11,7 @@ from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim, Shape
 from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.routines.windows import Fold
 from sardonyx.ir.types import TensorType, static
 from sardonyx.ops.building import count_up, length
 from sardonyx.ops.checks import agreed_shape, checked
@@ -67,6 +68,16 @@ class Col2Im(Sliding):
         image = self.unknown_shape(static(rank)) if sizes.value is None else _sizes(sizes)
         channels = self.unknown() if block.value is None else self.layout(shape, image, block.elements())[1]
         return columns.with_shape((shape[0], channels, *image))
+
+    def lower(self, columns: TensorType, sizes: TensorType, block: TensorType) -> Fold | None:
+        geometry, _ = self.layout(columns.dims, sizes.elements(), block.elements())
+        is_consistent = dims.equal(columns.dims[2], dims.product(geometry.counts)) and all(
+            dims.at_most(1, each) for each in (*geometry.counts, *geometry.kernel)
+        )
+        return Fold(geometry.window, geometry.counts) if is_consistent and geometry.is_moderate else None
+
+    def operations(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Dim:
+        return inputs[0].size
 
     def gradient(self, b: Builder, back: Backward, columns: Value, sizes: Value, block: Value) -> Value:
         """Unfolding: each axis of the padded image becomes one of taps and one of blocks."""

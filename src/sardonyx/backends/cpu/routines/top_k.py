@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sardonyx.backends.cpu.codegen import elements
-from sardonyx.backends.cpu.codegen.arguments import TASK, WORD, ArgumentBuffer, axes_buffer
-from sardonyx.backends.cpu.codegen.builder import BIT, CACHE_LINE, I64, IRValue, Module, Type
-from sardonyx.backends.cpu.codegen.tasks import split_block
+from sardonyx.backends.cpu.codegen.arguments import WORD, axes_buffer
+from sardonyx.backends.cpu.codegen.builder import BIT, I64, IRValue, Module, Type
+from sardonyx.backends.cpu.codegen.rows import RowTask
 from sardonyx.backends.cpu.routines import schedule_routine
-from sardonyx.backends.cpu.schedule.blocking import loop_blocks
-from sardonyx.backends.cpu.schedule.calls import KernelCall, address, in_bytes, scratch_memory
+from sardonyx.backends.cpu.schedule.calls import KernelCall, address, in_bytes
 from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.backends.cpu.schedule.rows import call_by_rows
 from sardonyx.compiler.loop_ir.steps import RoutineStep
 from sardonyx.ir import dims
 from sardonyx.ir.dtypes import DType
@@ -35,35 +35,19 @@ _SCAN_COST, _HEAP_COST = 8, 400
 @schedule_routine.register
 def _schedule(routine: TopKSelect, step: RoutineStep, context: Context) -> list[KernelCall]:
     """Each task takes some rows, and each thread has a heap."""
-    machine = context.machine
     source, indices = filter(None, (*step.inputs, *step.outputs))
-    count = indices.shape[-1]
-    rows, length = dims.product(source.shape[:-1]), source.shape[-1]
-    cost = dims.ceil_divide(length, machine.lanes) * _SCAN_COST + count * _HEAP_COST
-    blocks = context.blocks(loop_blocks, rows, 1, cost, 0, 0)
-    scratch, heap_bytes = scratch_memory(), (count + 1) * ENTRY_BYTES + 2 * CACHE_LINE
-    arguments = TopKArguments(
-        source=address(source),
-        row_axes=axes_buffer(in_bytes(source, source.axes[:-1])),
-        length=length,
-        indices=address(indices),
-        count=count,
-        rows=rows,
-        row_block=blocks.rows,
-        scratch=address(scratch),
-        scratch_bytes=heap_bytes,
-    )
-    call = KernelCall(
+    rows, length, count = dims.product(source.shape[:-1]), source.shape[-1], indices.shape[-1]
+    row_axes = axes_buffer(in_bytes(source, source.axes[:-1]))
+    call = call_by_rows(
         TopKTask(source.dtype, routine.largest),
-        blocks.tasks,
-        arguments,
-        step.reads(),
-        step.writes(),
-        kind=routine.name,
+        TopKArguments(address(source), row_axes, length, address(indices), count),
+        step,
+        context,
+        rows=rows,
+        cost=dims.ceil_divide(length, context.machine.lanes) * _SCAN_COST + count * _HEAP_COST,
         sizes=(rows, length, count),
-        nodes=step.nodes,
         operations=rows * (length + count * _HEAP_COST),
-        scratch={scratch.buffer: heap_bytes * machine.threads},
+        scratch_bytes=(count + 1) * ENTRY_BYTES,
     )
     return [call]
 
@@ -76,12 +60,6 @@ class TopKArguments(NamedTuple):
     #: The output, a matrix of int64, and its number of columns: k.
     indices: Any
     count: Any
-    #: The rows in all, and in each task.
-    rows: Any
-    row_block: Any
-    #: The address of the heaps, and each thread's share of that memory.
-    scratch: Any
-    scratch_bytes: Any
 
 
 @dataclass(frozen=True)
@@ -90,12 +68,12 @@ class TopKTask:
     largest: bool
 
     def write(self, module: Module, name: str) -> None:
-        code, (buffer, frame, task, thread, _) = module.function(name, TASK)
-        arguments = ArgumentBuffer(buffer, frame, TopKArguments._fields)
+        task = RowTask(module, name, TopKArguments._fields)
+        code, arguments = task.code, task.arguments
         count, length = arguments["count"], arguments["length"]
         entry_type = I64 if self.dtype.itemsize <= 4 else Type("i128")
-        heap = _Heap(arguments.address("scratch") + thread * arguments["scratch_bytes"], entry_type)
-        for row in code.loop(*split_block(task, arguments["rows"], arguments["row_block"])[1:]):
+        heap = _Heap(task.scratch, entry_type)
+        for row in task.rows():
             source = arguments.address("source") + arguments.offset("row_axes", row)
             for index in code.loop(0, count):
                 heap[index] = self._entry(source, index, entry_type)
