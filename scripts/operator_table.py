@@ -28,9 +28,46 @@ operators that ONNX Runtime keeps.
 | | zero | it is constant between jumps, or its inputs are discrete |
 | | no | asking for a gradient through it is an error |
 
-`cpu` compiles bool, 8 to 64-bit integers, float16, float32 and float64, and leaves some attribute values to NumPy.
-`Evaluator.explain` tells what happens to each node of a model.
+## What runs on NumPy
+
+A node whose inputs are all constants is evaluated once, at compile time. `Evaluator.explain` tells what happens to each
+node of a model, and `fallback=False` refuses a model that would leave any to NumPy. On `cpu`, a node of any operator
+runs there if:
+
+- it has strings, complex numbers, sequences, maps or optionals;
+- it makes elements out of an empty input, as a MatMul with K = 0 does;
+- data decide its output's shape through axes, scales, steps, or the size of a window, a transform or a one-hot vector.
+  Sizes and bounds, as those of Reshape, Slice or TopK, may come from data;
+- it is a matrix product or a convolution in float64 with four million or more multiply-adds, which BLAS does faster.
+
+Besides, these operators do, and are marked * below. A test holds this list to the standard's node cases and to
+Sardonyx's own samples.
 """
+
+#: Operators, the nodes of them that are not compiled, and the reason.
+ON_NUMPY = [
+    (
+        "Bernoulli RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
+        "without a `seed`, or of a shape that is symbolic or has over 16M elements; so too Dropout in training",
+        "the numbers come from NumPy's generators, so that both devices draw the same",
+    ),
+    ("Multinomial", "all", "likewise"),
+    ("BitCast", "to or from float16 and bfloat16", "the compiler takes those as float32, which has other bits"),
+    ("GroupedMatMul", "all", "the data decide which rows each GEMM has"),
+    ("DequantizePacked", "all", "it decodes weights, which are constants in a model"),
+    ("MelWeightMatrix", "all", "it makes weights, from what are constants in a model"),
+    ("Pad", "if cropping leaves nothing of the input", "no loop is left to write"),
+    (
+        "Loop",
+        "if its values change shape from one iteration to the next, or a node of its body runs on NumPy",
+        "Python then runs the iterations, and the body is compiled by itself",
+    ),
+    ("MurmurHash3 TfIdfVectorizer", "all", "they serve text, which is Python objects"),
+]
+
+
+def operators_on_numpy():
+    return {name for names, _, _ in ON_NUMPY for name in names.split()}
 
 
 def overrides(definition, rule, base=Operator):
@@ -43,12 +80,10 @@ def is_split(definition):
     return is_deprecated or overrides(definition, "decompose")
 
 
-def compiled(definition, schemas):
-    if any(
-        attribute.type.name == "GRAPH" and attribute.required
-        for each in schemas
-        for attribute in each.attributes.values()
-    ):
+def compiled(definition):
+    if definition.op_type in ("If", "Loop", "Scan"):  # The planner makes native control flow of them.
+        return "yes"
+    if definition.op_type == "SequenceMap":
         return "body"
     lacks_formula = not overrides(definition, "lower", Elementwise) and definition.formula is None
     if overrides(definition, "lower") and not lacks_formula:
@@ -69,7 +104,8 @@ def page():
     schemas = defaultdict(list)
     for schema in onnx.defs.get_all_schemas_with_history():
         schemas[schema.domain, schema.name].append(schema)
-    lines, current = [INTRODUCTION.rstrip()], None
+    lines, current = [INTRODUCTION, "| operators | nodes | why |", "|---|---|---|"], None
+    lines += [f"| {', '.join(names.split())} | {nodes} | {reason} |" for names, nodes, reason in ON_NUMPY]
     for (domain, name), definition in sorted(built_ins().items()):
         if domain != current:
             current = domain
@@ -83,7 +119,8 @@ def page():
         own = schemas[domain, name]
         early = [1] if not own or (domain, name) in early_forms() else []
         versions = ", ".join(map(str, early + sorted(each.since_version for each in own)))
-        lines.append(f"| {name} | {versions} | {compiled(definition, own)} | {gradient(definition)} |")
+        mark = " *" * (name in operators_on_numpy())
+        lines.append(f"| {name} | {versions} | {compiled(definition)}{mark} | {gradient(definition)} |")
     return "\n".join(lines) + "\n"
 
 

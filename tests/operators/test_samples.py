@@ -11,6 +11,7 @@ from sardonyx.formats.load import load
 from sardonyx.ops.registry import Registry
 from sardonyx.testing import assert_device_checks, assert_reference_checks
 from sardonyx.transforms.inference import Inference
+from scripts.operator_table import operators_on_numpy
 from tests.operators.sample import all_samples
 from tests.support.matching import assert_describes
 from tests.support.oracle import onnxruntime_results
@@ -21,13 +22,6 @@ TOLERANCES = {"float64": 1e-7, "float16": 2e-3, "bfloat16": 2e-2}
 
 #: No kernel could take a node for these reasons.
 INHERENT = ("empty", "object", "depends on data")
-#: The operators that run on NumPy in some or all of their forms. Every other sample must be compiled.
-ON_NUMPY = {
-    *("BitCast", "BitShift", "Cast", "Col2Im", "Compress", "CumProd", "CumSum", "DFT", "Det", "GroupedMatMul"),
-    *("LogCumSumExp", "MaxPool", "MaxRoiPool", "Pow", "RegexFullMatch", "ScatterElements", "Shrink", "TfIdfVectorizer"),
-    *("CategoryMapper", "LabelEncoder", "MurmurHash3", "OneHotEncoder", "SVMClassifier", "SVMRegressor"),
-    *("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
-}
 
 
 def reference(sample):
@@ -64,9 +58,11 @@ def test_inference(sample, symbolic):
 
 
 def test_it_is_compiled(sample):
+    if any(value.dtype.hasobject for value in sample.feeds.values()):
+        pytest.skip("strings are Python objects, which no kernel takes")
     for step in sx.Evaluator(sample.model()).plan(sample.feeds):
         if step.kind == "fallback" and not any(reason in step.reason for reason in INHERENT):
-            assert step.nodes[0].op_type in ON_NUMPY, step.reason
+            assert step.nodes[0].op_type in operators_on_numpy(), step.reason
 
 
 @pytest.mark.parametrize(("target", "symbolic"), [("host", False), ("host", True), ("avx2", False), ("baseline", True)])
