@@ -98,16 +98,16 @@ class _Dialogue:
     def answer(self, text: str) -> None:
         generator, tokenizer = self.generator, self.generator.tokenizer
         question = {"role": "user", "content": text}
-        prompt = (
-            tokenizer.encode(text) if self.messages is None else tokenizer.encode_prompt([*self.messages, question])
-        )
+        if self.messages is None:
+            prompt = tokenizer.encode(text)
+            continued = [] if generator.has_encoder else prompt
+        else:
+            prompt, continued = tokenizer.encode_prompt([*self.messages, question]), []
         times: list[float] = []
         tokens = _timed(self.stream(prompt), times)
         pieces = []
         try:
-            for piece in tokenizer.decode_stream(
-                tokens, prompt * (self.messages is None and not generator.has_encoder)
-            ):
+            for piece in tokenizer.decode_stream(tokens, after=continued):
                 pieces.append(piece)
                 print(_printable(piece), end="", flush=True)
         finally:

@@ -6,6 +6,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ from sardonyx.transforms.autodiff.loading import load_checked
 CHUNK = 256
 #: Attention has another kernel for fewer tokens, so a shorter chunk would need a third plan.
 _SHORTEST_CHUNK = 4
-#: Where tokens after a past must go one at a time, so many cost about as much as starting again.
+#: Some decoders take only single tokens after a past. For more than this many, starting again is faster.
 _FEW = 16
 
 
@@ -42,10 +43,8 @@ class Step(NamedTuple):
 
 
 class _DecoderFile:
-    def __init__(self, folder: ModelFolder, threads: int | None, *, is_first: bool, fallback: bool) -> None:
-        model, self.registry = load_checked(
-            folder.first_decoder if is_first and folder.first_decoder else folder.decoder
-        )
+    def __init__(self, path: Path, folder: ModelFolder, threads: int | None, *, fallback: bool) -> None:
+        model, self.registry = load_checked(path)
         self.graph = model.graph
         self.graph.initializers = Initializers.of(model.graph.initializers)
         self.interface: Interface = describe(self.graph, folder)
@@ -67,17 +66,16 @@ class LanguageModel:
     @collection_paused()
     def __init__(self, folder: ModelFolder, threads: int | None = None, *, fallback: bool = True) -> None:
         self.context_length = folder.context_length
-        self._later = later = _DecoderFile(folder, threads, is_first=False, fallback=fallback)
-        self._first = _DecoderFile(folder, threads, is_first=True, fallback=fallback) if folder.first_decoder else later
-        self._encoder = _open_encoder(folder, threads, fallback) if folder.encoder else None
+        self._first = self._later = later = _DecoderFile(folder.decoder, folder, threads, fallback=fallback)
+        if folder.first_decoder:
+            self._first = _DecoderFile(folder.first_decoder, folder, threads, fallback=fallback)
+        self._encoder = _open_encoder(folder.encoder, threads, fallback=fallback) if folder.encoder else None
         self.interface = interface = later.interface
         #: Whether a sequence starts with a graph of its own. The other graph was then traced for a single token.
         self.has_first_step = bool(folder.first_decoder or interface.switch or not interface.states)
         if interface.cross_attention and not self.has_first_step:
             raise InputError(f"{str(folder.decoder)!r} cannot start a text without a decoder_model.onnx beside it")
-        size = (
-            later.declared_size(interface.logits) or folder.genai.get("vocab_size") or folder.config.get("vocab_size")
-        )
+        size = later.declared_size(interface.logits) or (folder.config | folder.genai).get("vocab_size")
         if type(size) is not int:
             raise ModelError(f"neither {str(folder.decoder)!r} nor its settings give the size of the vocabulary")
         self.vocabulary_size = size
@@ -150,9 +148,8 @@ class LanguageModel:
                 raise ModelError(f"the decoder's first step does not give {name!r}, which its later steps need")
             graph = first_step(first.branch(has_past=False), first.interface, presents)
             self._first_step = first.device.compile(graph)
-        results = self._first_step.run(
-            [np.array([tokens], np.int64), *map(encoded.get, first.interface.encoder_inputs)]
-        )
+        from_encoder = [encoded[name] for name in first.interface.encoder_inputs]
+        results = self._first_step.run([np.array([tokens], np.int64), *from_encoder])
         encoded.update(zip((state.past for state in cross), results[1 + len(states) :], strict=True))
         return results[: 1 + len(states)]
 
@@ -164,9 +161,8 @@ class LanguageModel:
         return {ENCODER_OUTPUT: output, ENCODER_MASK: given["attention_mask"]}
 
 
-def _open_encoder(folder: ModelFolder, threads: int | None, fallback: bool) -> Evaluator:
-    assert folder.encoder is not None
-    encoder = Evaluator(folder.encoder, threads=threads, fallback=fallback)
+def _open_encoder(path: Path, threads: int | None, *, fallback: bool) -> Evaluator:
+    encoder = Evaluator(path, threads=threads, fallback=fallback)
     if {*encoder.input_names} - {"attention_mask"} != {"input_ids"}:
-        raise InputError(f"{str(folder.encoder)!r} is no encoder of text: it takes {encoder.input_names}")
+        raise InputError(f"{str(path)!r} is no encoder of text: it takes {encoder.input_names}")
     return encoder
