@@ -134,6 +134,21 @@ def test_a_cache_that_replaces_its_past_is_written_in_place():
         assert [step.kind for step in executable.plan(inputs)].count("cache update in place") == 2
 
 
+@pytest.mark.parametrize("new", [1, 6])
+def test_a_float16_cache_stays_narrow(new):
+    model, feeds = decoder_step(new, 9, *(floats(1, 2, 32, 16, seed=each).astype("e") for each in range(2)), 32)
+    feeds["qkv"] = feeds["qkv"].astype("e")
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    expected = sx.Evaluator(model, "reference").run(None, feeds)
+    loaded, registry = load_checked(model)
+    executable = CpuDevice(registry, fallback=False).compile(loaded.graph, {"key": "past_key", "value": "past_value"})
+    y, *caches = executable.run(inputs := [feeds[name] for name in loaded.graph.inputs])
+    assert_same(
+        [y, *(each[:, :, :9] for each in caches)], [expected[0], *(each[:, :, :9] for each in expected[1:])], 2e-3, 2e-3
+    )
+    assert [step.kind for step in executable.plan(inputs)].count("cache update in place") == 2
+
+
 def test_a_plain_run_leaves_the_past_alone():
     model, feeds = decoder_step(2, 7, *(floats(1, 2, 12, 16, seed=each) for each in range(2)), 12)
     before = feeds["past_key"].copy()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Collection
+from typing import Any, ClassVar
 
 from sardonyx.errors import RunError, ShapeError
 from sardonyx.ir import dims, dtypes
@@ -20,6 +21,9 @@ class Composite(Operator):
     The results are rounded once, to the types that `infer` gives or, without that rule, to the first input's.
     """
 
+    #: The positions of the inputs that `build` takes as they are, even if they are narrow floats.
+    narrow_inputs: ClassVar[Collection[int]] = ()
+
     def build(self, *builder_and_inputs: Any, **context: Any) -> Any:
         """`build(b, *inputs)` makes the outputs, with None for any that is not wanted."""
         raise NotImplementedError
@@ -27,7 +31,8 @@ class Composite(Operator):
     def decompose(self, b: Builder, *inputs: Value | None) -> tuple[Value | None, ...]:
         given = [None if each is None else each.tensor for each in inputs]
         promised = self.results(self.infer(*given) if self.has("infer") else given[0])
-        results = self.results(self.build(b, *(None if each is None else _widen(b, each) for each in inputs)))
+        wide = (each if each is None or at in self.narrow_inputs else _widen(b, each) for at, each in enumerate(inputs))
+        results = self.results(self.build(b, *wide))
         return tuple(
             result if result is None or wanted.dtype is None else b.cast(result, wanted.dtype)
             for result, wanted in zip(results, promised, strict=True)

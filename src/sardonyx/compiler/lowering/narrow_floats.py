@@ -17,7 +17,7 @@ from sardonyx.compiler.lowering.operands import Operands
 from sardonyx.ir import primitives
 from sardonyx.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
 from sardonyx.ir.narrow import NARROW_FLOATS
-from sardonyx.ir.routines.attention import CacheUpdate
+from sardonyx.ir.routines.attention import Attention, CacheUpdate
 from sardonyx.ir.scalar import Scalar
 from sardonyx.ir.types import TensorType, ValueType
 
@@ -51,6 +51,8 @@ def lower_narrow_floats(
         isinstance(primitive, primitives.Scatter) and primitive.combine is None
     )
     if is_moving and (first := operands.optional(0)) and first.dtype == operands.output.dtype:
+        return lower(primitive, emitter, operands)
+    if isinstance(primitive, Attention):  # Only its keys and values can be narrow, and it reads those as they are.
         return lower(primitive, emitter, operands)
     if _is_cast(primitive) and is_narrow_float(operands.output) and operands[0].dtype == FLOAT64:
         return [_converted(emitter, operands[0], operands.output.element)]  # Through float32 it would round twice.

@@ -39,7 +39,10 @@ def update_cache(b: Builder, past: Value | None, new: Value, starts: Value, rows
 
 @register
 class Attend(Operator):
-    """The `Attention` routine, on inputs whose shapes are known to fit. Offsets and ends are vectors of int64."""
+    """The `Attention` routine, on inputs whose shapes are known to fit.
+
+    Offsets and ends are vectors of int64. Keys and values may be narrower floats than the queries.
+    """
 
     domain = DOMAIN
     #: By default, 1 / sqrt(head size).
@@ -50,7 +53,7 @@ class Attend(Operator):
     zero_rows: ZeroRows = "none"
 
     def infer(self, query: TensorType, key: TensorType, value: TensorType, *rest: TensorType | None) -> TensorType:
-        return value.with_shape((*query.dims[:3], value.dims[3]))
+        return query.with_shape((*query.dims[:3], value.dims[3]))
 
     def lower(self, query: TensorType, *rest: TensorType | None) -> Attention:
         scale = 1 / math.sqrt(static(query.dims[3]) or 1) if self.scale is None else self.scale
@@ -70,6 +73,7 @@ class Attend(Operator):
         ends: Value | None = None,
         sinks: Value | None = None,
     ) -> Value:
+        key, value = b.cast(key, query.dtype), b.cast(value, query.dtype)
         scores = Scores(b, query, key, self.scale)
         scores.cap(self.softcap)
         scores.mask(bias, offsets, ends, self.before, self.after)

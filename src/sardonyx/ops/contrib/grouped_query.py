@@ -82,6 +82,7 @@ class GroupQueryAttention(Contrib):
 
     input_names = _Inputs._fields
     optional_inputs = (*input_names[1:5], *input_names[7:])
+    narrow_inputs = (3, 4)  # Converting a cache would copy all of it for each token.
     unsupported_inputs = ("k_scale", "v_scale")
     integer_inputs = ("seqlens_k", "total_sequence_length", "position_ids", "query_seqlens")
     output_names = ("output", "present_key", "present_value", "output_qk")
@@ -167,6 +168,8 @@ class GroupQueryAttention(Contrib):
         starts, ends = self.span(b, given, total)
         if self.do_rotary:
             query, key = self.rotate(b, given, [query, key], along(b, starts, 1) + indices_along(b, query, 2), total)
+        if given.past_key is not None and given.past_value is not None:
+            key, value = b.cast(key, given.past_key.dtype), b.cast(value, given.past_value.dtype)
         bias = None if given.attention_bias is None else b.Expand(given.attention_bias, total)
         if self.sliding_window_cache:
             return self.slide(b, given, query, [key, value], bias, starts, ends)

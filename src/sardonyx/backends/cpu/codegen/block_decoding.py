@@ -73,7 +73,8 @@ def dequantized(panels: Panels, codes: IRValue, zero: IRValue, scale: IRValue) -
     codes &= 2**panels.format.bits - 1
     if panels.format.codebook:
         return _look_up(panels.format.codebook, codes) * scale
-    return (codes.convert("sitofp", FLOAT) - zero) * scale
+    levels: IRValue = codes.convert("sitofp", FLOAT)
+    return (levels - zero) * scale
 
 
 def _look_up(codebook: Sequence[float], codes: IRValue) -> IRValue:

@@ -13,7 +13,9 @@ from sardonyx.backends.cpu.codegen.gemm_tiles import TileLoopArguments, paramete
 from sardonyx.backends.cpu.target import Target
 
 #: How far ahead the weights are prefetched, in bytes. Panels are consecutive, so this runs on into the next.
-_PREFETCH_DISTANCE = 2048
+_PREFETCH_DISTANCE = 1024
+#: How many panels a GEMV reads side by side.
+STREAMS = 4
 #: The vector registers that decoding needs, besides the decoded weights.
 _TEMPORARIES = 4
 
@@ -58,17 +60,25 @@ class BlockTileConfig:
         return 0
 
     def write_tile_loop(
-        self, module: Module, name: str, rows: int, prefetches: int, *, is_full: bool = False
+        self, module: Module, name: str, rows: int, prefetches: int, *, is_full: bool = False, streams: int = 1
     ) -> IRValue:
+        """With several `streams`, that many series of tiles follow each other, and are computed side by side."""
         code, parameters = module.function(name, parameter_types(TileLoopArguments._fields), internal=True)
         arguments, target = TileLoopArguments(*parameters), module.target
         vectors, zeros = self.panels.width // target.lanes, code.constant(0, FLOAT.times(target.lanes))
         in_memory = self.is_quantized and (2 * rows + 1) * vectors + _TEMPORARIES > target.vector_registers
-        for tile in code.loop(0, arguments.tiles):
-            top = arguments.row + tile * arguments.row_advance
-            corner = arguments.c + (top * arguments.c_stride + arguments.column + tile * arguments.column_advance)
+        multiply = self._multiply_integers if self.is_quantized else self._multiply_floats
+        for first in code.loop(0, arguments.tiles):
+            top, tiles = (
+                arguments.row + first * arguments.row_advance,
+                [first + arguments.tiles * at for at in range(streams)],
+            )
+            corner = arguments.c + (top * arguments.c_stride + arguments.column)
             c = [
-                _InMemory(corner + (row * arguments.c_stride + part * target.vector_bytes))
+                _InMemory(
+                    corner + (tile * arguments.column_advance + row * arguments.c_stride + part * target.vector_bytes)
+                )
+                for tile in tiles
                 for row in range(rows)
                 for part in range(vectors)
             ]
@@ -79,9 +89,9 @@ class BlockTileConfig:
             start = arguments.a + code.load(arguments.segment_offsets)
             a_rows = [start + code.load(arguments.row_offsets + (top + row) * WORD) for row in range(rows)]
             for block in code.loop(0, arguments.segment_length):
-                step = arguments.b + (tile * arguments.b_advance + block * self.panels.step_bytes)
-                multiply = self._multiply_integers if self.is_quantized else self._multiply_floats
-                multiply(sums, a_rows, block * self.a_bytes, step)
+                for at, tile in enumerate(tiles):
+                    step = arguments.b + (tile * arguments.b_advance + block * self.panels.step_bytes)
+                    multiply(sums[at * rows * vectors :][: rows * vectors], a_rows, block * self.a_bytes, step)
             for each, total in () if in_memory else zip(c, sums, strict=True):
                 each.value += total.value
         return code.address

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sardonyx.backends.cpu.codegen.arguments import C_BYTES, WORD
-from sardonyx.backends.cpu.codegen.block_tiles import BlockTileConfig
+from sardonyx.backends.cpu.codegen.block_tiles import STREAMS, BlockTileConfig
 from sardonyx.backends.cpu.codegen.builder import CACHE_LINE, VOID, IRValue, Module
 from sardonyx.backends.cpu.codegen.gemm_tiles import UNROLL, TileConfig, TileLoopArguments, parameter_types
 
@@ -84,6 +84,17 @@ class MacroKernel:
                 with code.when((block.rows - full_rows).equals(rows)):
                     code.call(function, VOID, *last._replace(row=full_rows))
 
+        # One row is bound by memory, which delivers more to several streams than to one.
+        first_panel = zero
+        if isinstance(self.config, BlockTileConfig):
+            gemv = self.config.write_tile_loop(module, f"{name}.gemv", 1, 0, streams=STREAMS)
+            length = code.select(
+                block.rows.equals(1) & block.a_prefetch_per_panel.equals(0), block.panels // STREAMS, 0
+            )
+            advances = {"column_advance": code.constant(c_row_bytes), "b_advance": block.panel_stride}
+            code.call(gemv, VOID, *common._replace(tiles=length, **advances))
+            first_panel = length * STREAMS
+
         # Rows outermost: the panels stay in cache, and the next rows of A are prefetched.
         with code.when(block.a_prefetch_per_panel.differs(0)):
             across = common._replace(
@@ -113,9 +124,9 @@ class MacroKernel:
         full_loop, per_tile = full[max_prefetches], block.segments * block.segment_length // UNROLL * per_iteration
         for prefetches, function in reversed(full.items()):
             full_loop = code.select(per_iteration <= prefetches * CACHE_LINE, function, full_loop)
-        backwards = (block.iteration > 0) & (block.iteration & 1).differs(0)
+        backwards = (block.iteration > 0) & (block.iteration & 1).differs(0) & first_panel.equals(0)
         to_next_panel = code.select(backwards, -block.panel_stride, block.panel_stride)
-        for done in code.loop(0, block.panels):
+        for done in code.loop(first_panel, block.panels):
             panel = code.select(backwards, block.panels - 1 - done, done)
             b = block.b + panel * block.panel_stride
             next_panel = code.select(done + 1 < block.panels, b + to_next_panel, block.next_b)

@@ -15,9 +15,11 @@ from sardonyx.backends.cpu.codegen.gemm_tiles import UNROLL
 from sardonyx.backends.cpu.schedule.blocking import Machine, task_count
 from sardonyx.runtime.sizes import Integer, ceil, maximum, minimum, round_up, select
 
-#: With fewer rows a GEMM is bound by loading B, so its cost is estimated as if it had this many. Weights that
-#: were worth quantizing in blocks come from memory, not from a cache.
-_MIN_COSTED_ROWS, _MIN_COSTED_ROWS_OF_BLOCKS = 3, 8
+#: With fewer rows a GEMM is bound by loading B, so its cost is estimated as if it had this many.
+_MIN_COSTED_ROWS = 3
+#: Block-quantized weights come from memory, not from a cache. With few rows, this many bytes of them are worth a
+#: thread, and this many a further task. Long tasks make long streams.
+_THREAD_BYTES, _TASK_BYTES = 32 << 10, 512 << 10
 
 
 class Tiling(NamedTuple):
@@ -206,9 +208,13 @@ def _wanted_tasks(
     machine: Machine, tiling: Tiling, batches: Integer, rows: Integer, panels: Integer, k: Integer
 ) -> Integer:
     """How many tasks to aim for in each batch."""
-    rows = maximum(rows, _MIN_COSTED_ROWS if tiling.step_cost == 1 else _MIN_COSTED_ROWS_OF_BLOCKS)
-    vectors = rows * panels * k * (tiling.step_cost * tiling.width // machine.lanes)
-    return ceil(task_count(machine, batches * vectors // 2), batches)
+    vectors = maximum(rows, _MIN_COSTED_ROWS) * panels * k * (tiling.step_cost * tiling.width // machine.lanes)
+    tasks = ceil(task_count(machine, batches * vectors // 2), batches)
+    if tiling.step_cost == 1 or machine.threads == 1:
+        return tasks
+    size = panels * k * (tiling.width * tiling.b_bytes)
+    rounds = minimum(ceil(size, machine.threads * _TASK_BYTES), machine.tuning.tasks_per_thread)
+    return select(rows <= _MIN_COSTED_ROWS, minimum(ceil(size, _THREAD_BYTES), rounds * machine.threads), tasks)
 
 
 def _a_prefetch(

@@ -14,7 +14,8 @@ from sardonyx.compiler.lowering.operands import Operands
 from sardonyx.compiler.lowering.routines import lower_routine
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
-from sardonyx.ir.dtypes import BOOL, FLOAT32, INT64
+from sardonyx.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64
+from sardonyx.ir.narrow import NARROW_FLOATS
 from sardonyx.ir.routines.attention import Attention, CacheUpdate
 
 #: Kernels are unrolled over a head's features, and transpose them four at a time. They count keys in 32 bits.
@@ -26,7 +27,11 @@ _POSITIONS_OUTERMOST, _QUERIES_INNERMOST = (0, 2, 1, 3), (0, 1, 3, 2)
 def _attention(routine: Attention, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
     query, key, value = (operands[index] for index in range(3))
     (batch, heads, queries, size), (_, key_heads, keys, _), value_size = query.shape, key.shape, value.shape[3]
-    require(query.dtype == key.dtype == value.dtype == FLOAT32, "attention that is not in float32")
+    require(query.dtype == FLOAT32 == operands.output.dtype, "attention that is not in float32")
+    require(key.dtype == value.dtype and key.dtype in (FLOAT32, *NARROW_FLOATS), "the types of the keys and values")
+    require(
+        key.dtype != FLOAT16 or emitter.capabilities.converts_float16, "float16, which this processor cannot convert"
+    )
     require(
         all(isinstance(each, int) and each % 4 == 0 and each <= _MAX_HEAD_SIZE for each in (size, value_size)),
         "the size of a head",
@@ -35,6 +40,8 @@ def _attention(routine: Attention, emitter: Emitter, operands: Operands) -> Sequ
     require(dims.at_most(keys + queries, _MAX_KEYS), "the number of keys")
     is_decoding = not dims.at_most(emitter.tuning.min_tiled_queries, queries)
     query = _with_whole_rows(emitter, query)
+    if key.dtype != FLOAT32 and not is_decoding:
+        key, value = (emitter.mapped(each, lambda element: element.astype(FLOAT32)) for each in (key, value))
     key, value = (
         _with_whole_rows(
             emitter, broadcast(each, (batch, key_heads, keys, features)), reads=1 if is_decoding else queries

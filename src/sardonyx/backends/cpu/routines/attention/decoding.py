@@ -11,11 +11,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from sardonyx.backends.cpu.codegen import elements
 from sardonyx.backends.cpu.codegen.arguments import TASK, StridedTensor
 from sardonyx.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, IRValue, Module
 from sardonyx.backends.cpu.codegen.tasks import split_block
 from sardonyx.backends.cpu.routines.attention.scores import AttentionConfig, AttentionOperands, weight
 from sardonyx.ir.dims import Dim
+from sardonyx.ir.dtypes import FLOAT32, DType
 
 #: How many keys meet all heads before the next do, and how many bytes ahead of them the cache is prefetched.
 _BLOCK, _PREFETCH_DISTANCE = 16, 2048
@@ -74,13 +76,13 @@ class _Split:
         for first, ahead in self.blocks(operands.key, self.keys, self.values):
             for member in code.loop(0, self.group):
                 head = self.key_head * self.group + member
-                query = self.load_row(operands.query.at(self.batch, head, self.query), range(self.config.size))
+                query = self.load_row(operands.query.at(self.batch, head, self.query), FLOAT32)
                 for start in code.loop(0, _BLOCK, lanes):
                     top, products = first + start, []
                     for lane in range(lanes):
                         self.prefetch(ahead, member * _BLOCK + start + lane, self.config.size)
                         row = self.keys + code.minimum(top + lane, self.count - 1) * operands.key.strides[2]
-                        products.append(_sum_of_products(query, self.load_row(row, range(self.config.size))))
+                        products.append(_sum_of_products(query, self.load_row(row, self.config.stored)))
                     used = code.first_lanes(self.count - top, lanes)
                     place = self.batch, head, self.query, self.first + top
                     scores = operands.adjusted(_sums_across_lanes(products) * operands.scale, place, used)
@@ -104,7 +106,7 @@ class _Split:
         code.store(partial + (size + 1) * 4, _sums_across_lanes([totals.value] * lanes).lane(0))
 
     def multiply_values(self) -> None:
-        code, value, size = self.code, self.operands.value, self.config.value_size
+        code, value, size, stored = self.code, self.operands.value, self.config.value_size, self.config.stored
         parts = [
             range(size)[at : at + _ACCUMULATORS * self.vector.lanes]
             for at in range(0, size, _ACCUMULATORS * self.vector.lanes)
@@ -119,8 +121,8 @@ class _Split:
                     for key in code.loop(0, code.minimum(self.count - first, _BLOCK)):
                         if features is parts[0]:
                             self.prefetch(ahead, member * _BLOCK + key, size)
-                        row = self.values + ((first + key) * value.strides[2] + features.start * 4)
-                        terms = code.load(row, sums.value.type), code.load(weights + key * 4, FLOAT)
+                        row = self.values + ((first + key) * value.strides[2] + features.start * stored.itemsize)
+                        terms = _load(row, stored, len(features)), code.load(weights + key * 4, FLOAT)
                         sums.value = code.intrinsic("fmuladd", *terms, sums.value)
                     address = partial + features.start * 4
                     code.store(address, code.load(address, sums.value.type) + sums.value)
@@ -134,17 +136,17 @@ class _Split:
 
     def prefetch(self, ahead: IRValue, index: IRValue, size: int) -> None:
         """Each product of a head and a row prefetches an equal share of a block, so that loads never come in bursts."""
-        share = -(-size * 4 // self.group)
+        share = -(-size * self.config.stored.itemsize // self.group)
         for offset in range(0, share, CACHE_LINE):
             self.code.prefetch(ahead + (index * share + offset), level=1)
 
-    def load_row(self, start: IRValue, features: range) -> list[IRValue]:
-        code, lanes = self.code, self.vector.lanes
-        masks = {at: code.first_lanes(code.constant(features.stop - at), lanes) for at in features[::lanes]}
-        return [
-            code.load(start + at * 4, self.vector, mask if features.stop - at < lanes else None)
-            for at, mask in masks.items()
-        ]
+    def load_row(self, start: IRValue, dtype: DType) -> list[IRValue]:
+        """A query or a key, in vectors. The last may end in zeros."""
+        lanes, size, vectors = self.vector.lanes, self.config.size, []
+        for at in range(0, size, lanes):
+            part = _load(start + at * dtype.itemsize, dtype, count := min(size - at, lanes))
+            vectors.append(part.shuffle([min(lane, count) for lane in range(lanes)], self.code.constant(0, part.type)))
+        return vectors
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,10 @@ class CombiningTask:
                 sums.value = code.intrinsic("fmuladd", code.load(partial, row), share, sums.value)
                 total.value += code.load(partial + (size + 1) * 4, FLOAT) * share
             code.store(operands.result.at(batch, head, query), operands.normalized(sums.value, total.value))
+
+
+def _load(address: IRValue, dtype: DType, count: int) -> IRValue:
+    return elements.cast(address.code.load(address, elements.STORED[dtype].times(count)), dtype, FLOAT32)
 
 
 def _sum_of_products(left: Sequence[IRValue], right: Sequence[IRValue]) -> IRValue:

@@ -35,6 +35,7 @@ def _schedule(routine: Attention, step: RoutineStep, context: Context) -> list[K
     config = AttentionConfig(
         static(size),
         static(value_size),
+        key.dtype,
         is_capped=routine.softcap > 0,
         is_windowed=(routine.before, routine.after) != (None, None),
         bias_varies=bias.strides[3 if routine.is_decoding else 2] != 0 if bias else None,

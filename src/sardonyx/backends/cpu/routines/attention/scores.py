@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from sardonyx.backends.cpu.codegen import transcendental
 from sardonyx.backends.cpu.codegen.arguments import ArgumentBuffer, StridedTensor
 from sardonyx.backends.cpu.codegen.builder import FLOAT, I32, IRValue
+from sardonyx.ir.dtypes import DType
 from sardonyx.ir.routines.attention import ZeroRows
 
 #: A window this wide holds every key.
@@ -53,6 +54,8 @@ class AttentionConfig:
 
     size: int
     value_size: int
+    #: The type of the keys and values. Only decoding reads any but float32.
+    stored: DType
     is_capped: bool
     is_windowed: bool
     #: None without a bias. Otherwise whether it varies along a vector of scores.

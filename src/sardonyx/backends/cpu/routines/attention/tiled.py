@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sardonyx.backends.cpu.codegen.arguments import TASK
-from sardonyx.backends.cpu.codegen.builder import FLOAT, I32, IRValue, Module, Variable
+from sardonyx.backends.cpu.codegen.builder import CACHE_LINE, FLOAT, I32, IRValue, Module, Variable
 from sardonyx.backends.cpu.codegen.tasks import split_block
 from sardonyx.backends.cpu.codegen.transposing import SIDE, joined, load_rows, store_rows
 from sardonyx.backends.cpu.routines.attention.scores import AttentionConfig, AttentionOperands, weight
@@ -45,7 +45,7 @@ class TiledAttentionTask:
         operands = AttentionOperands(self.config, buffer, frame, thread)
         arguments = operands.arguments
         for piece in code.loop(*split_block(task, arguments["pieces"], arguments["piece_block"])[1:]):
-            _Panel(operands, piece).write()
+            _Panel(operands, piece).write(_Panel(operands, code.minimum(piece + 1, arguments["pieces"] - 1)))
 
 
 class _Panel:
@@ -65,7 +65,8 @@ class _Panel:
         self.scores = self.sums + self.config.value_size * self.row_bytes
         self.unused = self.scores + (_BLOCK + 1) * self.row_bytes
 
-    def write(self) -> None:
+    def write(self, following: _Panel) -> None:
+        """Operands are prefetched a block ahead, or for the `following` panel: another core may have written them."""
         code, operands = self.code, self.operands
         self.pack_queries()
         for feature in code.loop(0, self.config.value_size):
@@ -77,10 +78,15 @@ class _Panel:
         for first_key in code.loop(start, end, _BLOCK):
             count, old = code.minimum(end - first_key, _BLOCK), [each.value for each in peaks]
             self.multiply_keys(first_key, count)
+            is_last, next_key = first_key + _BLOCK >= end, first_key + _BLOCK
+            next_keys = operands.key.at(self.batch, self.key_head, next_key)
+            next_keys = code.select(is_last, operands.key.at(following.batch, following.key_head, start), next_keys)
             self.mask(first_key, count, position, peaks)
             corrections = [weight(before, peak.value) for before, peak in zip(old, peaks, strict=True)]
-            self.exponentiate(count, [each.value for each in peaks], corrections, totals)
+            self.exponentiate(count, [each.value for each in peaks], corrections, totals, next_keys)
             self.multiply_values(first_key, count, corrections)
+        for row in code.loop(following.first, following.end):
+            self.prefetch(operands.query.at(following.batch, following.head, row), self.config.size)
         self.unpack_results([each.value for each in totals])
 
     def pack_queries(self) -> None:
@@ -94,10 +100,12 @@ class _Panel:
                     code.store(self.queries + ((feature + index) * self.row_bytes + column * 4), each * operands.scale)
 
     def multiply_keys(self, first_key: IRValue, count: IRValue) -> None:
-        code, key = self.code, self.operands.key
+        code, key, value = self.code, self.operands.key, self.operands.value
         block = key.at(self.batch, self.key_head, first_key)
         for top in code.loop(0, count, self.height):
             rows = [block + code.minimum(top + row, count - 1) * key.strides[2] for row in range(self.height)]
+            for row in range(self.height):
+                self.prefetch(value.at(self.batch, self.key_head, first_key + top + row), self.config.value_size)
             tile = [[code.variable(code.constant(0, self.vector)) for _ in self.columns] for _ in rows]
             for feature in code.loop(0, self.config.size, _UNROLL):
                 for step in range(_UNROLL):
@@ -123,13 +131,20 @@ class _Panel:
             self.store(self.scores, row, scores)
 
     def exponentiate(
-        self, count: IRValue, peaks: Sequence[IRValue], corrections: Sequence[IRValue], totals: Sequence[Variable]
+        self,
+        count: IRValue,
+        peaks: Sequence[IRValue],
+        corrections: Sequence[IRValue],
+        totals: Sequence[Variable],
+        next_keys: IRValue,
     ) -> None:
         """Takes two rows at a time, since one exponential's operations mostly wait for each other."""
         code, lanes, both = self.code, self.vector.lanes, FLOAT.times(2 * self.width)
         self.store(self.scores, count, [code.constant(-math.inf, self.vector)] * len(self.columns))
         peak, added = joined([*peaks, *peaks]), code.variable(code.constant(0, FLOAT.times(self.width)))
         for row in code.loop(0, count, 2):
+            for each in (row, row + 1):
+                self.prefetch(next_keys + each * self.operands.key.strides[2], self.config.size)
             address = self.scores + row * self.row_bytes
             code.store(address, weights := weight(code.load(address, both), peak))
             added.value += weights.shuffle(range(self.width)) + weights.shuffle(range(self.width, both.lanes))
@@ -176,6 +191,10 @@ class _Panel:
                 addresses = (self.sums + ((feature + index) * self.row_bytes + column * 4) for index in range(SIDE))
                 results = [operands.normalized(code.load(each, self.vector), total) for each in addresses]
                 store_rows([start + feature * 4 for start in starts], results)
+
+    def prefetch(self, row: IRValue, features: int) -> None:
+        for offset in range(0, features * 4, CACHE_LINE):
+            self.code.prefetch(row + offset, level=2)
 
     def load(self, matrix: IRValue, row: IRValue) -> list[IRValue]:
         return [self.code.load(matrix + (row * self.row_bytes + column * 4), self.vector) for column in self.columns]
