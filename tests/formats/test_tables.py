@@ -179,7 +179,10 @@ def test_a_workbook(saved):
     book.create_sheet("Notes", 0).append(["about this file"])
     book.save(path)
     np.testing.assert_equal({name: each.tolist() for name, each in read(path).items()}, EXPECTED)
-    with pytest.raises(sx.Error, match="has the sheets 'Notes', 'Sheet': choose one with --sheet"):
+    assert len(read(path, "float[n, 3] x")["x"]) == 3
+    book.create_sheet("Other").append(["a", "b"])
+    book.save(path)
+    with pytest.raises(sx.Error, match="has the sheets 'Notes', 'Sheet', 'Other': choose one with --sheet"):
         read(path, "float[n, 3] x")
     assert read(path, "float[n, 3] x", sheet="sheet")["x"][0].tolist() == [1234.5, 34, 1234]
 

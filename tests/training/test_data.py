@@ -166,7 +166,7 @@ def test_a_table_of_numbers(tmp_path):
     examples = read_table(path, model, "price", drop=["id"], is_regression=True)
     feeds, targets = everything(examples)
     assert (feeds["x"].tolist(), targets.tolist()) == ([[1, 2, 3, 4, 5]], [0.5])
-    assert examples.preprocessing.columns == list("abcde")
+    assert examples.preprocessing.columns == tuple("abcde")
     path.write_text(path.read_text() + "8,1,2,0.5,3,,5\n")
     with pytest.raises(sx.Error, match="line 3: column 'd' has no finite number"):
         read_table(path, model, "price", drop=["id"])

@@ -224,7 +224,8 @@ def _choose_sheet(path: Path, sheets: Sequence[Any], wanted: str | None, expecte
         for sheet in (each for each in sheets if each.sheet_state == "visible"):
             rows = [[cell.value for cell in row] for row in itertools.islice(_cells_in(sheet), SAMPLE_ROWS)]
             if not all(map(is_empty, rows)):
-                scores[sheet.title] = max(names_in(cells, expected) for cells in rows)
+                has_columns = any(len(cells) - cells.count(None) > 1 for cells in rows)  # Unlike a page of notes.
+                scores[sheet.title] = max(names_in(cells, expected) for cells in rows), has_columns
         fitting = [title for title, score in scores.items() if score == max(scores.values())] or titles[:1]
     if len(fitting) != 1:
         raise InputError(f"{str(path)!r} has the sheets {', '.join(map(repr, titles))}: choose one with --sheet")

@@ -151,7 +151,7 @@ class Rows:
 
     def _text(self, cell: Any, allows_numbers: bool) -> str | None:
         if isinstance(cell, str):
-            return cell if self.is_typed else unicodedata.normalize("NFC", cell.strip()) or None
+            return cell if self.is_typed else unicodedata.normalize("NFC", cell.replace("\xa0", " ").strip()) or None
         if cell is None or (isinstance(cell, float | np.floating) and math.isnan(cell)):
             return None
         if isinstance(cell, bytes):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,8 @@ def _message(given: Any) -> Message:
     parts = fields.get("content")
     if isinstance(parts, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         fields["content"] = "".join(part["text"] for part in parts)
+    if isinstance(text := fields.get("content"), str):
+        fields["content"] = unicodedata.normalize("NFC", text)
     return fields
 
 

@@ -52,7 +52,10 @@ class PlainColumns:
         self._columns = self._inputs.match(rows.header, [index for index in chosen if index not in left_out])
         if len(self._columns) == 1:
             (own,) = self._columns.values()
-            self.preprocessing = TablePreprocessing([rows.header.names[index] for index in own])
+            names = tuple(rows.header.names[index] for index in own)
+            self.preprocessing = TablePreprocessing(names)
+            if len(names) > 1 and not self._wanted:
+                self.notes = [f"the model takes the columns in this order: {Header(rows.header.table, names)}"]
 
     def feeds(self, rows: Rows) -> dict[str, Array]:
         return self._inputs.of_rows(rows, self._columns)
