@@ -82,6 +82,15 @@ def test_a_table_is_read_by_the_names_that_it_was_trained_with(sardonyx, table):
     assert (pd.read_csv("out.csv")["prediction"] == table["kind"]).mean() > 0.85
 
 
+@pytest.mark.parametrize("labels", [["X", "Y", "Z"], [2, 0, 1]])
+def test_a_head_that_is_kept_keeps_its_names(labels, sardonyx, table):
+    onnx.save(sx.with_new_head(perceptron(), ["y", "z", "x"]), "m.onnx")
+    table.assign(kind=table["kind"].map(dict(zip("xyz", labels, strict=True)))).to_csv("rows.csv", index=False)
+    sardonyx("train m.onnx rows.csv --target kind --lr 0.05 --device reference -o out.onnx")
+    sardonyx("run out.onnx -i rows.csv --save out.csv --device reference")
+    assert (pd.read_csv("out.csv")["prediction"] == table["kind"]).mean() > 0.85
+
+
 def test_the_best_epoch_is_written(sardonyx, table):
     """The validation file has the wrong labels, so training only makes things worse."""
     table.assign(kind=table["kind"].map({"x": "y", "y": "z", "z": "x"})).to_parquet("wrong.parquet")

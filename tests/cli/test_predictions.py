@@ -52,8 +52,8 @@ def test_predictions_are_those_of_scikit_learn(suffix, capsys):
 
 @pytest.mark.parametrize("batch", ["n", 1, 4])
 def test_any_batch_size_with_other_inputs_and_formats(batch, capsys):
-    save(f"(float[{batch}, 2] x, float factor) => (y) {{ y = Mul(x, factor) }}")
-    np.save("two.npy", np.float32(2))
+    save(f"(float[{batch}, 2] x, float[2] factor) => (y) {{ y = Mul(x, factor) }}")
+    np.save("two.npy", np.float32([2, 2]))
     command = "run", "m.onnx", "-i", "rows.csv", "-i", "factor=two.npy", "--column", "C", "--column", "a", "--save"
     assert run_command(capsys, *command, "out.npy", "--batch-size", 7).status == 0
     np.testing.assert_array_equal(np.load("out.npy"), 2 * FRAME[["c", "a"]])

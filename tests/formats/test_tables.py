@@ -154,6 +154,8 @@ def test_json_lines(saved):
     np.testing.assert_equal({name: each.tolist() for name, each in read(saved(text, "a.jsonl")).items()}, EXPECTED)
     with pytest.raises(sx.Error, match="line 4 is not one JSON object"):
         read(saved(text + '\n{"age": 1', "a.jsonl"))
+    with pytest.raises(sx.Error, match=r"line 1: .* half of a Unicode character"):
+        read(saved('{"x": "cut \\ud83d"}', "a.jsonl"), "string[n] x")
     assert read(saved('{"x": [1, 2], "id": 3, "a": 4}', "a.jsonl"), "float[n, 2] x")["x"].tolist() == [[1, 2]]
 
 

@@ -16,10 +16,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from sardonyx.cli.display import note, show, show_table
 from sardonyx.errors import InputError
-from sardonyx.formats.pictures import files_under, has_picture_suffix, is_picture
-from sardonyx.formats.reading import concatenated, read_feeds, split_source
+from sardonyx.formats.pictures import files_under, is_picture
+from sardonyx.formats.reading import concatenated, holds_examples, read_feeds, split_source
 from sardonyx.formats.tables.files import TableOptions, is_table_file, open_table, reading
-from sardonyx.formats.tables.results import Columns, check_rows, columns_of, joined, writing_table
+from sardonyx.formats.tables.results import Columns, check_rows, columns_of, is_result_file, joined, writing_table
 from sardonyx.formats.tables.rows import Header, Rows
 from sardonyx.ir.dtypes import STRING, Array
 from sardonyx.ops.registry import Registry
@@ -57,14 +57,8 @@ class ExampleBatch:
     count: int
     #: The share of all examples that has been read.
     progress: float
-
-
-def holds_examples(source: str) -> bool:
-    """Whether an --input is a table, a picture or a folder of pictures. A table may come as NAME=FILE."""
-    path = Path(source)
-    if path.is_dir():
-        return not any(path.glob("*.pb")) and any(map(has_picture_suffix, files_under(path)))
-    return is_table_file(path) or has_picture_suffix(path)
+    #: How many rows follow the examples, only to reach a fixed batch size.
+    padding: int = 0
 
 
 def read_examples(
@@ -82,7 +76,7 @@ def read_examples(
         raise InputError("give one table, or pictures, or --text")
     if not tables and (selection.columns or selection.drop or selection.keep):
         raise InputError("--column, --drop and --keep are for a table")
-    fixed = _fixed_batch(model)
+    fixed = next((fixed_size(each) for name, each in model.inputs.items() if name not in constants), None)
     selection = replace(selection, batch_size=fixed or selection.batch_size)
     if tables:
         ((name, path),) = tables
@@ -96,7 +90,7 @@ def read_examples(
     for batch in batches:
         # A model with a fixed batch size gets a short last batch filled up with its own rows.
         feeds = {name: each[np.arange(fixed) % batch.count] if fixed else each for name, each in batch.feeds.items()}
-        yield replace(batch, feeds=constants | feeds)
+        yield replace(batch, feeds=constants | feeds, padding=(fixed or batch.count) - batch.count)
 
 
 def _table_batches(
@@ -147,6 +141,13 @@ def _text_batches(model: ModelOutline, texts: Sequence[str], size: int) -> Itera
     note(*reader.notes)
 
 
+def go_in_a_table(model: ModelOutline, sources: Sequence[str], save: Path | None) -> bool:
+    """For pictures and text, outputs without class names are large, and a summary shows them better."""
+    if save:
+        return is_result_file(save)
+    return bool(known_classes(model)) or any(is_table_file(Path(source)) for source in sources)
+
+
 def predict(
     model: ModelOutline,
     batches: Iterator[ExampleBatch],
@@ -159,12 +160,12 @@ def predict(
     classifier = _Classifier(model) if names_classes and known_classes(model) else None
     shown: list[tuple[Any, ...]] = []
     headings: list[str] = []
-    count, fixed = 0, _fixed_batch(model)
+    count = 0
     with ExitStack() as stack:
         append = stack.enter_context(writing_table(save)) if save else None
         report = stack.enter_context(_progress_bar())
         for batch in batches:
-            results, size = run(batch.feeds), fixed or batch.count
+            results, size = run(batch.feeds), batch.count + batch.padding
             brief, rest = classifier.columns(results, size) if classifier else (columns_of(results, size), {})
             brief, rest = ({name: each[: batch.count] for name, each in part.items()} for part in (brief, rest))
             brief = joined(batch.identity, brief)
@@ -180,20 +181,20 @@ def predict(
         show(f"wrote {count:,} rows to {save}" if save else f"{count:,} rows in all; --save FILE.csv writes them whole")
 
 
-def gather(model: ModelOutline, batches: Iterator[ExampleBatch], run: Runner) -> dict[str, Any]:
+def gather(batches: Iterator[ExampleBatch], run: Runner) -> dict[str, Any]:
     """The results of all batches as whole values, for a format that is no table."""
-    parts, fixed = [], _fixed_batch(model)
+    parts, count = [], 0
     with _progress_bar() as report:
-        count = 0
         for batch in batches:
-            parts.append((run(batch.feeds), batch.count))
+            parts.append((run(batch.feeds), batch.count, batch.padding))
             report(batch.progress, count := count + batch.count)
-    if len(parts) == 1 and fixed in (None, count):
-        return parts[0][0]
-    for results, own in parts:
-        check_rows(results, fixed or own)
-    whole = concatenated([{name: each[:own] for name, each in results.items()} for results, own in parts])
-    return {name: each.tolist() if isinstance(parts[0][0][name], list) else each for name, each in whole.items()}
+    first, _, padding = parts[0]
+    if len(parts) == 1 and not padding:
+        return first
+    for results, own, padding in parts:
+        check_rows(results, own + padding)
+    whole = concatenated([{name: each[:own] for name, each in results.items()} for results, own, _ in parts])
+    return {name: each.tolist() if isinstance(first[name], list) else each for name, each in whole.items()}
 
 
 class _Classifier:
@@ -222,10 +223,6 @@ class _Classifier:
         each_class = {f"probability_{name}": column for name, column in zip(names, scores.T, strict=True)}
         others = columns_of({name: value for name, value in results.items() if name != self._output}, count)
         return {"prediction": labels, "probability": best}, joined(each_class, others)
-
-
-def _fixed_batch(model: ModelOutline) -> int | None:
-    return next(map(fixed_size, model.inputs.values()), None)
 
 
 def _spell(cell: Any) -> str:

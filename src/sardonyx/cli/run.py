@@ -52,17 +52,21 @@ def run(
     encoding: options.Encoding = "utf-8-sig",
 ) -> None:
     """Run a model and summarise its outputs. For a table, pictures or text, show a result for each example."""
-    from sardonyx.cli import predictions
     from sardonyx.cli.summary import Summary, summarise
     from sardonyx.evaluator import Evaluator
+    from sardonyx.formats.reading import holds_examples
     from sardonyx.formats.tables.files import TableOptions
-    from sardonyx.formats.tables.results import is_result_file
     from sardonyx.formats.writing import write_values
-    from sardonyx.training.data.model import outline_of
 
-    examples = list(filter(predictions.holds_examples, inputs or ()))
-    outline = outline_of(model) if examples or texts or model.is_dir() else None
-    model = outline.file if outline else model
+    examples, outline = list(filter(holds_examples, inputs or ())), None
+    if examples or texts or model.is_dir():
+        from sardonyx.cli import predictions
+        from sardonyx.training.data.model import outline_of
+
+        outline = outline_of(model)
+        model = outline.file
+    elif columns or drop or keep or batch_size:
+        raise InputError("--column, --drop, --keep and --batch-size are for a table, pictures or --text")
     if save and save.suffix and not save.is_dir():
         options.check_output(
             "--save", save, [model], examples
@@ -85,10 +89,10 @@ def run(
         table = TableOptions(decimal, header, sheet, encoding)
         selection = predictions.Selection(columns or (), drop or (), keep or (), batch_size, table)
         batches = predictions.read_examples(outline, inputs or (), texts or (), selection)
-        if not save or is_result_file(save):
+        if predictions.go_in_a_table(outline, examples, save):
             predictions.predict(outline, batches, results_of, save, names_classes=not outputs)
             return
-        results = predictions.gather(outline, batches, results_of)
+        results = predictions.gather(batches, results_of)
     elif explain and evaluator.input_names and not (inputs or random or outputs or save):
         show(evaluator.explain(options.gather_feeds(model, None, True, sizes, seed)))
         return

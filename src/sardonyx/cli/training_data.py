@@ -118,7 +118,8 @@ def _refuse(request: Request, kind: str, *names: str) -> None:
 def _is_language_model(model: ModelOutline) -> bool:
     architectures = str(model.folder.config.get("architectures"))
     is_causal = "CausalLM" in architectures or "LMHead" in architectures
-    return any("past" in name for name in model.inputs) or (is_causal and not metadata.stored_preprocessing(model))
+    has_cache = any("past" in name for name in model.inputs)
+    return "input_ids" in model.inputs and (has_cache or (is_causal and not metadata.stored_preprocessing(model)))
 
 
 def _arrays(path: Path, model: ModelOutline, request: Request) -> Job:
@@ -166,9 +167,11 @@ def _supervised(model: ModelOutline, request: Request, examples: Examples) -> Jo
         classes = examples.classes or math.prod(getattr(examples.targets, "shape", ())[1:])
         proto = with_new_head(model.file, classes, examples.preprocessing, output=request.output)
     else:
-        examples = examples.with_classes(_classes_of(model, request, examples)) if examples.classes else examples
+        if examples.classes:
+            examples = examples.with_classes(_classes_of(model, request, examples))
         container = read_container(model.file)
-        metadata.store(container.proto, examples.classes, examples.preprocessing)
+        names = examples.classes and (metadata.known_classes(model) or examples.classes)
+        metadata.store(container.proto, names, examples.preprocessing)
         proto = with_open_batch_axis(container).inline()
 
     held_out = None
@@ -184,10 +187,13 @@ def _supervised(model: ModelOutline, request: Request, examples: Examples) -> Jo
 
 
 def _classes_of(model: ModelOutline, request: Request, examples: Examples) -> Sequence[str]:
-    """The names of the classes of a head that is kept."""
+    """The classes of a head that is kept, as the data spells them: by name, in any letter case, or by index."""
     known, own = metadata.known_classes(model), examples.classes
     if set(own) <= set(known):
         return known
+    by_folded = {name.casefold(): name for name in own}
+    if set(own) <= set(respelled := [by_folded.get(name.casefold(), name) for name in known]):
+        return respelled
     graph = model.model.graph
     outputs = describe_outputs(
         replace(graph, outputs=(request.output or graph.outputs[0],)), Registry(model.model.functions)
@@ -195,7 +201,7 @@ def _classes_of(model: ModelOutline, request: Request, examples: Examples) -> Se
     width = (outputs[0].shape or (None,))[-1]
     if isinstance(width, int) and len(outputs[0].shape or ()) == 2:
         indices = [str(index) for index in range(width)]
-        if set(own) <= set(indices) and (not known or len(own) == width):
+        if set(own) <= set(indices) and (not known or (len(own) == width and set(own).isdisjoint(known))):
             return indices
         if len(own) == width and not known:
             return own

@@ -21,6 +21,7 @@ from google.protobuf.message import DecodeError
 
 from sardonyx.errors import InputError
 from sardonyx.formats.feeds import conform
+from sardonyx.formats.pictures import files_under, has_picture_suffix
 from sardonyx.formats.tables.files import TABLE_FORMATS, is_table_file, open_table, without_repeats
 from sardonyx.formats.tables.inputs import TableInputs
 from sardonyx.formats.tensors import TensorReader
@@ -107,6 +108,15 @@ def read_values(
     if free not in values and len(values) != 1:
         raise InputError(f"{str(path)!r} holds {len(values)} values, and none is named {free!r}")
     return {free: values[free] if free in values else next(iter(values.values()))}
+
+
+def holds_examples(source: str) -> bool:
+    """Whether a [NAME=]PATH is a table, a picture or a folder of pictures, and so can be read in batches."""
+    path = Path(source)
+    if path.is_dir():
+        is_test_data = any(path.glob("*.pb")) or (path / "test_data_set_0").is_dir()
+        return not is_test_data and any(map(has_picture_suffix, files_under(path)))
+    return is_table_file(path) or has_picture_suffix(path)
 
 
 def split_source(source: str, known: frozenset[str]) -> tuple[str | None, Path]:

@@ -22,6 +22,8 @@ from sardonyx.ir.dtypes import Array, DType
 #: An array of numbers, or Python values with None for a missing one.
 Cells: TypeAlias = Array | Sequence[Any]
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
 
 @dataclass(frozen=True)
 class Unreadable:
@@ -151,6 +153,8 @@ class Rows:
 
     def _text(self, cell: Any, allows_numbers: bool) -> str | None:
         if isinstance(cell, str):
+            if not cell.isascii() and _SURROGATE.search(cell):
+                raise ValueError("which has half of a Unicode character")
             return cell if self.is_typed else unicodedata.normalize("NFC", cell.replace("\xa0", " ").strip()) or None
         if cell is None or (isinstance(cell, float | np.floating) and math.isnan(cell)):
             return None

@@ -30,7 +30,8 @@ def column_reader(
     stored = stored_preprocessing(model)
     if isinstance(stored, TextPreprocessing) or takes_tokens(model):
         text = stored if isinstance(stored, TextPreprocessing) else find_text_preprocessing(model)
-        return TextColumns(model, replace(text, max_length=max_length or text.max_length), columns)
+        length = min(max_length, model.folder.context_length or max_length) if max_length else text.max_length
+        return TextColumns(model, replace(text, max_length=length), columns)
     return PlainColumns(model, columns or (stored.columns if isinstance(stored, TablePreprocessing) else ()), inputs)
 
 
