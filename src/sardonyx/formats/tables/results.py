@@ -43,12 +43,12 @@ def check_rows(values: Mapping[str, Any], count: int | None = None) -> None:
 
 
 def columns_of(values: Mapping[str, Any], count: int | None = None) -> dict[str, Array]:
-    """A column for each element of a row, or for each key of a row's map."""
+    """A column for each element of a row, or for each key of a row's map, as ZipMap makes of float32 scores."""
     check_rows(values, count)
     columns: dict[str, Array] = {}
     for name, value in values.items():
         if isinstance(value, list):
-            own = {f"{name}_{key}": np.array([row[key] for row in value]) for key in value[0]}
+            own = {f"{name}_{key}": np.array([row[key] for row in value], np.float32) for key in value[0]}
         else:
             matrix = value.reshape(len(value), math.prod(value.shape[1:]))
             is_alone = matrix.shape[1] == 1
