@@ -120,7 +120,7 @@ class Programs:
     def _gradients(self, forward: Forward, roots: Sequence[tuple[Value, Value]]) -> dict[str, Value]:
         """As in PyTorch, a weight that no gradient reaches is not updated, and does not decay."""
         names, (results, seeds) = list(self._state.weights), zip(*roots, strict=True)
-        grads = differentiate(forward.b, results, seeds, forward.weights)
+        grads = differentiate(forward.b, results, seeds, forward.weights, recompute=self._network.decoder is not None)
         found = {name: grad for name, grad in zip(names, grads, strict=True) if grad is not None}
         if not found:
             raise GradientError(

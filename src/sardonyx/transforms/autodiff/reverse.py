@@ -10,6 +10,8 @@ from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Value
 from sardonyx.ir.graph import Node
 from sardonyx.ir.types import TensorType, Unknown, ValueType
+from sardonyx.ops.attention.fused import Attend
+from sardonyx.transforms.autodiff.recomputation import with_recomputation
 from sardonyx.ops.gradients import add, is_continuous, zeros_like
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.transforms.autodiff.broadcasting import unbroadcast
@@ -18,12 +20,18 @@ from sardonyx.transforms.inference import TypedBuilder
 
 
 def differentiate(
-    b: TypedBuilder, outputs: Sequence[Value], grads: Sequence[Value | None], variables: Sequence[Value]
+    b: TypedBuilder,
+    outputs: Sequence[Value],
+    grads: Sequence[Value | None],
+    variables: Sequence[Value],
+    *,
+    recompute: bool = False,
 ) -> list[Value | None]:
     """The gradient of each variable, given those of `outputs`; None where it is zero whatever the data.
 
     The pass covers the nodes of the graph or subgraph that `b` is building, and adds the backward nodes after
-    them. A forward node that has no rule of its own is replaced by its expansion, so nothing is computed twice.
+    them. A forward node that has no rule of its own is replaced by its expansion, so nothing is computed twice,
+    unless `recompute` asks for that in order to save memory.
     """
     reverse = _ReversePass(b, {variable.name for variable in variables})
     reverse.push(b.nodes)
@@ -32,6 +40,9 @@ def differentiate(
             if grad is not None and output.name in reverse.active:
                 reverse.accumulate(output, grad)
         forward = reverse.run()
+    if recompute:  # Attention's fused kernel serves the forward pass, and its expansion only the backward pass.
+        forward = [reverse.fused.get(node.outputs[0], node) for node in forward]
+        backward = with_recomputation(b, forward, backward, reverse.active)
     b.nodes[:] = forward + backward
     return [reverse.grads.get(variable.name) for variable in variables]
 
@@ -51,6 +62,8 @@ class _ReversePass:
         #: The values that vary with the variables. Only these get a gradient.
         self.active = variables
         self.grads: dict[str, Value] = {}
+        #: The attention nodes that were expanded, by their outputs.
+        self.fused: dict[str, Node] = {}
         #: Forward nodes still to visit, each with the model's own node that it was expanded from.
         self._waiting: list[tuple[Node, Node]] = []
 
@@ -105,6 +118,8 @@ class _ReversePass:
                     raise
         if not operator.can_expand:
             raise GradientError(f"{operator.op_type} has neither a gradient rule nor a decomposition")
+        if isinstance(operator, Attend):
+            self.fused[operator.node.outputs[0]] = operator.node
         return expansion(self.b, operator)
 
     def _apply_rule(self, operator: Operator) -> None:
