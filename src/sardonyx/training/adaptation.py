@@ -63,10 +63,11 @@ class Adaptation:
         self._adapted = {layer: adapters for module, adapters in chosen for layer in module.layers}
         self._taken = {name for graph in (*file.walk(), *parameters.graph.walk()) for name in graph.defined}
         self._adapted = {layer: list(map(self._renamed, adapters)) for layer, adapters in self._adapted.items()}
-        self._mergeable = self._find_mergeable(parameters.graph)
+        #: The stored tensors that export merges adapters into.
+        self.mergeable = self._find_mergeable(parameters.graph)
         outputs = {name for graph in file.walk() for name in graph.defined}
         for layer, adapters in self._adapted.items():
-            if layer.weight not in self._mergeable and layer.output not in outputs:
+            if layer.weight not in self.mergeable and layer.output not in outputs:
                 raise UnsupportedError(
                     f"the adapter of {adapters[0].module!r} could not be exported: its layer lies inside a function, "
                     "and its weight is quantized or shared. Inline the functions with onnx.inliner first"
@@ -84,7 +85,7 @@ class Adaptation:
             for each in adapters
             for name, array in each.initial(layer, int(self.lora.rank), seed).items()
         }
-        weights = dict.fromkeys(tensors, Weight((), is_matrix=True, is_evident=False))
+        weights = dict.fromkeys(tensors, Weight((), is_matrix=True, is_evident=True))
         both = replace(parameters, tensors={**parameters.tensors, **tensors}, weights={**parameters.weights, **weights})
         return both, list(tensors)
 
@@ -92,15 +93,15 @@ class Adaptation:
         adapted = {
             layer: adapters
             for layer, adapters in self._adapted.items()
-            if not (only_unmerged and layer.weight in self._mergeable)
+            if not (only_unmerged and layer.weight in self.mergeable)
         }
         return branches_for(adapted, int(self.lora.rank), self.lora.scale, self._taken)
 
-    def merged_weights(self, stored: Mapping[str, Array], values: Mapping[str, Array]) -> dict[str, Array]:
+    def merged_weights(self, parameters: Parameters, values: Mapping[str, Array]) -> dict[str, Array]:
         """The stored tensors into which adapters with these `values` can be merged, after that."""
         return {
-            name: merged(stored[name], layer, self._adapted[layer], values, self.lora.scale)
-            for name, layer in self._mergeable.items()
+            name: merged(parameters.value(name), layer, self._adapted[layer], values, self.lora.scale)
+            for name, layer in self.mergeable.items()
         }
 
     def _renamed(self, adapter: Adapter) -> Adapter:

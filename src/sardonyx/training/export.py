@@ -35,7 +35,7 @@ class Template:
         parameters: Parameters,
         left_out: Collection[str],
     ) -> None:
-        """`arrays` are the tensors of `source`, as loaded. A network to export must train those that are `left_out`."""
+        """`arrays` are the tensors of `source`, as loaded. Those that are `left_out` come from the network."""
         container = ModelContainer(onnx.ModelProto())
         container.proto.CopyFrom(source)
         self._nested = parameters.nested
@@ -61,7 +61,8 @@ class Template:
         """The model with the network's present weights. Adapters are merged where they can be, and else added."""
         container, changed = self._container.copy(), network.changed_tensors()
         if adapters := network.adapters:
-            changed |= adapters.merged_weights(network.parameters.tensors, network.weights)
+            changed |= adapters.merged_weights(network.parameters, network.weights)
+        changed |= {name: each.evaluate() for name, each in network.parameters.packable.items() if name not in changed}
         for name, tensor in self._stored(container.proto):
             if name in changed:
                 container.put(tensor, changed[name])

@@ -13,6 +13,7 @@ from sardonyx.errors import GradientError, InputError, UnsupportedError
 from sardonyx.formats.alignment import Slabs
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Value
+from sardonyx.ir.constants import Initializers
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.opsets import NEWEST
@@ -27,6 +28,8 @@ from sardonyx.training.parameters.selection import Patterns, choose
 from sardonyx.training.parameters.stored import stored_tensors
 from sardonyx.transforms.autodiff.recording import alias, builder_for
 from sardonyx.transforms.inference import Inference, TypedBuilder
+from sardonyx.transforms.lora.packing import keep_int8_weights_packed
+from sardonyx.transforms.pruning import prune
 from sardonyx.transforms.scopes import rewrite_scopes
 
 
@@ -109,7 +112,7 @@ class Network:
             for name, view in parameters.views.items()
             if view.weight in self.weights and name not in inheritance.untied
         }
-        graph = without_tensors(graph, {*trained, *running, *self.views, *inheritance.frozen})
+        graph = without_tensors(graph, {*trained, *running, *self.views, *inheritance.frozen, *parameters.packable})
         initializers = {**graph.initializers, **self._as_stored(inheritance.frozen)}
         self._graph = replace(graph, inputs=tuple(self.inputs), initializers=initializers)
         #: The trained weights that a body stores. A batch may take another branch, and leave them out.
@@ -140,7 +143,9 @@ class Network:
             array = stored.get(name)
             if array is None or name in held or name in copies:
                 continue
-            if name in self.views:
+            if name in self.parameters.packable:
+                array = self.parameters.packable[name].evaluate()
+            elif name in self.views:
                 array = self.views[name].of_array(stored[self.views[name].weight])
             if dtypes.is_float(array.dtype) or (dtypes.is_integer(array.dtype) and array.itemsize < 8):
                 digest.update(f"{dtypes.onnx_name(array.dtype)}{list(array.shape)}".encode())
@@ -164,6 +169,8 @@ class Network:
         """With `any_rank`, the inputs are as the model declares them, whatever ranks have been assumed."""
         graph = self._graph if any_rank else replace(self._graph, types={**self._graph.types, **self.ranked})
         b = builder_for(graph, self.inference)
+        for name, constant in self.parameters.packable.items():
+            b.declare(TensorType(constant.dtype, constant.shape), name)
         held = {}
         for name, array in (self.weights | self.statistics).items():
             stored = self.parameters.tensors[name].dtype
@@ -184,6 +191,12 @@ class Network:
             else:
                 b.add(node)
         return forward
+
+    def runnable(self, graph: Graph) -> Graph:
+        """A graph that was built on `forward`, with the initializers that its builder only declared."""
+        initializers = Initializers({**Initializers.of(graph.initializers).constants, **self.parameters.packable})
+        graph = prune(replace(graph, initializers=initializers), graph.inputs, graph.outputs)
+        return keep_int8_weights_packed(graph, self.inference.registry)
 
     def _as_stored(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         return {name: array.astype(self.parameters.tensors[name].dtype, copy=False) for name, array in arrays.items()}

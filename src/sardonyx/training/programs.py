@@ -12,6 +12,7 @@ from sardonyx.backends.protocol import Device, Executable
 from sardonyx.errors import GradientError
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import Array, DType
+from sardonyx.ir.graph import Graph
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.optimizers.steps import DOMAIN
 from sardonyx.optim import Optimizer
@@ -21,7 +22,6 @@ from sardonyx.training.rates import Rates
 from sardonyx.training.state import State
 from sardonyx.transforms.autodiff.reverse import differentiate
 from sardonyx.transforms.inference import TypedBuilder
-from sardonyx.transforms.pruning import prune
 
 
 class Program:
@@ -74,7 +74,7 @@ class Programs:
         gate, norm = self._update(draft, weights, grads, _is_finite(forward.b, total / terms), None)
         self._update_statistics(draft, forward, gate)
         draft.report(self.batch_report, total, terms, gate, norm)
-        return draft.compile(self._device, [])
+        return self._compile(draft, [])
 
     def accumulation(self, target: TensorType | None) -> Program:
         """Adds the gradients of a batch's total loss to the accumulators."""
@@ -87,7 +87,7 @@ class Programs:
         gate = _is_finite(forward.b, total)
         self._update_statistics(draft, forward, gate)
         draft.report(self.batch_report, total, terms, gate, forward.b.like(0, total))
-        return draft.compile(self._device, [])
+        return self._compile(draft, [])
 
     def application(self) -> Program:
         """Updates the weights from the accumulators."""
@@ -95,17 +95,21 @@ class Programs:
         weights = {name: draft.bind(array) for name, array in self._state.weights.items()}
         grads = {name: draft.bind(self._state.accumulators[name]) for name in self._reached_weights()}
         draft.report(self.update_report, *self._update(draft, weights, grads, None, draft.bind(self.scale)))
-        return draft.compile(self._device, [])
+        return self._compile(draft, [])
 
     def evaluation(self, target: TensorType | None) -> Program:
         """Changes nothing, and gives (total loss, terms, the scores that the loss judges)."""
         draft, forward = self._forward(target, training=False)
         total, terms, scores, _ = self._loss.objective(forward, draft.target, self._dtype)
-        return draft.compile(self._device, [total, terms, scores])
+        return self._compile(draft, [total, terms, scores])
 
     def prediction(self) -> Program:
         draft, forward = self._forward(None, training=False, any_rank=True)
-        return draft.compile(self._device, [forward.output])
+        return self._compile(draft, [forward.output])
+
+    def _compile(self, draft: _Draft, results: Sequence[Value]) -> Program:
+        graph = self._network.runnable(draft.finish(results))
+        return Program(self._device.compile(graph, draft.updates), list(draft.bound.values()))
 
     def _forward(self, target: TensorType | None, *, training: bool, any_rank: bool = False) -> tuple[_Draft, Forward]:
         forward = self._network.forward(training=training, any_rank=any_rank)
@@ -180,16 +184,16 @@ class _Draft:
         self.b = b
         self.batch = batch
         self.target: Value | None = None
-        self._bound: dict[str, Array] = {}
-        self._updates: dict[str, str] = {}
+        self.bound: dict[str, Array] = {}
+        self.updates: dict[str, str] = {}
 
     def bind(self, array: Array, value: Value | None = None) -> Value:
         value = self.b.declare(TensorType(array.dtype, array.shape)) if value is None else value
-        self._bound[value.name] = array
+        self.bound[value.name] = array
         return value
 
     def overwrite(self, old: Value, new: Value) -> None:
-        self._updates[new.name] = old.name
+        self.updates[new.name] = old.name
 
     def report(self, report: Array, *numbers: Value) -> None:
         """Overwrite `report` with 1 and then the numbers.
@@ -202,12 +206,11 @@ class _Draft:
             new = b.Where(places == place, b.cast(number, report.dtype), new)
         self.overwrite(self.bind(report), new)
 
-    def compile(self, device: Device, results: Sequence[Value]) -> Program:
+    def finish(self, results: Sequence[Value]) -> Graph:
         b = self.b
         batch = [each.name for each in (*self.batch, self.target) if each is not None]
-        inputs, outputs = [*batch, *self._bound], [*(each.name for each in results), *self._updates]
-        graph = prune(b.finish(map(b.value, inputs), map(b.value, outputs)), inputs, outputs)
-        return Program(device.compile(graph, self._updates), list(self._bound.values()))
+        inputs, outputs = [*batch, *self.bound], [*(each.name for each in results), *self.updates]
+        return b.finish(map(b.value, inputs), map(b.value, outputs))
 
 
 def _is_finite(b: Builder, x: Value) -> Value:

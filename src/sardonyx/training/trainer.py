@@ -149,10 +149,9 @@ class Trainer:
         decoder, adapters = Decoder(parameters.graph) if is_decoder else None, None
         if lora:
             patterns = [*parameters.new, *(patterns or ())]
-            adapters = Adaptation(
-                lora, parameters, graph, selection.choose(parameters, patterns), has_vocabulary=is_decoder
-            )
-            parameters, names = adapters.added_to(parameters, seed)
+            in_full = selection.choose(parameters, patterns)
+            adapters = Adaptation(lora, parameters, graph, in_full, has_vocabulary=is_decoder)
+            parameters, names = adapters.added_to(parameters.with_packable(in_full), seed)
             patterns += names
 
         def network_of(inheritance: Inheritance) -> Network:
@@ -168,8 +167,10 @@ class Trainer:
         # Every checkpoint holds these, so their first values are never needed again.
         released = set(selection.evident(parameters, patterns))
         reader = TensorReader(path_of(model))
-        self._template = Template(proto, reader, stored_tensors(graph), parameters, released)
-        self._template.check_replaceable({*network.weights, *network.statistics, *network.views})
+        self._template = Template(proto, reader, stored_tensors(graph), parameters, {*released, *parameters.packable})
+        self._template.check_replaceable(
+            {*network.weights, *network.statistics, *network.views, *(adapters.mergeable if adapters else ())}
+        )
         check_unchanged(loaded.files)
         network.parameters = parameters = parameters.without_values(released)
         del loaded, graph, proto  # Their copies of the weights go before the optimizer's state comes.

@@ -24,7 +24,7 @@ from sardonyx.transforms.autodiff.reverse import differentiate
 _PRODUCTS = ("MatMul", "MatMulNBits", "MatMulBnb4", "MatMulInteger", "MatMulIntegerToFloat")
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Tanh", "Cast", "Identity")
 #: Tokens in a chunk. Each chunk reads the output layer's weight and, if that is trained, rewrites its gradient.
-_CHUNK, _CHUNK_IF_TRAINED = 128, 256
+_CHUNK, _CHUNK_IF_TRAINED = 64, 256
 
 
 @dataclass(frozen=True)

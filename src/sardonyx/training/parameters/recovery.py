@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
 
+from sardonyx.ir.constants import Constant
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph
 from sardonyx.ir.types import Unknown, ValueType
@@ -25,6 +26,8 @@ from sardonyx.training.parameters.usage import Role, Usage
 from sardonyx.transforms.autodiff.recording import builder_for, expansion
 from sardonyx.transforms.inference import Inference
 from sardonyx.transforms.pruning import prune
+
+_PACKABLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Parameters:
     new: frozenset[str]
     nested: NestedNames
     provenance: Provenance
+    #: Frozen initializers whose elements only these hold, so that a device's packed copies can replace them.
+    packable: Mapping[str, Constant] = field(default_factory=dict)
 
     def origin(self, name: str) -> str:
         """The tensor of the file that `name` is, or was separated from."""
@@ -62,11 +67,25 @@ class Parameters:
 
     def without_values(self, names: Collection[str]) -> Parameters:
         """A copy that has let go of some tensors' memory, and knows only their types and shapes."""
-        hollow = {
-            name: np.broadcast_to(np.zeros((), self.tensors[name].dtype), self.tensors[name].shape) for name in names
-        }
+        stored = {**self.graph.initializers, **self.tensors}
+        hollow = {name: np.broadcast_to(np.zeros((), stored[name].dtype), stored[name].shape) for name in names}
         initializers = {name: hollow.get(name, array) for name, array in self.graph.initializers.items()}
-        return replace(self, graph=replace(self.graph, initializers=initializers), tensors={**self.tensors, **hollow})
+        tensors = {name: hollow.get(name, array) for name, array in self.tensors.items()}
+        return replace(self, graph=replace(self.graph, initializers=initializers), tensors=tensors)
+
+    def with_packable(self, trained: Collection[str]) -> Parameters:
+        """A copy in which the large matrices that are not `trained`, nor copies of such, are `packable`."""
+        changing = {*trained, *(name for name, view in self.views.items() if view.weight in trained)}
+        packable = {
+            name: Constant.of(array)
+            for name, array in self.graph.initializers.items()
+            if array.ndim > 1 and array.nbytes >= _PACKABLE_BYTES and name not in changing
+        }
+        return replace(self.without_values(packable), packable=packable)
+
+    def value(self, name: str) -> Array:
+        """The file's elements of a frozen floating-point tensor."""
+        return self.packable[name].evaluate() if name in self.packable else self.tensors[name]
 
 
 def recover(

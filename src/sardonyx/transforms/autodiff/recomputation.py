@@ -1,6 +1,6 @@
 """Selective activation checkpointing: the backward pass computes cheap values again, so that they need not be kept.
 
-The *checkpoints* are the results of layers and of attention, and sums of those, such as a transformer's residual stream.
+The *checkpoints* are the results of layers and of attention, and sums of those, such as the residual stream.
 All else follows from the nearest checkpoints at little cost: normalizations, activation functions, rotary embeddings,
 and attention's weights, which grow with the square of the length.
 """
@@ -52,7 +52,9 @@ def with_recomputation(
             elif (recipe := recipes.get(waiting[-1])) is None:
                 copies[waiting[-1]] = hidden = b.declare(b.value(waiting[-1]).type).name
                 nodes.append(Node("OptimizationBarrier", (waiting[-1],), (hidden,), domain=DOMAIN))
-            elif missing := [name for name in recipe.inputs if (name in recipes or name in checkpoints) and name not in copies]:
+            elif missing := [
+                name for name in recipe.inputs if (name in recipes or name in checkpoints) and name not in copies
+            ]:
                 waiting += missing
             else:
                 copy(recipe)
@@ -71,5 +73,7 @@ def _gives_scores(b: TypedBuilder, node: Node) -> bool:
     """Whether the node multiplies stacks of queries and keys: its result has a column for each token."""
     if node.op_type != "MatMul":
         return False
-    keys, scores = (getattr(b.value(name).type, "shape", None) or () for name in (node.inputs[1], node.outputs[0]))
-    return len(keys) > 2 and len(scores) > 2 and (not isinstance(scores[-1], int) or scores[-1] == scores[-2])
+    keys, scores = (getattr(b.value(name).type, "shape", None) for name in (node.inputs[1], node.outputs[0]))
+    if keys is None or scores is None or len(keys) < 3:
+        return False
+    return not isinstance(scores[-1], int) or scores[-1] == scores[-2]

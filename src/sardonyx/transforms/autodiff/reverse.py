@@ -11,10 +11,10 @@ from sardonyx.ir.builder import Value
 from sardonyx.ir.graph import Node
 from sardonyx.ir.types import TensorType, Unknown, ValueType
 from sardonyx.ops.attention.fused import Attend
-from sardonyx.transforms.autodiff.recomputation import with_recomputation
 from sardonyx.ops.gradients import add, is_continuous, zeros_like
 from sardonyx.ops.operator import Backward, Operator
 from sardonyx.transforms.autodiff.broadcasting import unbroadcast
+from sardonyx.transforms.autodiff.recomputation import with_recomputation
 from sardonyx.transforms.autodiff.recording import aside, expansion
 from sardonyx.transforms.inference import TypedBuilder
 
