@@ -1,8 +1,11 @@
 """Small models to train, and data for them."""
 
+import json
+
 import numpy as np
 import onnx
 
+from sardonyx.training.rates import NEW_WEIGHTS
 from tests.support.models import parse
 
 
@@ -20,6 +23,12 @@ def perceptron(batch="n", hidden=7, middle="Identity(r)"):
     nodes = f"h = Gemm(x, w1, b1) r = Tanh(h) d = {middle} y = Gemm(d, w2, b2)"
     text = f"(float[{batch}, 5] x) => (float[{batch}, 3] y) {{ {nodes} }}"
     return text_model(text, w1=(5, hidden), b1=(hidden,), w2=(hidden, 3), b2=(3,))
+
+
+def with_marked_head():
+    model = perceptron()
+    onnx.helper.set_model_props(model, {NEW_WEIGHTS: json.dumps(["w2", "b2"]), "author": "someone"})
+    return model
 
 
 def blurred_model():

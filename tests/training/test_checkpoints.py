@@ -1,4 +1,4 @@
-"""What a checkpoint fits, the files of version 1, and steps that Ctrl-C interrupts."""
+"""What a checkpoint fits, the files of earlier versions, and steps that Ctrl-C interrupts."""
 
 import itertools
 import os
@@ -34,6 +34,14 @@ def with_tensors(model, arrays):
 def test_a_version_1_checkpoint_opens():
     loaded, fresh = (sx.Trainer(perceptron(), accumulate=2) for _ in range(2))
     loaded.load_checkpoint(PERCEPTRON)
+    for trainer in (loaded, *[fresh] * 4):
+        trainer.step(X, LABELS)
+    assert_same_weights(loaded.weights, fresh.weights, 1e-6)
+
+
+def test_a_version_2_checkpoint_opens():
+    loaded, fresh = (sx.Trainer(perceptron(), accumulate=2, trainable="*2") for _ in range(2))
+    loaded.load_checkpoint(FIXTURES / "version2.safetensors")
     for trainer in (loaded, *[fresh] * 4):
         trainer.step(X, LABELS)
     assert_same_weights(loaded.weights, fresh.weights, 1e-6)

@@ -1,24 +1,22 @@
 """Default rates, parameter groups and schedules."""
 
-import json
-
 import numpy as np
 import onnx
 import pytest
 
 import sardonyx as sx
 from sardonyx.optim import SGD, AdamW, ParameterGroup
-from sardonyx.training.rates import NEW_WEIGHTS
 from tests.support import hub
-from tests.support.trainable import assert_same_weights, examples, initializers, perceptron, text_model
+from tests.support.trainable import (
+    assert_same_weights,
+    examples,
+    initializers,
+    perceptron,
+    text_model,
+    with_marked_head,
+)
 
 X, LABELS = examples(20)
-
-
-def with_marked_head():
-    model = perceptron()
-    onnx.helper.set_model_props(model, {NEW_WEIGHTS: json.dumps(["w2", "b2"]), "author": "someone"})
-    return model
 
 
 def first_moves(trainer):

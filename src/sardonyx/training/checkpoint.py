@@ -213,7 +213,7 @@ def _check_base(metadata: Mapping[str, str], network: Network, held: Collection[
             raise InputError(
                 f"its adapters have alpha / rank = {metadata['lora_scale']}, but this trainer's have {scale}"
             )
-    if metadata.get("fingerprint") != network.fingerprint_without(held):
+    if metadata.get("fingerprint") != network.fingerprint_without(held, _version(metadata)):
         raise InputError(
             "it was trained on a different base model: the frozen weights, which a checkpoint does not hold, are not "
             "the same. Give the trainer the model that the run began with"

@@ -12,9 +12,12 @@ from sardonyx.errors import InputError, UnsupportedError
 from sardonyx.formats.feeds import as_array
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph, Node
-from sardonyx.ir.types import TensorType, static
+from sardonyx.ir.types import TensorType, ValueType, static
+from sardonyx.transforms.autodiff.recording import alias
 
 TOKENS, MASK, _POSITIONS = "input_ids", "attention_mask", "position_ids"
+#: In a merged Optimum export, the condition of an If whose other branch is the decoder without a cache.
+_SWITCH = "use_cache_branch"
 
 
 def has_cache(graph: Graph) -> bool:
@@ -32,10 +35,10 @@ class Decoder:
                 f"a language model takes tokens of shape [batch, length] in {TOKENS!r} or in its first input, "
                 f"but {self.tokens!r} is {declared}"
             )
-        self._cache = set(filter(_is_past, graph.inputs))
+        self._cache = {name for name in graph.inputs if _is_past(name)}
         #: Feeds that are dropped. A model that takes no mask is causal, and does not see padding on the right.
-        self._unused = self._cache | ({MASK} - set(graph.inputs))
-        read = {name for node in graph.nodes for name in self._without_past(node).reads}
+        self._unused = self._cache | ({MASK} - set(graph.inputs)) | {_SWITCH}
+        read = {name for node in self._without_cache(graph).nodes for name in node.reads}
         #: The types of the inputs that need not be fed.
         self.supplied: dict[str, TensorType] = {}
         for name in graph.inputs:
@@ -46,7 +49,7 @@ class Decoder:
                 self.supplied[name] = _emptied(name, own, declared)
 
     def applied_to(self, graph: Graph) -> Graph:
-        return replace(graph, nodes=list(map(self._without_past, graph.nodes)), types={**graph.types, **self.supplied})
+        return replace(self._without_cache(graph), types={**graph.types, **self.supplied})
 
     def completed(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
         if self.tokens not in feeds or (tokens := as_array(self.tokens, feeds[self.tokens])).ndim != 2:
@@ -65,19 +68,39 @@ class Decoder:
             return np.tile(np.arange(tokens.shape[1], dtype=declared.dtype), (len(tokens), 1))
         return np.ones(tokens.shape if name == MASK else (len(tokens), *map(static, declared.dims[1:])), declared.dtype)
 
-    def _without_past(self, node: Node) -> Node:
-        """GroupQueryAttention needs no cache, and then writes none."""
-        if node.op_type == "GroupQueryAttention" and self._cache.issuperset(node.inputs[3:5]):
-            return replace(node, inputs=(*node.inputs[:3], "", "", *node.inputs[5:]))
-        return node
+    def _without_cache(self, graph: Graph) -> Graph:
+        nodes, initializers = list[Node](), dict(graph.initializers)
+        for node in graph.nodes:
+            if node.op_type == "If" and node.inputs == (_SWITCH,):
+                branch = node.attributes["else_branch"]
+                pairs = zip(branch.outputs, node.outputs, strict=True)
+                nodes += [*branch.nodes, *(alias(inner, outer) for inner, outer in pairs if inner != outer)]
+                initializers |= branch.initializers
+            elif node.op_type == "GroupQueryAttention" and self._cache.issuperset(node.inputs[3:5]):
+                attributes = {key: value for key, value in node.attributes.items() if key != "sliding_window_cache"}
+                nodes.append(replace(node, inputs=(*node.inputs[:3], "", "", *node.inputs[5:]), attributes=attributes))
+            elif (
+                node.op_type == "Concat"
+                and node.inputs[0] in self._cache
+                and _open_axes(graph.types.get(node.inputs[0]))
+            ):
+                nodes.append(replace(node, inputs=node.inputs[1:]))
+            else:
+                nodes.append(node)
+        return replace(graph, nodes=nodes, initializers=initializers)
 
 
 def _is_past(name: str) -> bool:
     return name.startswith("past")
 
 
+def _open_axes(past: ValueType | None) -> int:
+    """Besides that of the batch. A cache has one, for the tokens; a recurrent layer's state has none."""
+    return sum(not isinstance(size, int) for size in (getattr(past, "shape", None) or ())[1:])
+
+
 def _emptied(name: str, past: TensorType, tokens: TensorType) -> TensorType:
     sizes = (past.shape or ())[1:]
-    if sum(not isinstance(size, int) for size in sizes) != 1:
+    if _open_axes(past) > 1 or not sizes:
         raise UnsupportedError(f"the model's input {name!r} is {past}, which does not show what an empty cache is")
     return past.with_shape((tokens.dims[0], *(size if isinstance(size, int) else 0 for size in sizes)))

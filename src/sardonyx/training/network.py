@@ -130,16 +130,21 @@ class Network:
         """A digest of the tensors that a checkpoint does not hold."""
         return self.fingerprint_without({*self.weights, *self.statistics, *self.inheritance.frozen})
 
-    def fingerprint_without(self, held: Collection[str]) -> str:
+    def fingerprint_without(self, held: Collection[str], version: int = 3) -> str:
         """A digest of the model's other tensors as they are now, in the order of their use and without their names.
 
-        Shapes and indices are left out, since they differ between two exports of one network.
+        Shapes and indices are left out, since they differ between two exports of one network. `version` is that of
+        the checkpoint format.
         """
         digest, graphs = hashlib.sha256(), list(self.parameters.graph.walk())
         stored = {name: array for graph in graphs for name, array in stored_tensors(graph).items()}
         stored |= self._as_stored({name: array for name, array in self.weights.items() if name not in held})
         copies = {name for name, view in self.views.items() if view.weight in held}
-        for name in dict.fromkeys(name for graph in graphs for node in graph.nodes for name in node.reads):
+        names = dict.fromkeys(name for graph in graphs for node in graph.nodes for name in node.reads)
+        if version == 2:  # Of the tensors of several bodies that share a name, it saw only the last.
+            in_file = {name: own for (_, own), name in self.parameters.nested.items()}
+            names = dict.fromkeys({in_file.get(name, name): name for name in names}.values())
+        for name in names:
             array = stored.get(name)
             if array is None or name in held or name in copies:
                 continue

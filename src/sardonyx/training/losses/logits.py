@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Value
-from sardonyx.ir.graph import Node
+from sardonyx.ir.graph import Graph, Node
+from sardonyx.ops.control.backward import write_body
 from sardonyx.training.parameters.stored import producers_in
 
 #: Operators that pick or move the elements of their first input, and so commute with an activation.
@@ -55,6 +57,8 @@ class _Tail:
         node = self._producers.get(value.name)
         if node is None or node.domain or not node.inputs or not depth:
             return None
+        if node.op_type == "If":
+            return self._branches(node, node.outputs.index(value.name))
         if found := self._softmax(node) or self._log_softmax(node) or self._sigmoid(node) or self._pair(node, depth):
             return found
         source = self._inputs(node)[0]
@@ -93,6 +97,22 @@ class _Tail:
             return None
         axes = (self.feature_axis(each, seen) for each in inputs if _rank(each) == rank)
         return next((axis for axis in axes if axis is not None), None)
+
+    def _branches(self, node: Node, index: int) -> Logits | None:
+        """If both branches end in the same activation, a second If gives their logits."""
+        b, found = self._b, list[Logits]()
+
+        def write(branch: Graph) -> list[Value]:
+            found.append(logits_of(b.inline(branch, [])[index]))
+            return [found[-1].value]
+
+        branches = {
+            name: write_body(b, [], partial(write, node.attributes[name])) for name in ("then_branch", "else_branch")
+        }
+        first, second = found
+        if first.activation is None or replace(first, value=second.value) != second:
+            return None
+        return replace(first, value=b.If(b.value(node.inputs[0]), **branches))
 
     def _softmax(self, node: Node) -> Logits | None:
         """Softmax, LogSoftmax, or exp(x) / sum(exp(x))."""

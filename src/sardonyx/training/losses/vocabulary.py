@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sardonyx.ir import dims
 from sardonyx.ir.builder import Value
 from sardonyx.ir.dtypes import DType
 from sardonyx.ir.graph import Graph, Node
@@ -23,7 +24,7 @@ from sardonyx.transforms.autodiff.reverse import differentiate
 
 _PRODUCTS = ("MatMul", "MatMulNBits", "MatMulBnb4", "MatMulInteger", "MatMulIntegerToFloat")
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Tanh", "Cast", "Identity")
-#: Tokens in a chunk. Each chunk reads the output layer's weight and, if that is trained, rewrites its gradient.
+#: Tokens in a chunk. Each chunk reads the output layer's weight and, if that is trained in full, rewrites its gradient.
 _CHUNK, _CHUNK_IF_TRAINED = 64, 256
 
 
@@ -77,7 +78,8 @@ def in_chunks(
     """`loss(logits, labels)` gives a chunk's total and terms. Outside training, the scores are the predicted labels."""
     b = forward.b
     trained = [b.value(name) for name in layer.trained if forward.is_training]
-    size = _CHUNK_IF_TRAINED if any(each.rank > 1 for each in trained) else _CHUNK
+    is_large = any(each.rank > 1 and all(dims.at_most(_CHUNK, size) for size in each.dims) for each in trained)
+    size = _CHUNK_IF_TRAINED if is_large else _CHUNK
     states = [_chunked(b.value(name), size, 0) for name in layer.graph.inputs]
     is_active = [forward.is_training and name in layer.active for name in layer.graph.inputs]
     labels = _chunked(labels, size, ignored)
