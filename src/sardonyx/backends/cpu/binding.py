@@ -132,7 +132,7 @@ class Binding:
         del sizes[CAPACITY]
         for name, source, symbols in self._convention.measured:
             values[name] = values[source]
-            sizes.update(zip(symbols, map(int, values[source].flat), strict=True))
+            sizes.update((symbol, int(values[source].item(position))) for position, symbol in symbols)
         results = rest.run([values[name] for name in rest.names], tuple(sizes.items()), profile)
         values.update(zip(rest.graph.outputs, results, strict=True))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from sardonyx.ir.algebra import Expression, Symbol
 from sardonyx.ir.dtypes import Array, DType
 from sardonyx.ir.types import TensorType
 from sardonyx.runtime.artifact import Artifact, HostStep
@@ -42,9 +43,9 @@ class CallingConvention:
         read.update(outputs, artifact.rest.inputs if artifact.rest else (), artifact.measured.values())
         #: The inputs that Python passes on as they are, with their positions.
         self.python_inputs = [(name, position) for name, position in positions.items() if name in read]
-        #: For each measured input of the graph after a break: its name, that of its source, and its symbols.
+        #: For each measured input of the graph after a break: its name, that of its source, and its symbols by position.
         self.measured = [
-            (name, artifact.measured[name], [*map(str, each.elements())])
+            (name, artifact.measured[name], _symbols(each))
             for name, each in (artifact.rest.types.items() if artifact.rest else ())
             if name in artifact.measured and isinstance(each, TensorType)
         ]
@@ -73,6 +74,11 @@ class CallingConvention:
         """The shape and type of each output array that a run allocates, given its table."""
         sizes = words[self._shape_words].tolist()
         return [(sizes[span], dtype) for span, dtype in self._allocations]
+
+
+def _symbols(tensor: TensorType) -> list[tuple[int, str]]:
+    atoms = (each.atom if isinstance(each, Expression) else None for each in tensor.elements())
+    return [(position, atom.text) for position, atom in enumerate(atoms) if isinstance(atom, Symbol)]
 
 
 def _picker(positions: Sequence[int]) -> Callable[[tuple[Array, ...]], Iterable[Array]]:

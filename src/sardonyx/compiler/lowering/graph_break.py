@@ -13,6 +13,7 @@ import numpy as np
 
 from sardonyx.compiler.lowering.values import Values
 from sardonyx.ir import dims
+from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import BOOL, INT32, INT64
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.types import TensorType, static
@@ -58,7 +59,7 @@ class GraphBreak:
         unknown = [
             (position, name)
             for position, name in enumerate(node.inputs)
-            if name and isinstance(known := types[name], TensorType) and known.value is None
+            if name and isinstance(known := types[name], TensorType) and not self._values.has_known_elements(name)
             if position in positions or (position > 0 and known.dtype in (INT32, INT64))
         ]
         if not unknown or not all(position in positions and self._can_measure(name) for position, name in unknown):
@@ -93,11 +94,16 @@ class GraphBreak:
     def _as_symbols(self, name: str) -> TensorType:
         known = self._values.settle(name)
         assert known is not None
+        elements: list[Dim]
         if known.dtype == BOOL:
-            symbols = [dims.symbol(self._free_conditions.pop(0))]
-        else:
-            symbols = [dims.unknown(name, signed=True) for _ in range(static(known.size))]
-        return TensorType.holding(np.array(symbols, object).reshape([*map(static, known.dims)]), known.dtype)
+            elements = [dims.symbol(self._free_conditions.pop(0))]
+        else:  # Inference may know some, such as a batch size that a Concat has put before two computed sizes.
+            inferred = [None] * static(known.size) if known.value is None else known.elements()
+            elements = [
+                each if each is not None and self._values.is_known(each) else dims.unknown(name, signed=True)
+                for each in inferred
+            ]
+        return TensorType.holding(np.array(elements, object).reshape([*map(static, known.dims)]), known.dtype)
 
     def _reading_aliases(self, node: Node) -> Node:
         positions = _size_positions(node)

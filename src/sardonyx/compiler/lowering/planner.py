@@ -159,10 +159,12 @@ class Planner:
         )
         if waits and can_compile:
             return self._break.add(node)
-        if (reason := self._compile(operator, outputs)) is not None:
-            may_measure = can_compile and self._may_break and (type(operator) is If or not all(outputs.values()))
-            if not (may_measure and self._break.add_with_measured_inputs(node)):
-                self._fall_back(operator, reason)
+        may_measure, is_if = can_compile and self._may_break, type(operator) is If
+        if may_measure and not (is_if or all(outputs.values())) and self._break.add_with_measured_inputs(node):
+            return None
+        reason = self._compile(operator, outputs)
+        if reason is not None and not (may_measure and is_if and self._break.add_with_measured_inputs(node)):
+            self._fall_back(operator, reason)
         return None
 
     def _choose_branch(self, operator: If) -> bool:

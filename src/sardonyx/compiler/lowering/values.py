@@ -45,11 +45,21 @@ class Values:
         else:
             self.tensors[name], self.types[name] = tensor, TensorType(tensor.dtype, tensor.shape)
 
+    def is_known(self, dim: Dim) -> bool:
+        """Whether the inputs' sizes determine it."""
+        return all(symbol.text in self._sizes for symbol in algebra.symbols(dim))
+
+    def has_known_elements(self, name: str) -> bool:
+        known = self.types[name]
+        if isinstance(known, TensorType) and known.value is not None:
+            return not known.is_symbolic or all(map(self.is_known, known.elements()))
+        return self.is_constant(name)
+
     def holds_unknown_integers(self, name: str) -> bool:
         known = self.types[name]
         if not isinstance(known, TensorType) or known.dtype is None or known.shape is None:
             return True
-        return known.dtype.kind in "iu" and 0 not in known.shape and known.value is None and not self.is_constant(name)
+        return known.dtype.kind in "iu" and 0 not in known.shape and not self.has_known_elements(name)
 
     def is_constant(self, name: str) -> bool:
         return name in self._evaluated or name in self._weights.constants
@@ -117,7 +127,7 @@ class Values:
         """Defines a node's outputs if inference knows all their elements, as numbers or in terms of the input sizes."""
         known = {name: each for name, each in outputs.items() if each and each.value is not None}
         if len(known) < len(outputs) or not all(
-            each.dtype in self._element_types and all(map(self._is_known, each.elements()))
+            each.dtype in self._element_types and all(map(self.is_known, each.elements()))
             for each in known.values()
             if each.is_symbolic
         ):
@@ -142,7 +152,7 @@ class Values:
         return value_type if value_type.shape == tuple(shape) else replace(value_type, shape=tuple(shape))
 
     def _settled_dim(self, dim: Dim) -> Dim | None:
-        is_positive = dims.at_most(1, dim) if self._is_known(dim) else None
+        is_positive = dims.at_most(1, dim) if self.is_known(dim) else None
         if is_positive:
             return dim
         return 0 if is_positive is False and dims.equal(dim, 0) else None
@@ -153,6 +163,3 @@ class Values:
         if dims.at_most(1, dim):
             return algebra.from_atom(replace(dim.atom, signed=False))
         return next((each for each in (0, -1) if dims.equal(dim, each)), dim)
-
-    def _is_known(self, dim: Dim) -> bool:
-        return all(symbol.text in self._sizes for symbol in algebra.symbols(dim))
