@@ -170,6 +170,21 @@ def test_a_trip_count_from_shapes_gives_outputs_of_known_shape():
     assert_same([last, y], [floats(3, 8), floats(0, 3, 8)])
 
 
+ROWS = """g (int64 m, float[3, n] x) => (y) <int64[1] zero = {0}, int64[1] one = {1}, float none = {0}> {
+    y = Loop(m, "", none)<body = b (int64 i, bool c, old) => (same, new) {
+        same = Identity(c)  start = Unsqueeze(i, zero)  end = Add(start, one)  column = Slice(x, start, end, one)
+        total = ReduceSum<keepdims = 0>(column)  doubled = Add(old, old)  new = Add(doubled, total) }> }"""
+
+
+def test_a_body_may_slice_at_its_iteration():
+    check(model_of(ROWS), *({"m": np.array(m), "x": floats(3, 7)} for m in (7, 2)))
+
+
+@pytest.mark.traps
+def test_such_a_slice_is_empty_beyond_the_end():
+    check(model_of(ROWS), {"m": np.array(9), "x": floats(3, 7)}, evaluator=sx.Evaluator(model_of(ROWS)))
+
+
 def test_nested_loops_with_states_that_swap_and_one_that_is_never_read():
     model = model_of("""g (int64 m, float[5] a, float[5] b) => (p, q, r) {
         p, q, r = Loop(m, "", a, b, a)<body = outer (int64 i, bool c, x, y, unread) => (same, y2, inner, doubled) {

@@ -184,8 +184,9 @@ def test_sizes_that_come_from_data_are_measured(body, sizes):
 
 def test_an_image_is_resized_and_padded_to_sizes_that_are_computed_in_floats():
     """As at the start of torchvision's detectors."""
-    body = """lead = Shape<end = 2>(x)  sides = Shape<start = 2>(x)  real = Cast<to = 1>(sides)  scaled = Mul(real, scale)
-        new = Cast<to = 7>(scaled)  sizes = Concat<axis = 0>(lead, new)  big = Resize<mode = "linear">(x, "", "", sizes)
+    body = """lead = Shape<end = 2>(x)  sides = Shape<start = 2>(x)  real = Cast<to = 1>(sides)
+        scaled = Mul(real, scale)  new = Cast<to = 7>(scaled)  sizes = Concat<axis = 0>(lead, new)
+        big = Resize<mode = "linear">(x, "", "", sizes)
         none = Constant<value_ints = [0, 0, 0, 0, 0, 0]>()  pads = Concat<axis = 0>(none, new)  y = Pad(big, pads)"""
     cases = [((1, 3, 8, 10), 1.5), ((2, 3, 9, 7), 2), ((1, 3, 20, 10), 0.5)]
     check(body, "y", [{"x": floats(*shape), "scale": np.array(scale, "f")} for shape, scale in cases])

@@ -1,4 +1,7 @@
-"""Steps that put a random graph inside Scan, Loop or If. A body may read any outer value, and hold such steps too."""
+"""Steps that put a random graph inside Scan, Loop or If, and one with a size that depends on data.
+
+A body may read any outer value, and hold such steps too.
+"""
 
 import numpy as np
 
@@ -194,5 +197,20 @@ def branch(g):
     g.offer(*g.multiple("If", [condition], [(each.dtype, each.shape) for each in patterns], **branches))
 
 
+def selection(g):
+    """Picks slices by a mask, perhaps none, and sums what is computed from them, which gives a known shape again."""
+    require(len(g.scopes) == 1 or g.chance(0.2))
+    x = g.operand("f", least_rank=1)
+    axis, written = g.axis(x)
+    mask, unknown = g.input(BOOL, x.shape[axis : axis + 1]), x.shape  # Helpers' shapes are never declared.
+    if g.chance(0.5):
+        kept = g.helper("Compress", [x, mask], x.dtype, unknown, axis=written)
+    else:
+        places = g.helper("Reshape", [g.helper("NonZero", [mask], INT64, [1]), g.ints([-1])], INT64, [1])
+        kept = g.helper("Gather", [x, places], x.dtype, unknown, axis=written)
+    kept = g.helper(g.pick(("Tanh", "Neg", "Relu")), [kept], x.dtype, unknown)
+    g.add("ReduceSum", [kept, g.ints([axis])], replaced(x.shape, axis, 1))
+
+
 #: Each step with its weight.
-STEPS = {scan: 24, loop: 5, branch: 4}
+STEPS = {scan: 20, loop: 10, branch: 8, selection: 4}

@@ -43,7 +43,7 @@ class CallingConvention:
         read.update(outputs, artifact.rest.inputs if artifact.rest else (), artifact.measured.values())
         #: The inputs that Python passes on as they are, with their positions.
         self.python_inputs = [(name, position) for name, position in positions.items() if name in read]
-        #: For each measured input of the graph after a break: its name, that of its source, and its symbols by position.
+        #: For each measured input of the graph after a break: its name, its source, and its symbols by position.
         self.measured = [
             (name, artifact.measured[name], _symbols(each))
             for name, each in (artifact.rest.types.items() if artifact.rest else ())

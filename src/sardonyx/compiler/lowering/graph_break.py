@@ -6,13 +6,13 @@ To that graph such a size is a symbol like any other, with guards. It is either 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from sardonyx.compiler.lowering.values import Values
-from sardonyx.ir import dims
+from sardonyx.ir import algebra, dims
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import BOOL, INT32, INT64
 from sardonyx.ir.graph import Graph, Node
@@ -26,6 +26,8 @@ _SIZE_INPUTS: Mapping[str, Sequence[int]] = {
     "Resize": (3,),
     "Slice": (1, 2),
 }
+#: Those of them that take any integers. The others take sizes, and Reshape also -1.
+_SIGNED = ("Pad", "Range", "Slice")
 _MAX_MEASURED_ELEMENTS = 16
 #: Each measured condition may double the number of specializations. These are the symbols for all that a run may have.
 _CONDITIONS = tuple(f"?if{number}" for number in range(4))
@@ -53,6 +55,11 @@ class GraphBreak:
         self._nodes.append(node)
         self.late.update(filter(None, node.outputs))
 
+    def note_unshaped(self, outputs: Iterable[str]) -> None:
+        """Notes which of a fallback's outputs are tensors of unknown shape."""
+        tensors = (name for name in outputs if name and isinstance(self._values.types[name], TensorType))
+        self.unshaped.update(name for name in tensors if not self._values.settle(name))
+
     def add_with_measured_inputs(self, node: Node) -> bool:
         """Adds the node if it would have a known shape once its inputs are measured."""
         positions, types = _size_positions(node), self._values.types
@@ -70,6 +77,15 @@ class GraphBreak:
                 types[self._aliases[name]] = self._as_symbols(name)
         self.add(node)
         return True
+
+    def settle_signs(self, node: Node) -> None:
+        """After a break, guards the sign of each size that was measured for the node, since its rules depend on it."""
+        types = self._values.types
+        for name in (name for at, name in enumerate(node.inputs) if name and at in _size_positions(node)):
+            known = types[name]
+            if node.op_type not in _SIGNED and isinstance(known, TensorType) and known.is_symbolic:
+                elements = np.array([*map(self._with_known_sign, known.elements())], object)
+                types[name] = TensorType.holding(elements.reshape([*map(static, known.dims)]), known.dtype)
 
     def graph(self, wanted: Sequence[str]) -> Graph | None:
         """The graph after the break. It computes those of `wanted` that wait, from what the first graph delivers."""
@@ -104,6 +120,15 @@ class GraphBreak:
                 for each in inferred
             ]
         return TensorType.holding(np.array(elements, object).reshape([*map(static, known.dims)]), known.dtype)
+
+    def _with_known_sign(self, size: Dim) -> Dim:
+        """The same number, in a form that shows its sign. -2 stands for all below it, which are errors alike."""
+        is_signed = not isinstance(size, int) and isinstance(size.atom, algebra.Symbol) and size.atom.signed
+        if not (is_signed and self._values.is_known(size)):
+            return size
+        if dims.at_most(1, size):
+            return algebra.call("Max", size, 1)
+        return next((each for each in (0, -1) if dims.equal(size, each)), -2)
 
     def _reading_aliases(self, node: Node) -> Node:
         positions = _size_positions(node)

@@ -1,13 +1,16 @@
 """The walk over a graph that lowers each node to steps of the loop IR.
 
 In order of preference, a node is a constant, is known from shapes alone, lowers to a primitive, expands into other
-nodes, or falls back to the reference. Nodes that wait for a shape which depends on data go after a graph break.
+nodes, or falls back to the reference. Nodes that wait for a size which depends on data go after a graph break. The
+nodes of a subgraph are visited like any others, under fresh names.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+
+import numpy as np
 
 from sardonyx.compiler.loop_ir.plan import Bounded, Plan
 from sardonyx.compiler.loop_ir.steps import Branch, Fallback, ForLoop, RoutineStep, Step, load
@@ -17,28 +20,28 @@ from sardonyx.compiler.lowering.constant_nodes import Host, defer, fold
 from sardonyx.compiler.lowering.control import Block, lower_if, lower_loop, lower_scan
 from sardonyx.compiler.lowering.dispatch import lower
 from sardonyx.compiler.lowering.emitter import Emitter, require
+from sardonyx.compiler.lowering.fallbacks import fallback_step, gives_only_strings, has_nothing_to_do, obstacle
 from sardonyx.compiler.lowering.graph_break import GraphBreak
 from sardonyx.compiler.lowering.narrow_floats import is_narrow_float, lower_narrow_floats, widened, widened_weight
 from sardonyx.compiler.lowering.operands import Operands
 from sardonyx.compiler.lowering.selections import lower_selection
-from sardonyx.compiler.lowering.subgraphs import closed, inlined
+from sardonyx.compiler.lowering.subgraphs import closed, inlined, slice_as_gather
 from sardonyx.compiler.lowering.values import Values
 from sardonyx.errors import ModelError, ShapeError, UnsupportedError
 from sardonyx.ir import dims
 from sardonyx.ir.constants import Initializers
 from sardonyx.ir.dims import Dim
-from sardonyx.ir.dtypes import BOOL, FLOAT32, STRING
+from sardonyx.ir.dtypes import BOOL, FLOAT32
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.opsets import NEWEST
 from sardonyx.ir.primitives import Recurrence, Reshaping, View
-from sardonyx.ir.types import UNKNOWN, MapType, SequenceType, TensorType, Unknown, ValueType
+from sardonyx.ir.types import UNKNOWN, TensorType, Unknown, ValueType
 from sardonyx.limits import check_time
 from sardonyx.ops.control.branch import If
 from sardonyx.ops.control.loop import Loop
 from sardonyx.ops.elementwise.cast import Cast
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.tensor.selections import Selection
-from sardonyx.transforms.enclosing import enclose
 from sardonyx.transforms.inference import TypedBuilder
 
 #: How a rule says that it cannot be applied: it lacks a fact, or the node is invalid, which the reference will explain.
@@ -138,32 +141,37 @@ class Planner:
         if is_constant and not reads_weights and fold(operator, self._values, self._host):
             return None
         names = [name for name in node.outputs if name]
+        self._break.settle_signs(node)
         try:
-            if not (is_typed and all(map(self._values.settle, names))):
+            if not (is_typed and all(map(self._values.settle, names))):  # Lowering may have found more shapes since.
                 self._values.types.update(self._host.inference.operator(operator, self._values.types))
         except _REFUSALS as refusal:
             self._values.types.update(dict.fromkeys(names, UNKNOWN))
             return self._fall_back(operator, str(refusal))
         outputs = {name: self._values.settle(name) for name in names}
-        is_ordinary = all(each and 0 not in each.dims for each in outputs.values())
-        if not is_ordinary and any([*map(self._values.settle_signs, reads)]):
-            return self._visit(node, is_typed=False)
         if self._values.take_from_types(outputs, self._emitter):
             return self._commit(node)
         if reads_weights and self._fold_weights(operator, outputs):
             return None
-        waits = self._may_break and not self._break.unshaped.isdisjoint(reads)
-        gives_strings = all(_is_string_tensor(self._values.types[name]) for name in names)
-        can_compile = not gives_strings and (
-            operator.has("lower") or operator.can_expand or type(operator) in (If, Loop)
-        )
-        if waits and can_compile:
+        if (
+            self._is_repeated
+            and not all(outputs.values())
+            and (gather := slice_as_gather(operator, self._values.types))
+        ):
+            return self._visit(gather, is_typed=False)
+        return self._place(operator, outputs)
+
+    def _place(self, operator: Operator, outputs: Mapping[str, TensorType | None]) -> None:
+        """Compiles the node here, leaves it for after the graph break, or runs it on NumPy."""
+        node, is_if = operator.node, type(operator) is If
+        has_rule = operator.has("lower") or operator.can_expand or type(operator) in (If, Loop)
+        may_wait = self._may_break and has_rule and not gives_only_strings(operator, self._values)
+        if may_wait and not self._break.unshaped.isdisjoint(node.reads):
             return self._break.add(node)
-        may_measure, is_if = can_compile and self._may_break, type(operator) is If
-        if may_measure and not (is_if or all(outputs.values())) and self._break.add_with_measured_inputs(node):
+        if may_wait and not (is_if or all(outputs.values())) and self._break.add_with_measured_inputs(node):
             return None
         reason = self._compile(operator, outputs)
-        if reason is not None and not (may_measure and is_if and self._break.add_with_measured_inputs(node)):
+        if reason is not None and not (may_wait and is_if and self._break.add_with_measured_inputs(node)):
             self._fall_back(operator, reason)
         return None
 
@@ -198,11 +206,12 @@ class Planner:
             return "its output is larger than any memory"
         if type(operator) in (If, Loop) or (isinstance(operator, Selection) and operator.has("lower")):
             return self._lower(operator, outputs)
-        if self._is_empty(operator, outputs):
+        if has_nothing_to_do(operator, outputs, self._values):
             return None if all([*map(self._values.allocate, outputs)]) else "there are no kernels for its type"
-        obstacles = [*map(self._obstacle, outputs.values())]
-        obstacle = next(filter(None, obstacles), None)
-        reason = obstacle or (self._lower(operator, outputs) if operator.has("lower") else "it has no lowering")
+        obstacles = [obstacle(each, self._emitter.capabilities) for each in outputs.values()]
+        reason = next(filter(None, obstacles), None) or (
+            self._lower(operator, outputs) if operator.has("lower") else "it has no lowering"
+        )
         is_hopeless = all(obstacles) and operator.has("reference") and not isinstance(operator, Selection)
         if reason is None or not operator.can_expand or is_hopeless:
             return reason
@@ -211,23 +220,6 @@ class Planner:
         except _REFUSALS as refusal:
             return reason if operator.has("lower") else f"no decomposition, because of {refusal}"
         return None
-
-    def _is_empty(self, operator: Operator, outputs: Mapping[str, TensorType | None]) -> bool:
-        """Whether there is nothing to compute, nor to check: an index that comes from data may be out of range."""
-        if not all(each and 0 in each.dims for each in outputs.values()) or operator.node.subgraphs:
-            return False
-        inputs = operator.node.inputs
-        parameters = {*inputs} - {"", *inputs[operator.moves or slice(0)]}
-        has_indices = not operator.broadcasts and any(map(self._values.holds_unknown_integers, parameters))
-        return (operator.has("lower") or operator.can_expand) and not has_indices
-
-    def _obstacle(self, output: TensorType | None) -> str | None:
-        """Why no kernel can write such an output, if none can."""
-        if output is None:
-            return "the shape of its output depends on data, or it is no tensor"
-        if output.dtype not in self._emitter.capabilities.element_types:
-            return f"there are no kernels for {output.dtype}"
-        return "its output is empty" if 0 in output.dims else None
 
     def _lower(
         self, operator: Operator, outputs: Mapping[str, TensorType | None], *, only_views: bool = False
@@ -247,7 +239,7 @@ class Planner:
                 require(all(outputs.values()), "branches that differ in shape")
                 results = lower_if(self._emitter, operator, operands, partial(self._plan_block, is_repeated=False))
             elif type(operator) is Loop:
-                results = lower_loop(self._emitter, operator, operands, self._plan_block)
+                results = lower_loop(self._emitter, operator, operands, partial(self._plan_block, is_counting=True))
             else:
                 primitive = operator.lower(*(map(widened, types) if has_narrow_floats else types))
                 if primitive is None or (only_views and not isinstance(primitive, View | Reshaping)):
@@ -285,9 +277,18 @@ class Planner:
                 self._values.types[name] = TensorType(result.dtype, result.shape)
 
     def _plan_block(
-        self, graph: Graph, inputs: Sequence[Tensor], *, is_repeated: bool = True, rewrites: bool = True
+        self,
+        graph: Graph,
+        inputs: Sequence[Tensor],
+        *,
+        is_repeated: bool = True,
+        rewrites: bool = True,
+        is_counting: bool = False,
     ) -> Block:
-        """Plans a subgraph as steps of their own, among which there can be no fallback and no graph break."""
+        """Plans a subgraph as steps of their own, among which there can be no fallback and no graph break.
+
+        If it `is_counting`, its first input is the number of an iteration.
+        """
         outer = self._steps, self._emitter, self._may_break, self._is_repeated
         self._steps, self._may_break, self._is_repeated = [], False, self._is_repeated or is_repeated
         self._emitter = self._emitter.for_loop_body() if self._is_repeated else _sibling(self._emitter)
@@ -296,6 +297,9 @@ class Planner:
         try:
             for name, tensor in zip(given, inputs, strict=True):
                 self._values.place(name, tensor)
+            if is_counting:  # As a symbol, so that inference can tell that i + 1 follows i.
+                number = np.full([1] * len(inputs[0].shape), dims.unknown("an iteration"), object)
+                self._values.types[given[0]] = TensorType.holding(number)
             for node in self._inlined(graph, given, results, rewrites=rewrites):
                 first = len(self._steps)
                 self._visit(node, is_typed=False)
@@ -331,22 +335,8 @@ class Planner:
                 )
 
     def _fall_back(self, operator: Operator, reason: str) -> None:
-        node = operator.node
-        if node.subgraphs:  # So that outer weights are packed once, and outer sizes are symbolic from the first run.
-            node = enclose(node, self._values.constant_tensors(node.captures), self._values.types)
-            operator = self._host.registry.bind(node)
-        inputs = {name: self._values.tensor(name) for name in node.reads if self._values.is_computed(name)}
-        outputs = {}
-        for name in filter(None, node.outputs):
-            if tensor := self._values.allocate(name):
-                outputs[name] = tensor
-            elif isinstance(self._values.types[name], TensorType) and not self._values.settle(name):
-                self._break.unshaped.add(name)
-        types = self._values.types
-        containers = [name for name in node.outputs if name and not isinstance(types[name], TensorType)]
-        reads_only_arrays = not node.subgraphs and all(isinstance(types[name], TensorType) for name in node.reads)
-        maps = [name for name in containers if reads_only_arrays and _is_sequence_of_maps(types[name])]
-        self._steps.append(Fallback(operator, inputs, outputs, reason, containers != maps, maps))
+        self._steps.append(fallback_step(operator, reason, self._values, self._host.registry))
+        self._break.note_unshaped(operator.node.outputs)
 
     def _commit(self, node: Node | None) -> None:
         """Takes over what the emitter has written for `node`."""
@@ -360,11 +350,3 @@ class Planner:
 def _sibling(emitter: Emitter) -> Emitter:
     """An emitter with the same settings, which shares no copies with `emitter`."""
     return Emitter(emitter.capabilities, emitter.tuning, may_round_to_bfloat16=emitter.may_round_to_bfloat16)
-
-
-def _is_string_tensor(value_type: ValueType) -> bool:
-    return isinstance(value_type, TensorType) and value_type.dtype == STRING
-
-
-def _is_sequence_of_maps(value_type: ValueType) -> bool:
-    return isinstance(value_type, SequenceType) and isinstance(value_type.item, MapType)

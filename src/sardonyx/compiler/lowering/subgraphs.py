@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from sardonyx.compiler.lowering.values import Values
+from sardonyx.ir import dims
 from sardonyx.ir.constants import Initializers
 from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.opsets import NEWEST
 from sardonyx.ir.rename import rename_node
+from sardonyx.ir.types import TensorType, Unknown, ValueType
+from sardonyx.ops.operator import Operator
+from sardonyx.ops.tensor.slices import Slice
 from sardonyx.transforms.aliases import identity_node
 
 
@@ -43,3 +48,22 @@ def inlined(
         renamed.name = node.name or next(filter(None, node.outputs), "")
     pairs = zip((names.get(name, name) for name in graph.outputs), outputs, strict=True)
     return nodes + [identity_node(result, output) for result, output in pairs if output and result != output]
+
+
+def slice_as_gather(operator: Operator, types: Mapping[str, ValueType]) -> Node | None:
+    """For x[i : i + 1] in a loop, the same as a Gather, whose shape does not depend on i.
+
+    Beyond the end of x the slice is empty. The Gather traps there, and the reference takes over.
+    """
+    node = operator.node
+    if type(operator) is not Slice or operator.is_outdated:
+        return None
+    data, *parameters = (each if isinstance(each := types.get(name), TensorType) else None for name in node.inputs)
+    try:
+        cuts = operator.cuts(data, *parameters) if data else []
+    except Unknown:
+        return None
+    match cuts:
+        case [(axis, start, end, 1)] if end - start == 1 and dims.is_nonnegative(start):
+            return Node("Gather", node.inputs[:2], node.outputs, {"axis": axis}, version=NEWEST[""], name=node.name)
+    return None

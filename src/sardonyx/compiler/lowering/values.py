@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -92,16 +91,6 @@ class Values:
             self.types[name] = settled
         return settled
 
-    def settle_signs(self, name: str) -> bool:
-        """Guards each measured element as positive, 0 or -1, as Reshape needs it. Tells whether that is news."""
-        known = self.types[name]
-        if not (isinstance(known, TensorType) and known.is_symbolic and known.value is not None):
-            return False
-        old = known.elements()
-        new = [self._with_known_sign(each) for each in old]
-        self.types[name] = TensorType.holding(np.array(new, object).reshape(known.value.shape), known.dtype)
-        return any(map(operator.is_not, old, new))
-
     def allocate(self, name: str) -> Tensor | None:
         """Memory for a value that comes from outside the kernels, if they can read it."""
         settled = self.settle(name)
@@ -156,10 +145,3 @@ class Values:
         if is_positive:
             return dim
         return 0 if is_positive is False and dims.equal(dim, 0) else None
-
-    def _with_known_sign(self, dim: Dim) -> Dim:
-        if isinstance(dim, int) or not (isinstance(dim.atom, algebra.Symbol) and dim.atom.signed):
-            return dim
-        if dims.at_most(1, dim):
-            return algebra.from_atom(replace(dim.atom, signed=False))
-        return next((each for each in (0, -1) if dims.equal(dim, each)), dim)
