@@ -69,6 +69,9 @@ class _Panel:
         """Operands are prefetched a block ahead, or for the `following` panel: another core may have written them."""
         code, operands = self.code, self.operands
         self.pack_queries()
+        for row in code.loop(0, self.end - self.first):
+            self.prefetch(operands.query.at(following.batch, following.head, following.first + row), self.config.size)
+            self.prefetch(operands.result.at(self.batch, self.head, self.first + row), self.config.value_size)
         for feature in code.loop(0, self.config.value_size):
             self.store(self.sums, feature, [code.constant(0, self.vector)] * len(self.columns))
         sink = operands.sink(self.head).splat(self.vector.lanes)
@@ -85,8 +88,6 @@ class _Panel:
             corrections = [weight(before, peak.value) for before, peak in zip(old, peaks, strict=True)]
             self.exponentiate(count, [each.value for each in peaks], corrections, totals, next_keys)
             self.multiply_values(first_key, count, corrections)
-        for row in code.loop(following.first, following.end):
-            self.prefetch(operands.query.at(following.batch, following.head, row), self.config.size)
         self.unpack_results([each.value for each in totals])
 
     def pack_queries(self) -> None:
