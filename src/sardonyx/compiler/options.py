@@ -24,8 +24,9 @@ class Capabilities:
     converts_float16: bool
     #: The element types for which there is a tiled GEMM.
     gemm_types: frozenset[GemmTypes]
-    #: Whether the uint8 x int8 GEMM adds adjacent products in int16, which can saturate.
-    byte_gemm_saturates: bool
+    #: If the uint8 x int8 GEMM adds products in int16, and so must go slowly on large weights: how many columns of B
+    #: it takes at once. Otherwise 0.
+    saturating_panel: int
     #: Whether a GEMM with block-quantized weights is faster if its activations are int8.
     quantizes_activations: bool
     #: The longest axis that the top-k kernel takes.
@@ -65,10 +66,9 @@ class Tuning:
     #: A pooling window that is at least this many strides long is reduced one axis at a time.
     long_window: int = 4
 
-    #: Where the GEMM of bytes can saturate, the epilogue multiplies the rows of B that would make it do so. There may
-    #: be this many, and one for so much of K. With more, A is widened to int16.
-    max_outlier_rows: int = 8
-    k_per_outlier_row: int = 40
+    #: Where the GEMM of bytes can saturate, it is slower on the rows of B that would make it do so. If a greater share
+    #: of them would, A is widened to int16.
+    max_saturating_share: float = 0.12
 
     #: From this M on, block-quantized weights are decoded once for a task, and not in every tile.
     min_decoded_rows: int = 16

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from sardonyx.backends.cpu.block_formats import dot_product
 from sardonyx.backends.cpu.codegen.elements import STORED
+from sardonyx.backends.cpu.codegen.gemm_tiles import widest_panel
 from sardonyx.backends.cpu.executable import CpuExecutable
 from sardonyx.backends.cpu.options import CpuOptions
 from sardonyx.backends.cpu.routines.top_k import MAX_ROW_LENGTH
@@ -66,7 +67,7 @@ def capabilities_of(target: Target) -> Capabilities:
         element_types=frozenset(STORED),
         converts_float16=target.converts_float16,
         gemm_types=frozenset(types for types, each in FORMATS.items() if each.microkernel(target)),
-        byte_gemm_saturates=target.has_integer_dot_products and not target.has_vnni,
+        saturating_panel=widest_panel(target) * target.lanes if target.adds_bytes_in_int16 else 0,
         quantizes_activations=dot_product(target) is not None,
         longest_top_k=MAX_ROW_LENGTH,
     )

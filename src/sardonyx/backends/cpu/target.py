@@ -47,6 +47,11 @@ class Target:
         return self.has_integer_dot_products and (self.has("avx512vnni") or self.has("avxvnni"))
 
     @property
+    def adds_bytes_in_int16(self) -> bool:
+        """Whether its best dot product of bytes is pmaddubsw, which can saturate."""
+        return self.has_integer_dot_products and not self.has_vnni
+
+    @property
     def has_sdot(self) -> bool:
         """Whether it has ARM's dot product of signed bytes. LLVM lists no features on macOS, where all chips do."""
         return self.has("dotprod") or self.cpu.startswith("apple-m")

@@ -94,9 +94,9 @@ def _pmaddwd(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
     return sums.code.opaque(sums + pmaddwd(a, b))  # LLVM would reassociate the sums into trees, which spill registers.
 
 
-def _pmaddubsw(sums: IRValue, a: IRValue, b: IRValue) -> IRValue:
-    """Adds adjacent products in int16, with saturation. Lowering uses it only for weights too small to saturate."""
-    pairs = pmaddubsw(a, b)
+def add_in_int16(sums: IRValue, a: IRValue, b: IRValue, *next_step: IRValue) -> IRValue:
+    """Adds products of bytes in int16, also those of `next_step`'s a and b. `saturating_tiles` keeps that exact."""
+    pairs = pmaddubsw(a, b) + pmaddubsw(*next_step) if next_step else pmaddubsw(a, b)
     return _pmaddwd(sums, pairs, sums.code.constant(1, pairs.type))
 
 
@@ -122,7 +122,7 @@ _BFLOAT16 = (MicroKernel("vdpbf16ps", operator.attrgetter("has_bfloat16_dot_prod
 _INT16 = MicroKernel("pmaddwd", _has_dot_products, _pmaddwd, 2), MicroKernel("widening", _anywhere, _widening, 2)
 _MIXED_BYTES = (
     MicroKernel("vpdpbusd", _has_vnni, vpdpbusd, 2),
-    MicroKernel("pmaddubsw", _has_dot_products, _pmaddubsw, 3),
+    MicroKernel("pmaddubsw", _has_dot_products, add_in_int16, 5),
     MicroKernel("usdot", _has_usdot, partial(arm_dot, "usdot"), 2),
 )
 _SIGNED_BYTES = (MicroKernel("sdot", _has_sdot, partial(arm_dot, "sdot"), 2),)

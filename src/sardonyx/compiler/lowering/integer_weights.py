@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
 from functools import partial
-from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,22 +16,18 @@ from sardonyx.ir.narrow import INT8, INT16
 from sardonyx.ir.types import static
 
 Geometry: TypeAlias = tuple[list[int], list[int], int]
-#: An index along each axis of K.
-KIndex: TypeAlias = tuple[int, ...]
 
 
 class IntegerWeights(NamedTuple):
-    """B - zero point = `grouped` + `outliers` - `zero`. All tensors have the axes of B: batch, K and N."""
+    """B - zero point = `grouped` - `zero`. All tensors have the axes of B: batch, K and N."""
 
     types: GemmTypes
     #: The weights as int8, in groups along the last axis of K, which is padded with zeros.
     grouped: Tensor
-    #: The sums along K of `grouped` and `outliers`, as int32. They are needed only if A keeps its zero point.
+    #: The sums along K of `grouped`, as int32. They are needed only if A keeps its zero point.
     sums: Tensor | None = None
     #: What is left of the zero point as int32, if subtracting all of it would not leave int8.
     zero: Tensor | None = None
-    #: The few rows that could make the GEMM saturate, as int32. In `grouped` they are zeros.
-    outliers: Mapping[KIndex, Tensor] = MappingProxyType({})
 
 
 def integer_weights(emitter: Emitter, b: Tensor, zero: Tensor, batch_rank: int) -> IntegerWeights:
@@ -47,24 +40,17 @@ def integer_weights(emitter: Emitter, b: Tensor, zero: Tensor, batch_rank: int) 
     elements = strided_view(weight.evaluate(), *b.geometry)
     shift, rest = _split_zero_point(elements, zero)
     offset = np.array(shift.evaluate())
-    types, indices = _fastest_types(emitter, elements, offset, len(k_axes))
+    types = _fastest_types(emitter, elements, offset, len(k_axes))
 
     steps = -(-static(b.shape[-1]) // types.group)
     shape, by_column = (*b.shape[:-1], steps * types.group), (*b.shape[: batch_rank + 1], *[1] * len(k_axes))
-    narrow = Tensor.derived(
-        ("shift", indices), partial(_shifted, steps * types.group, indices), [b, shift], INT8, shape
-    )
+    narrow = Tensor.derived("shift", partial(_shifted, steps * types.group), [b, shift], INT8, shape)
     sums = Tensor.derived(("sums", k_axes), partial(_centred_sums, k_axes), [b, shift], INT32, by_column)
-    rows = {index: elements[_row(index)].copy() for index in indices}
     if b.covers_buffer() and b.size == b.buffer.size:
         assert narrow.buffer.constant is not None
-        narrow.buffer.constant.origin = Origin(weight, partial(_restored, b.geometry, offset, rows, weight.shape))
-    outliers = {
-        index: Tensor.of_array(np.subtract(np.expand_dims(row, k_axes), offset, dtype=INT32)).permuted(back)
-        for index, row in rows.items()
-    }
+        narrow.buffer.constant.origin = Origin(weight, partial(_restored, b.geometry, offset, weight.shape))
     grouped = narrow.sliced(-1, 0, steps, types.group).permuted(back)
-    return IntegerWeights(types, grouped, sums.permuted(back), rest and rest.permuted(back), outliers)
+    return IntegerWeights(types, grouped, sums.permuted(back), rest and rest.permuted(back))
 
 
 def _split_zero_point(elements: Array, zero: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -79,46 +65,34 @@ def _split_zero_point(elements: Array, zero: Tensor) -> tuple[Tensor, Tensor | N
     return middle, Tensor.derived("remaining zero point", subtract, [zero, middle], INT32, zero.shape)
 
 
-def _fastest_types(emitter: Emitter, elements: Array, shift: Array, k_rank: int) -> tuple[GemmTypes, list[KIndex]]:
-    """The GEMM's types, and the rows of B that it must leave out to be exact."""
+def _fastest_types(emitter: Emitter, elements: Array, shift: Array, k_rank: int) -> GemmTypes:
     available = emitter.capabilities.gemm_types
     if BYTE_GEMM not in available:
-        return SIGNED_BYTE_GEMM if SIGNED_BYTE_GEMM in available else INT16_BYTE_GEMM, []
-    if not emitter.capabilities.byte_gemm_saturates:
-        return BYTE_GEMM, []
+        return SIGNED_BYTE_GEMM if SIGNED_BYTE_GEMM in available else INT16_BYTE_GEMM
+    if not (width := emitter.capabilities.saturating_panel) or elements.shape[-1] < 2:
+        return BYTE_GEMM
     # Two adjacent products are added in int16. That holds 255 * 128, and weights of opposite signs only cancel.
-    pairs = np.add(elements[..., :-1:2], elements[..., 1::2], dtype=INT16) - 2 * shift.astype(INT16)
-    saturating = np.argwhere((np.abs(pairs) > 128).any(tuple(range(pairs.ndim - k_rank))))
-    k, tuning = math.prod(elements.shape[-k_rank:]), emitter.tuning
-    if len(saturating) > min(tuning.max_outlier_rows, k // tuning.k_per_outlier_row):
-        return INT16_BYTE_GEMM, []
-    return BYTE_GEMM, [(*outer, 2 * pair) for *outer, pair in saturating.tolist()]
+    # One panel's worth of columns stands for all.
+    columns = elements.shape[-k_rank - 1]
+    sample: Any = (..., slice(None, None, max(columns // width, 1)), *[slice(None)] * k_rank)
+    centred = np.subtract(elements[sample], np.broadcast_to(shift, elements.shape)[sample], dtype=INT16)
+    saturates = (np.abs(centred[..., :-1:2] + centred[..., 1::2]) > 128).any(-k_rank - 1)
+    return INT16_BYTE_GEMM if saturates.mean() > emitter.tuning.max_saturating_share else BYTE_GEMM
 
 
-def _row(index: KIndex) -> Any:
-    """Selects one row of B from an array whose last axes are K."""
-    return (..., *index)
-
-
-def _shifted(length: int, left_out: Sequence[KIndex], elements: Array, shift: Array) -> Array:
+def _shifted(length: int, elements: Array, shift: Array) -> Array:
     """elements - shift, which fits in int8, with its last axis padded to `length`."""
     result = np.zeros((*elements.shape[:-1], length), INT8)
     np.subtract(elements.view(INT8), shift.view(INT8), out=result[..., : elements.shape[-1]])
-    for index in left_out:
-        result[_row(index)] = 0
     return result
 
 
-def _restored(
-    geometry: Geometry, shift: Array, left_out: Mapping[KIndex, Array], shape: tuple[int, ...], shifted: Array
-) -> Array:
+def _restored(geometry: Geometry, shift: Array, shape: tuple[int, ...], shifted: Array) -> Array:
     """Undoes `_shifted`, and the view that it was given."""
     sizes, strides, _ = geometry
     weight = np.empty(shape, shift.dtype)
     view = np.lib.stride_tricks.as_strided(weight, sizes, strides)
     np.add(shifted[..., : sizes[-1]].view(shift.dtype), shift, out=view)
-    for index, row in left_out.items():
-        view[_row(index)] = row
     weight.flags.writeable = False
     return weight
 

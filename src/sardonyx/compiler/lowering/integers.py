@@ -15,7 +15,7 @@ from functools import partial
 
 import numpy as np
 
-from sardonyx.compiler.loop_ir.steps import INT16_GEMM, GemmOp, LoopNest, Store, load, narrow_multiply, reduce, size
+from sardonyx.compiler.loop_ir.steps import INT16_GEMM, GemmOp, LoopNest, Store, load, narrow_multiply, reduce
 from sardonyx.compiler.loop_ir.tensors import Tensor
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast, require
 from sardonyx.compiler.lowering.images import as_rows, channels_last, extent_of, padded_image, split_groups, windows_of
@@ -146,9 +146,6 @@ def _write(
         return broadcast(tensor.with_axes(axes), into.shape)
 
     value = gemm.result()
-    for index, row in weights.outliers.items():
-        offset = sum(each * stride for each, stride in zip(index, a.strides[outer:], strict=True))
-        value += narrow_multiply(load(by_row(a), size(offset, into.shape)).astype(INT32), load(by_column(row)))
     if a_zero and weights.sums:
         value = _corrected(value, by_row(a_zero), by_column(weights.sums))
     if weights.zero:

@@ -21,7 +21,7 @@ _TEMPORARIES = 4
 
 
 class _InMemory(Variable):
-    """A sum that is kept in C, because the integer sums need the registers."""
+    """A sum that is kept in C, because the sums within a block need the registers."""
 
     def __init__(self, address: IRValue) -> None:
         self._code, self._type, self._slot = address.code, FLOAT.times(address.code.target.lanes), address
@@ -66,7 +66,7 @@ class BlockTileConfig:
         code, parameters = module.function(name, parameter_types(TileLoopArguments._fields), internal=True)
         arguments, target = TileLoopArguments(*parameters), module.target
         vectors, zeros = self.panels.width // target.lanes, code.constant(0, FLOAT.times(target.lanes))
-        in_memory = self.is_quantized and (2 * rows + 1) * vectors + _TEMPORARIES > target.vector_registers
+        in_memory = ((1 + streams) * rows + 1) * vectors + _TEMPORARIES > target.vector_registers
         multiply = self._multiply_integers if self.is_quantized else self._multiply_floats
         for first in code.loop(0, arguments.tiles):
             top, tiles = (
@@ -97,22 +97,26 @@ class BlockTileConfig:
         return code.address
 
     def _multiply_floats(self, sums: Sequence[Variable], a_rows: Sequence[IRValue], k: IRValue, step: IRValue) -> None:
+        """One block. It is summed by itself first, which keeps the rounding error of a long K small."""
         code, panels, blocks, lanes = step.code, self.panels, self.panels.format, step.code.target.lanes
         columns, per_word = range(0, panels.width, lanes), 32 // blocks.bits
         scales = [panels.load_scales(step, column, lanes) for column in columns]
         zeros = [panels.load_zero_points(step, column, lanes) for column in columns]
+        terms = [code.variable(code.constant(0, FLOAT.times(lanes))) for _ in sums]
         for word in code.loop(0, blocks.code_bytes // 4):
             self._prefetch(step, word, blocks.code_bytes // 4)
             words = [panels.load_word(step, word, column, lanes) for column in columns]
             for place in range(per_word):
                 codes = [each >> place * blocks.bits for each in words]
                 weights = [dequantized(panels, *each) for each in zip(codes, zeros, scales, strict=True)]
-                totals = iter(sums)
+                totals = iter(terms)
                 for a in a_rows:
                     element = code.load(a + (k + (word * per_word + place) * 4), FLOAT)
                     for each in weights:
                         total = next(totals)
                         total.value = code.intrinsic("fmuladd", each, element, total.value)
+        for total, term in zip(sums, terms, strict=True):
+            total.value += term.value
 
     def _multiply_integers(
         self, sums: Sequence[Variable], a_rows: Sequence[IRValue], k: IRValue, step: IRValue

@@ -30,6 +30,8 @@ class MacroKernelArguments(NamedTuple):
     b: IRValue
     panels: IRValue
     panel_stride: IRValue
+    #: For `saturating_tiles`: added to a row's address over its size, this gives the address of its `Hazard`.
+    hazards: IRValue
     #: C and its row stride. If `accumulate` is not 0, the product is added to C, and otherwise overwrites it.
     c: IRValue
     c_stride: IRValue

@@ -70,6 +70,8 @@ class GemmArguments(NamedTuple):
     #: The address of packed B, and its batch axes. Both are 0 if tasks pack B themselves.
     b: Any
     b_batch_axes: Any
+    #: For `saturating_tiles`, the address of a `Hazard` for each row of packed B; otherwise 0.
+    hazards: Any
     #: If tasks pack B, the address of the `PackKernel` and its `PackArguments`; otherwise 0.
     pack_kernel: Any
     pack_arguments: Any
@@ -194,6 +196,10 @@ class _Writer:
         code, arguments, has_epilogue = self.code, self.arguments, gemm["epilogue"].differs(0)
         width, row_bytes, m_block = gemm["panel_width"], gemm["panel_row_bytes"], arguments["m_block"]
         first_panel, panels = first_column // width, (end_column - first_column - 1) // width + 1
+        hazards = code.variable(0)
+        with code.when(gemm["hazards"].differs(0)):
+            table, packed = (gemm.address(each).convert("ptrtoint", I64) for each in ("hazards", "b"))
+            hazards.value = table - packed // row_bytes
         for k in self.k_blocks(gemm):
             b, panel_stride = self.b_panels(gemm, first_panel, panels, k, has_packed)
             after_panels = panels * panel_stride - k.first * row_bytes
@@ -218,6 +224,7 @@ class _Writer:
                     b=b,
                     panels=panels,
                     panel_stride=panel_stride,
+                    hazards=hazards.value,
                     c=code.select(has_epilogue, c, code.load(self.operands, POINTER)),
                     c_stride=code.select(has_epilogue, self.c_stride, code.load(self.operands + WORD)),
                     accumulate=k.first,

@@ -43,6 +43,7 @@ class TileLoopArguments(NamedTuple):
     segment_length: IRValue
     k_stride: IRValue
     b: IRValue
+    hazards: IRValue
     c: IRValue
     c_stride: IRValue
     accumulate: IRValue
@@ -130,11 +131,7 @@ class TileConfig:
         code, parameters = module.function(name, parameter_types(TileLoopArguments._fields), internal=True)
         arguments, target = TileLoopArguments(*parameters), module.target
         vector = self.weight_format.accumulator.times(target.lanes)
-        # A tile of few rows has too few accumulators to hide the FMA latency. It uses several sets of them, on
-        # alternate steps of K, and adds the sets at the end.
-        sets = next(sets for sets in (1, 2, 4) if sets == 4 or sets * rows * self.vectors >= _MIN_ACCUMULATORS)
-        if sets * rows * self.vectors + self.vectors + 2 > target.vector_registers:
-            sets = max(sets // 2, 1)
+        sets = self.accumulator_sets(target, rows)
 
         for tile in code.loop(0, arguments.tiles):
             top = arguments.row + tile * arguments.row_advance
@@ -144,8 +141,7 @@ class TileConfig:
             sums = [[code.variable(code.constant(0, vector)) for _ in range(rows * self.vectors)] for _ in range(sets)]
             b = code.variable(arguments.b + tile * arguments.b_advance)
             prefetch_at = code.variable(arguments.prefetch_start + tile * arguments.prefetch_per_tile)
-            for step, addresses in self._k_loop(arguments, top, rows, prefetch_at, prefetches):
-                self._rank_one_update(code, sums[step % sets], addresses, b)
+            self.accumulate(arguments, top, sums, b, prefetch_at, prefetches)
 
             first_row = arguments.c + (top * arguments.c_stride + column)
             addresses = [
@@ -162,6 +158,26 @@ class TileConfig:
             for total, address in zip(sums[0], addresses, strict=True):
                 code.store(address, total.value)
         return code.address
+
+    def accumulator_sets(self, target: Target, rows: int) -> int:
+        """A tile of few rows has too few accumulators to hide the FMA latency. It uses several sets of them, on
+        alternate steps of K, and adds the sets at the end.
+        """
+        sets = next(sets for sets in (1, 2, 4) if sets == 4 or sets * rows * self.vectors >= _MIN_ACCUMULATORS)
+        return max(sets // 2, 1) if sets * rows * self.vectors + self.vectors + 2 > target.vector_registers else sets
+
+    def accumulate(
+        self,
+        arguments: TileLoopArguments,
+        top: IRValue,
+        sums: Sequence[Sequence[Variable]],
+        b: Variable,
+        prefetch_at: Variable,
+        prefetches: int,
+    ) -> None:
+        """Adds the whole K block to the sets of `sums`, for the rows from `top` on and the panel at `b`."""
+        for step, addresses in self._k_loop(arguments, top, len(sums[0]) // self.vectors, prefetch_at, prefetches):
+            self._rank_one_update(top.code, sums[step % len(sums)], addresses, b)
 
     def _k_loop(
         self, arguments: TileLoopArguments, top: IRValue, rows: int, prefetch_at: Variable, prefetches: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -20,6 +21,7 @@ from sardonyx.backends.cpu.codegen.gemm_tasks import (
 )
 from sardonyx.backends.cpu.codegen.gemm_tiles import TileConfig, widest_panel
 from sardonyx.backends.cpu.codegen.packing import PackKernel
+from sardonyx.backends.cpu.codegen.saturating_tiles import SaturatingTileConfig, find_hazards
 from sardonyx.backends.cpu.options import ScheduleTuning
 from sardonyx.backends.cpu.schedule.calls import KernelAddress, KernelCall, address, in_bytes, scratch_memory
 from sardonyx.backends.cpu.schedule.context import Context
@@ -27,11 +29,13 @@ from sardonyx.backends.cpu.schedule.gemm_blocking import Tiling, block_gemm, blo
 from sardonyx.backends.cpu.schedule.loops import schedule_loop
 from sardonyx.backends.cpu.schedule.packing import pack, pack_block_quantized, packer
 from sardonyx.backends.cpu.weight_formats import FORMATS, WeightFormat
-from sardonyx.compiler.loop_ir.steps import FLOAT32_GEMM, GemmOp, GemmTypes, LoopNest
+from sardonyx.compiler.loop_ir.steps import BYTE_GEMM, FLOAT32_GEMM, GemmOp, GemmTypes, LoopNest
 from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor, merged_axes, nominal
 from sardonyx.ir import dims
+from sardonyx.ir.constants import Constant
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import FLOAT32
+from sardonyx.ir.narrow import UINT8
 from sardonyx.ir.types import static
 
 _Config: TypeAlias = TileConfig | BlockTileConfig
@@ -132,7 +136,8 @@ class GemmScheduler:
         assert gemm is not None
         config, b, packing = self._operand_b(gemm, columns)
         width, height = config.width(self._target), config.height(self._target)
-        self._reads.append(b.buffer)
+        hazards = _hazards_of(b) if isinstance(config, SaturatingTileConfig) else None
+        self._reads += [each.buffer for each in (b, hazards) if each]
         if not loop.a_producer:
             gemm = self._with_packed_a(gemm, height)
             self._reads.append(gemm.a.buffer)
@@ -168,6 +173,7 @@ class GemmScheduler:
             k_block_length=blocks.length,
             b=0 if packing else address(b),
             b_batch_axes=0 if packing else axes_buffer(in_bytes(b, b.axes[:batch_rank])),
+            hazards=address(hazards) if hazards else 0,
             pack_kernel=KernelAddress(packing[0]) if packing else 0,
             pack_arguments=packing[1] if packing else 0,
             packed_b_offset=0,
@@ -183,7 +189,8 @@ class GemmScheduler:
         if gemm.types.blocks:
             return self._block_quantized_b(gemm, Panels.on(self._target, gemm.types.blocks))
         weight_format = FORMATS[gemm.types]
-        config = TileConfig(self._panel_vectors(columns, weight_format), None, weight_format)
+        tiles = SaturatingTileConfig if gemm.types == BYTE_GEMM and self._target.adds_bytes_in_int16 else TileConfig
+        config = tiles(self._panel_vectors(columns, weight_format), None, weight_format)
         width = config.width(self._target)
         packing = packer(gemm.b, gemm.batch_rank, width, weight_format, self._target.lanes)
         if self._context.counter is None and _should_pack_in_tasks(gemm, packing[0], self._tuning):
@@ -235,6 +242,14 @@ class GemmScheduler:
         if needed == 3 and weight_format.types == FLOAT32_GEMM:
             return needed
         return min(range(widest, 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
+
+
+def _hazards_of(packed: Tensor) -> Tensor:
+    panels = packed.buffer.constant
+    assert panels
+    return Tensor.of_constant(
+        Constant.derived("hazards", find_hazards, [panels], UINT8, (math.prod(panels.shape[:-2]),))
+    )
 
 
 def _kind(types: GemmTypes) -> str:
