@@ -218,6 +218,7 @@ def test_adapters_alone_fit_another_export_of_the_model(name, tmp_path):
             lambda: sx.Trainer(text_model("(float[n] x) => (float[n] y) { y = Mul(x, g) }", g=(1,)), lora=LORA),
             "no frozen",
         ),
+        (lambda: sx.Trainer(two_layers()).export("folder/"), "the model came without one"),
         (lambda: sx.Trainer(two_layers()).export_adapters("nothing"), "has no adapters"),
     ],
 )

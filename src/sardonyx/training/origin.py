@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from sardonyx.errors import InputError, WriteError
 from sardonyx.formats.atomic import check_writable
 from sardonyx.formats.container import ModelContainer
 from sardonyx.formats.load import ModelSource, path_of
@@ -23,11 +24,15 @@ class Origin:
     def check(self, path: str | os.PathLike[str]) -> None:
         if folder := self._folder_for(path):
             folder.check_copy(Path(path))
+        elif _ends_in_separator(path):
+            raise WriteError(f"cannot write the folder {str(path)!r}: the model came without one, so name a .onnx file")
         else:
             check_writable(Path(path))
 
     def write(self, path: str | os.PathLike[str], model: ModelContainer, external: bool | None) -> None:
         if folder := self._folder_for(path):
+            if external is not None:
+                raise InputError("external_data applies to a .onnx file; in a folder, the model's size decides")
             folder.write_copy(Path(path), model)
         else:
             write_model(Path(path), model, external)
@@ -36,5 +41,9 @@ class Origin:
         """The folder whose settings go along, if `path` is to be a folder."""
         if self._folder:
             return None if Path(path).suffix.lower() == ".onnx" else self._folder
-        is_folder = os.fspath(path).endswith(("/", os.sep)) or Path(path).is_dir()
+        is_folder = _ends_in_separator(path) or Path(path).is_dir()
         return open_folder(self._file) if self._file and is_folder else None
+
+
+def _ends_in_separator(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).endswith(("/", os.sep))
