@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,6 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph
 from sardonyx.optim.optimizers import DefaultRate, Optimizer, rate_at
 from sardonyx.training.network import Network
-from sardonyx.training.parameters.recovery import Parameters
 from sardonyx.training.parameters.selection import as_patterns, choose
 
 #: The key of a model's metadata that lists, in JSON, the initializers of a new head.
@@ -25,7 +24,7 @@ _ADAPTER_SHARE, _BODY_SHARE, _TRANSFORMER_SHARE = 0.5, 0.1, 0.05
 #: A model with fewer large matrices than this is shallow enough to bear the optimizer's own default.
 _DEEP = 8
 #: A matrix is large from this many rows and columns on, and is judged by a corner of at most `_CORNER` of each.
-_LARGE, _CORNER = 64, 256
+_LARGE, _CORNER = 64, 1024
 
 
 class Cohort(NamedTuple):
@@ -39,14 +38,14 @@ class Cohort(NamedTuple):
 
 class Rates:
     def __init__(self, optimizer: Optimizer, network: Network, body_share: float | None) -> None:
-        """`body_share` is for the weights that are neither new nor beside adapters."""
+        """`body_share` is for the weights that are not those of a new head."""
         self._optimizer = optimizer
         members = [_members(network, group.params) for group in optimizer.groups]
         cohorts: dict[Cohort, list[str]] = defaultdict(list)
         self._decays: dict[str, float] = {}
         for name in network.weights:
             groups = [(place, group) for place, group in enumerate(optimizer.groups) if name in members[place]]
-            share = 1.0 if name in network.parameters.new else _ADAPTER_SHARE if network.adapters else body_share
+            share = 1.0 if name in network.parameters.new else body_share
             cohorts[Cohort(next((place for place, group in groups if group.lr is not None), None), share)].append(name)
             if decays := [group.weight_decay for _, group in groups if group.weight_decay is not None]:
                 self._decays[name] = decays[0]
@@ -88,8 +87,11 @@ def marked_as_new(metadata: Mapping[str, str]) -> set[str]:
         raise ModelError(f"the model's metadata {NEW_WEIGHTS!r} must be a JSON list of names: {error}") from error
 
 
-def body_share(parameters: Parameters, trained: Collection[str]) -> float | None:
-    """The default rate of the model's own weights as a fraction of a new head's, if they are pretrained."""
+def body_share(network: Network) -> float | None:
+    """The default rate of all but a new head, as a fraction of that head's. None for a model that is not pretrained."""
+    if network.adapters:
+        return _ADAPTER_SHARE
+    parameters, trained = network.parameters, network.weights
     matrices = (
         parameters.tensors[name] for name, each in parameters.weights.items() if each.is_matrix and name in trained
     )
@@ -116,8 +118,12 @@ def _has_learned(weight: Array) -> bool:
     corner -= corner.mean(1, keepdims=True)
     spread = corner.std(1, keepdims=True)  # Each row has its own: a folded normalization scales them unequally.
     rows = corner[spread.ravel() > 0] / spread[spread.ravel() > 0]
-    is_finite = rows.size and np.isfinite(rows).all()
-    return bool(is_finite and np.linalg.norm(rows, 2) > 1.2 * np.sqrt(rows.shape).sum())
+    if not (rows.size and np.isfinite(rows).all()):
+        return False
+    vector = rows[0]
+    for _ in range(20):  # Power iteration.
+        vector = rows @ (vector / np.linalg.norm(vector)) @ rows
+    return bool(np.sqrt(np.linalg.norm(vector)) > 1.2 * np.sqrt(rows.shape).sum())
 
 
 def _has_attention(graph: Graph) -> bool:

@@ -23,7 +23,7 @@ from sardonyx.formats.tensors import TensorReader
 from sardonyx.ir.dtypes import Array
 from sardonyx.limits import Limits
 from sardonyx.ops.operator import Operator
-from sardonyx.optim import AdamW, Optimizer
+from sardonyx.optim.optimizers import AdamW, DefaultRate, Optimizer
 from sardonyx.training.adaptation import Adaptation
 from sardonyx.training.adapter_files import holds_adapters, read_adapters, write_adapters
 from sardonyx.training.batch import fixed_size
@@ -159,7 +159,7 @@ class Trainer:
             return Network(parameters, inference, patterns, inheritance, adapters=adapters, decoder=decoder, **modes)
 
         network = network_of(Inheritance())
-        share = None if lora else body_share(parameters, network.weights)
+        share = body_share(network) if isinstance(optimizer.lr, DefaultRate) else None
         self._stop = threading.Event()
         self._best_epoch: int | None = None
         #: The checkpoints that this trainer has loaded or saved, and which `fit` may therefore replace.

@@ -6,8 +6,8 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.ir.routines.barrier import Barrier
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.operator import Operator
+from sardonyx.ops.optimizers.steps import DOMAIN
 from sardonyx.ops.registry import register
-from sardonyx.ops.statistics.graphs import DOMAIN
 
 
 @register

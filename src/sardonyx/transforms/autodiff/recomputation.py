@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from sardonyx.ir.graph import Node
 from sardonyx.ir.types import TensorType
-from sardonyx.ops.statistics.graphs import DOMAIN
+from sardonyx.ops.optimizers.steps import DOMAIN
 from sardonyx.transforms.inference import TypedBuilder
 
 #: Parts of the names of the operators that are too costly to repeat.
