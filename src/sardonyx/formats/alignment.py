@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from sardonyx.ir.dtypes import Array, DType
 ALIGNMENT = 64
 LARGE_BYTES = 128 << 10
 _SLAB_BYTES = 64 << 20
+#: Below these sizes a mapping wastes too much of its last page, and above them NumPy asks for huge pages.
+_OWN_MAPPING_BYTES = 16 << 10, 4 << 20
 
 
 def aligned(memory: Array) -> Array:
@@ -21,6 +24,13 @@ def aligned(memory: Array) -> Array:
 def aligned_bytes(size: int) -> Array:
     """Uninitialized memory that starts on a cache line."""
     return aligned(np.empty(size + ALIGNMENT, np.uint8))[:size]
+
+
+def weight_bytes(size: int) -> Array:
+    """As `aligned_bytes`, for a weight that packing may free. malloc would keep the memory of a small one."""
+    if not _OWN_MAPPING_BYTES[0] <= size < _OWN_MAPPING_BYTES[1]:
+        return aligned_bytes(size)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
 
 
 class Slabs:

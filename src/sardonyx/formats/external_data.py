@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import Message
 
 from sardonyx.errors import LimitError, ModelError
-from sardonyx.formats.alignment import aligned_bytes
+from sardonyx.formats.alignment import weight_bytes
 from sardonyx.formats.source_files import open_source
 from sardonyx.host import available_memory
 from sardonyx.ir.dtypes import Array
@@ -97,7 +97,7 @@ class DataFiles:
             self._total += size
             if self._total > available_memory():
                 raise LimitError(f"with {where}, the weights need more than {available_memory():,} bytes of memory")
-            data = aligned_bytes(size)
+            data = weight_bytes(size)
             file.seek(start)
             if file.readinto(data.data) != size:
                 raise ModelError(f"{where} changed while the model was being read: load it again")

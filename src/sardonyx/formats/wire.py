@@ -14,7 +14,7 @@ from io import BufferedReader
 import onnx
 from google.protobuf.message import DecodeError
 
-from sardonyx.formats.alignment import aligned_bytes
+from sardonyx.formats.alignment import weight_bytes
 from sardonyx.ir.dtypes import Array
 
 #: Smaller messages are not worth looking into.
@@ -49,7 +49,7 @@ class SplitModel:
         if self._skip_weights:
             self._file.seek(size, os.SEEK_CUR)
             return b""
-        data = self.weights[self._initializers - 1] = aligned_bytes(size)
+        data = self.weights[self._initializers - 1] = weight_bytes(size)
         if self._file.readinto(data.data) != size:
             raise DecodeError("it got shorter while it was being read")
         return b""
