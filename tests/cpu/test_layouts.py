@@ -94,3 +94,17 @@ def test_short_rows_of_every_remainder(length):
       t = Transpose(z)  less = Less(x, t)  mixed = Where(less, rows, t)
     }}""")
     assert_as_onnxruntime(model, {"x": floats(21, length), "z": floats(length, 21)})
+
+
+def test_patches_are_unfolded_and_folded_without_moving_the_channels():
+    """As in MobileViT, which joins the channels with the rows of patches before it transposes."""
+    body = """
+      r1 = Reshape(a, s1)  t1 = Transpose<perm = [0, 2, 1, 3]>(r1)  r2 = Reshape(t1, s2)
+      t2 = Transpose<perm = [0, 3, 2, 1]>(r2)  tokens = Reshape(t2, s3)  mixed = MatMul(tokens, w)
+      r3 = Reshape(mixed, s4)  t3 = Transpose<perm = [0, 3, 2, 1]>(r3)  r4 = Reshape(t3, s5)
+      t4 = Transpose<perm = [0, 2, 1, 3]>(r4)  b = Reshape(t4, s6)"""
+    shapes = [-1, 2, 4, 2], [-1, 24, 12, 4], [-1, 12, 24], [-1, 4, 12, 24], [-1, 4, 2, 2], [-1, 24, 6, 8]
+    constants = {f"s{number}": np.array(shape) for number, shape in enumerate(shapes, 1)}
+    model = between_convolutions(body, "6, 8", 24, w=floats(24, 24) / 5, **constants)
+    assert_as_onnxruntime(model, {"x": floats(2, 6, 8, 48)})
+    assert transposing(model, x=(2, 6, 8, 48)) == []

@@ -75,7 +75,7 @@ def mutant(seed):
     model, feeds = onnx.ModelProto.FromString(serialized), dict(feeds)
     changes = draw.choices(_CHANGES, k=draw.choice((1, 1, 2, 2, 3)))
     for change in changes:
-        with contextlib.suppress(IndexError, ValueError, TypeError, OverflowError):  # It does not apply here.
+        with contextlib.suppress(LookupError, ValueError, TypeError, OverflowError):  # It does not apply here.
             change(draw, model, feeds)
     if draw.random() < 0.4:
         _freeze(draw, model, feeds)

@@ -9,7 +9,7 @@ with these further operations:
     gemm       an element of C, in a loop that is the epilogue of a GEMM
     index      its first operand as an index into an axis as long as the second; it traps if that is out of range
     finite     its operand; it traps unless that is finite
-    low_byte   the lowest 8 bits of a float32
+    low_bits   the lowest 8 or 16 bits of a float32
 
 The operand of a "load" is int64, or uint8 if the tensor is the start of a table of 256 bytes and has no strides.
 

@@ -112,8 +112,8 @@ def _is_well_typed(expression: Scalar, loop: LoopNest) -> bool:
                 return False
             is_table = dtype.itemsize == 1 and not any(tensor.strides)
             return operands in ([], [INT64]) or (is_table and operands == [np.uint8])
-        case "low_byte":
-            return operands == [FLOAT32] and dtype.itemsize == 1
+        case "low_bits":
+            return operands == [FLOAT32] and dtype.itemsize <= 2
         case "gemm":
             return loop.gemm is not None and loop.gemm.types.c == dtype
         case "cast":

@@ -53,8 +53,13 @@ def _reshaping(primitive: primitives.Reshaping, emitter: Emitter, operands: Oper
 
 @lower.register
 def _view(primitive: primitives.View, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
-    pairs = zip(primitive.outputs, operands.outputs, strict=False)
-    return [_sliced(operands[0], slices, output.dims) if output else None for slices, output in pairs]
+    source, pairs = operands[0], zip(primitive.outputs, operands.outputs, strict=False)
+    views = [_sliced(source, slices, output.dims) if output else None for slices, output in pairs]
+    order = [each.axis for each in primitive.outputs[0] if each]
+    is_transpose = sorted(order) == [*range(len(source.shape))] and views == [source.permuted(order)]
+    if is_transpose and source in emitter.finer:
+        emitter.finer[source.permuted(order)] = emitter.finer[source].permuted(order)
+    return views
 
 
 def _sliced(source: Tensor, slices: Sequence[primitives.AxisSlice | None], shape: Shape) -> Tensor:

@@ -30,6 +30,11 @@ class Finer(NamedTuple):
         is_within = all(move == 0 or move in own or move > max(own) for move in moves)
         return sorted(range(rank), key=lambda axis: is_within and axis == last)
 
+    def permuted(self, order: Sequence[int]) -> Finer:
+        """The view for a transpose of the reshaped tensor, so that a further reshape can start from the source."""
+        axes = sorted(range(len(self.owners)), key=lambda axis: order.index(self.owners[axis]))
+        return Finer(self.view.permuted(axes), tuple(order.index(self.owners[axis]) for axis in axes))
+
     def split(self, tensor: Tensor) -> Tensor:
         """A tensor of the reshaped shape, with its axes split as in the view."""
         strides, axes = list(tensor.strides), []

@@ -11,6 +11,7 @@ from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor
 from sardonyx.compiler.options import Tuning
 from sardonyx.compiler.passes.fusion import sink_maps
 from sardonyx.ir.dtypes import FLOAT32, INT32, INT64
+from sardonyx.ir.narrow import INT16
 from sardonyx.ir.scalar import Scalar
 
 #: A float32 of this size has no fraction bits. Adding it rounds to the nearest even integer, which the low bits hold.
@@ -60,14 +61,22 @@ def _simplified(each: Scalar) -> Scalar:
             is_same = zero.operation == subtracted.operation == "constant" and zero.detail == subtracted.detail
             if is_same and each.dtype == FLOAT32:  # Unlike round_even, this gives no negative zero.
                 return _clamped(value, zero) + _ROUNDER - _ROUNDER
+            if each.dtype == INT16 and (is_same or _is_cast_of(subtracted, zero)):
+                return Scalar("low_bits", INT16, (_clamped(value, zero) + _ROUNDER,))
     return each
+
+
+def _is_cast_of(cast: Scalar, value: Scalar) -> bool:
+    source = cast.operands[0] if cast.operation == "cast" else cast
+    is_leaf = source.operation == value.operation and not source.operands and source.dtype == value.dtype
+    return source is value or (is_leaf and source.detail == value.detail)
 
 
 def _spelled_out(each: Scalar) -> Scalar:
     if each.operation != "quantize":
         return each
     value, zero = each.operands
-    return Scalar("low_byte", each.dtype, (_clamped(value, zero) + _ROUNDER,)) + zero
+    return Scalar("low_bits", each.dtype, (_clamped(value, zero) + _ROUNDER,)) + zero
 
 
 def _clamped(value: Scalar, zero: Scalar) -> Scalar:

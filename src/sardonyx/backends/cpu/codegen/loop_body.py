@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sardonyx.backends.cpu.codegen import elements, integers, transcendental
 from sardonyx.backends.cpu.codegen.arguments import WORD, Status, end_run
-from sardonyx.backends.cpu.codegen.builder import BIT, I8, I32, IRValue, Type
+from sardonyx.backends.cpu.codegen.builder import BIT, I32, IRValue, Type
 from sardonyx.backends.cpu.codegen.loop_memory import Location, LoopMemory, Point
 from sardonyx.ir.dtypes import DType
 
@@ -122,8 +122,8 @@ class LoopBody:
                 return code.intrinsic("fmuladd", *factors, inputs[1] if instruction.operation == "add" else -inputs[1])
             case "multiply" if detail == "narrow":
                 return integers.narrow_multiply(*inputs)
-            case "low_byte":
-                return inputs[0].convert("bitcast", I32).convert("trunc", I8)
+            case "low_bits":
+                return inputs[0].convert("bitcast", I32).convert("trunc", elements.STORED[dtype])
             case "load" if inputs and inputs[0].type.element == "i8":
                 return integers.look_up(point.addresses[detail[0]] + detail[1], inputs[0])
             case "count":
