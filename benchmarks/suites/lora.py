@@ -10,9 +10,8 @@ import numpy as np
 from benchmarks import models
 from benchmarks.engines import OURS
 from benchmarks.language import files
-from benchmarks.measuring import check, in_child, race
+from benchmarks.measuring import check, in_child, peak_memory, race
 from benchmarks.results import Row
-from benchmarks.suites.memory import _peak
 from benchmarks.workloads import TOLERANCE, tokens
 
 PEFT = "PEFT"
@@ -41,10 +40,10 @@ def memory(job, name, settings):
 def peak_of_training(engine, job, threads):
     for name in ("sardonyx.training.trainer", "sardonyx.backends.cpu.device") if engine == OURS else ("peft",):
         importlib.import_module(name)
-    imports, step = _peak(), (sardonyx_step if engine == OURS else peft_step)(job, threads)
+    imports, step = peak_memory(), (sardonyx_step if engine == OURS else peft_step)(job, threads)
     for _ in range(2):
         step()
-    return _peak(), imports
+    return peak_memory(), imports
 
 
 def _batch(job):

@@ -59,6 +59,17 @@ def test_a_folder_goes_in_and_comes_out(form, tmp_path):
         trainer.export(source)
 
 
+def test_the_settings_give_the_size_of_a_head_that_the_graph_leaves_open(tmp_path):
+    model = spelled_out()
+    for past in model.graph.input[1:]:
+        past.type.tensor_type.shape.dim[-1].dim_param = "kv_cache_dim"
+    onnx.save(model, write_genai(tmp_path) / "model.onnx")
+    found, expected = (sx.Trainer(each, "next_token", device="reference") for each in (tmp_path, spelled_out()))
+    assert found.step(IDS, LABELS) == expected.step(IDS, LABELS)
+    with pytest.raises(sx.Error, match="does not show what an empty cache is"):
+        sx.Trainer(model, "next_token")
+
+
 def test_recomputation_changes_no_gradient(folder, monkeypatch):
     def weights():
         trainer = sx.Trainer(folder, "next_token", SGD(0.1), fallback=False)

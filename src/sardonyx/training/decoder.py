@@ -27,7 +27,7 @@ def has_cache(graph: Graph) -> bool:
 class Decoder:
     """Supplies the inputs that follow from the tokens: the cache, and by default the mask and the positions."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, head_size: int | None) -> None:
         self.tokens = TOKENS if TOKENS in graph.inputs or not graph.inputs else graph.inputs[0]
         declared = graph.types.get(self.tokens)
         if not (isinstance(declared, TensorType) and declared.shape and len(declared.shape) == 2):
@@ -46,7 +46,7 @@ class Decoder:
             if isinstance(own, TensorType) and name in (MASK, _POSITIONS) and len(own.shape or ()) == 2:
                 self.supplied[name] = own.with_shape(declared.shape)
             elif isinstance(own, TensorType) and name in self._cache and name in read:
-                self.supplied[name] = _emptied(name, own, declared)
+                self.supplied[name] = _emptied(name, own, declared, head_size)
 
     def applied_to(self, graph: Graph) -> Graph:
         return replace(self._without_cache(graph), types={**graph.types, **self.supplied})
@@ -99,7 +99,9 @@ def _open_axes(past: ValueType | None) -> int:
     return sum(not isinstance(size, int) for size in (getattr(past, "shape", None) or ())[1:])
 
 
-def _emptied(name: str, past: TensorType, tokens: TensorType) -> TensorType:
+def _emptied(name: str, past: TensorType, tokens: TensorType, head_size: int | None) -> TensorType:
+    if head_size and _open_axes(past) > 1:
+        past = past.with_shape((*past.dims[:-1], head_size))
     sizes = (past.shape or ())[1:]
     if _open_axes(past) > 1 or not sizes:
         raise UnsupportedError(f"the model's input {name!r} is {past}, which does not show what an empty cache is")

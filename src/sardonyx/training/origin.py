@@ -21,6 +21,13 @@ class Origin:
         self.model = self._folder.decoder if self._folder else source
         self._file = path.absolute() if path and any(path.parent.glob("*config.json")) else None
 
+    @property
+    def head_size(self) -> int | None:
+        """GenAI's builder leaves the size of an attention head out of the graph, and writes it in the settings."""
+        folder = self._folder or (self._file and ModelFolder(self._file.parent, self._file))
+        size = folder.genai_decoder.get("head_size") if folder else None
+        return size if type(size) is int and size > 0 else None
+
     def check(self, path: str | os.PathLike[str]) -> None:
         if folder := self._folder_for(path):
             folder.check_copy(Path(path))

@@ -146,7 +146,7 @@ class Trainer:
         proto = read_proto(model)
         parameters = recover(graph, proto, inference, output, marked_as_new(loaded.metadata))
         is_decoder = isinstance(criterion, NextToken) or bool(lora and has_cache(parameters.graph))
-        decoder, adapters = Decoder(parameters.graph) if is_decoder else None, None
+        decoder, adapters = Decoder(parameters.graph, self._origin.head_size) if is_decoder else None, None
         if lora:
             patterns = [*parameters.new, *(patterns or ())]
             in_full = selection.choose(parameters, patterns)
