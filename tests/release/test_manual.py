@@ -11,7 +11,9 @@ import onnx
 import pytest
 
 import sardonyx as sx
+from tests.generation.small_models import write_genai
 from tests.support import hub
+from tests.support.labelled_data import picture_classifier, write_pictures, write_reviews, write_text_encoder
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -38,6 +40,16 @@ def what_the_reader_has(input_name):
     }
 
 
+def write_what_the_reader_tunes(folder):
+    """Small stand-ins for the models and the data of the three jobs."""
+    onnx.save(picture_classifier(), "resnet50.onnx")
+    write_pictures(folder / "pictures", 3)
+    write_text_encoder(folder / "minilm")
+    write_reviews(folder / "reviews.csv", 10)
+    write_genai(folder / "smollm2-int4")
+    (folder / "chats.jsonl").write_text('{"prompt": "hi", "completion": "ok"}\n' * 2)
+
+
 @pytest.mark.parametrize("name", [name for name in PAGES if examples_of(name)])
 def test_examples_run(name, tmp_path, monkeypatch):
     """A page's examples run in order, and so do the tests that they define."""
@@ -45,7 +57,9 @@ def test_examples_run(name, tmp_path, monkeypatch):
     # Listing the standard's cases would generate them all, and tests/compat already runs them through the backend.
     monkeypatch.setattr("onnx.backend.test.runner.load_model_tests", lambda **_: [])
     scope = {"__name__": "manual", "os": os, "np": np, "sx": sx}
-    scope |= what_the_reader_has("image" if name == "training.md" else "x")
+    scope |= what_the_reader_has("x")
+    if name == "training.md":
+        write_what_the_reader_tunes(tmp_path)
     for example in examples_of(name):
         exec(compile(example, name, "exec"), scope)
     for key, value in scope.items():

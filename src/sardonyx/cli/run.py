@@ -68,9 +68,8 @@ def run(
     elif columns or drop or keep or batch_size:
         raise InputError("--column, --drop, --keep and --batch-size are for a table, pictures or --text")
     if save and save.suffix and not save.is_dir():
-        options.check_output(
-            "--save", save, [model], examples
-        )  # Outputs may replace arrays, as a state's next value does.
+        # Outputs may replace a file of arrays, as a state's next value does.
+        options.check_output("--save", save, [model], examples)
     evaluator = Evaluator(model, device, threads, precision=precision)
     names = outputs or evaluator.output_names
     is_explained = not explain

@@ -54,7 +54,9 @@ class Destinations:
         check_writable(self.curve)
         _check_apart({"MODEL": model, **data}, "--checkpoint", self.checkpoint)
         others = {**data, "--checkpoint": self.checkpoint}
-        _check_apart({"MODEL": model if self.is_folder else None, **others}, "--save", self.model)
+        _check_apart(others, "--save", self.model)
+        for path in (self.model, Path(self._export_path)) if self.is_folder else ():
+            _check_apart({"MODEL": model}, "--save", path)
         if self.adapters:
             if self.adapters.suffix.lower() == ".safetensors" or not self.adapters.is_dir():
                 check_writable(self.adapters)
