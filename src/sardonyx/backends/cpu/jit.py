@@ -109,8 +109,13 @@ def _new_machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small", jit=True
+    # LLVM's loader is dependable with ELF, also on Windows, but not with COFF.
+    triple = f"{target.triple}-elf" if target.is_windows else target.triple
+    # The C library may lie beyond the reach of a branch. Only on Linux do all calls of it go through the GOT; elsewhere
+    # it takes the large code model to reach it, and on Windows to reach `__chkstk`, which large stack frames call.
+    reloc, code_model = ("pic", "small") if target.is_linux else ("default", "large")
+    return llvm.Target.from_triple(triple).create_target_machine(
+        target.cpu, target.features, opt=2, reloc=reloc, codemodel=code_model, jit=True
     )
 
 

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from sardonyx.errors import InputError
+from sardonyx.errors import InputError, UnsupportedError
 
+#: The triples whose code has been loaded and run. On any other, a fault in either would end the process.
+_PLATFORMS = re.compile(
+    r"(x86_64|aarch64)-.*linux.*|(x86_64|arm64|aarch64)-apple-(darwin|macos).*|x86_64-.*-windows-.*"
+)
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 #: ARM features that LLVM does not look for on Linux: the entry of the auxiliary vector that has each, and its bit.
 _ARM_HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13)}
@@ -35,6 +40,14 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_linux(self) -> bool:
+        return "linux" in self.triple
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
 
     @property
     def has_integer_dot_products(self) -> bool:
@@ -96,12 +109,14 @@ def chosen_target() -> Target:
 
 @cache
 def host_target() -> Target:
+    if not _PLATFORMS.fullmatch(triple := llvm.get_process_triple()):
+        raise UnsupportedError(f'the cpu device cannot compile for {triple}; use device="reference"')
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on some ARM systems; the processor's name implies them.
         features = ""
-    host = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, 16, 32, _cache_bytes())
-    if host.triple.startswith("aarch64") and "linux" in host.triple:
+    host = Target(triple, llvm.get_host_cpu_name(), features, 16, 32, _cache_bytes())
+    if host.is_linux and not host.is_x86:
         getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
         found = (f"+{name}" for name, (entry, bit) in _ARM_HWCAPS.items() if getauxval(entry) >> bit & 1)
         return replace(host, features=",".join(filter(None, (features, *found))))
