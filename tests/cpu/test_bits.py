@@ -1,4 +1,4 @@
-"""Compiled code for shifts, integer powers, packed codes and the smallest element types. It must be exact."""
+"""Shifts, integer division and powers, packed codes and the smallest element types. Compiled, they must be exact."""
 
 import numpy as np
 import pytest
@@ -78,6 +78,15 @@ def test_shifts_by_any_count(dtype, direction):
 def test_powers_of_integers(base, exponent):
     x, powers = np.array([[-7], [-1], [1], [2], [3]], base), np.append(np.arange(-3, 70), -128).astype(exponent)
     assert_identical(*on_both_devices("Pow", x, powers))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32"])
+@pytest.mark.parametrize("op_type", ["Div", "Mod"])
+def test_a_division_through_floats_is_exact(op_type, dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    drawn = np.random.default_rng(0).integers(low, high, 99) >> np.arange(99) % (8 * np.dtype(dtype).itemsize)
+    numbers = np.concatenate([[low, low + 1, -1, 1, 3, high - 1, high], drawn]).astype(dtype)
+    assert_identical(*on_both_devices(op_type, numbers[:, None], numbers[numbers != 0]))
 
 
 def test_zero_to_a_negative_power_is_an_error():

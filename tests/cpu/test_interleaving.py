@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import sardonyx as sx
 from sardonyx.backends.cpu.codegen.loops import LoopKernel
 from tests.cpu.plans import compiled, floats, kinds, model_of
 from tests.cpu.single_nodes import assert_identical, on_both_devices
@@ -25,6 +26,13 @@ def test_channels_are_interleaved_in_registers(channels, dtype, pixels, monkeypa
     assert {kernel.interleaved for kernel in loop_kernels(kernels)} == {channels}
 
 
+@pytest.mark.parametrize("dtype", "B?e")
+def test_narrow_elements_are_transposed_in_registers(dtype, monkeypatch):
+    kernels, x = recorded_kernels(monkeypatch), np.abs(floats(131, 50) * 2).astype("B").astype(dtype)
+    assert_identical(compiled(Sample("Transpose", [x]).model(), cache=False).run(None, {"x0": x}), [x.T])
+    assert any(operand.is_transposed for kernel in loop_kernels(kernels) for operand in kernel.operands)
+
+
 def test_a_photo_is_normalized_in_one_loop_that_threads_share():
     text = """(uint8[n, h, w, 3] x) => (y) {
         f = Cast<to = 1>(x)  centred = Sub(f, mean)  y = Transpose<perm = [0, 3, 1, 2]>(centred)
@@ -40,6 +48,24 @@ def test_every_other_element_is_read_up_to_the_last(dtype):
         x = np.abs(floats(3, length) * 9).astype("B").astype(dtype)
         inputs = map(fixed, ([0], [length], [1], [2]))
         assert_identical(on_both_devices("Slice", x, *inputs, symbolic=length > 31)[0], [x[:, ::2]])
+
+
+@pytest.mark.parametrize(
+    "indices", [[1, 3, 5], [6, 3, 0], [2, 2], [[0, 1], [2, 3], [4, 5]], [[0, 1], [1, 2]], [0, 1, 3], [-1, -2]]
+)
+def test_constant_indices_whether_or_not_they_are_evenly_spaced(indices):
+    x = floats(3, 7)
+    assert_identical(*on_both_devices("Gather", x, fixed(indices), axis=1, symbolic=True))
+    tuples, updates = np.reshape(indices, (*np.shape(indices), 1)), floats(*np.shape(indices), 3)
+    for reduction in ("none", "add"):
+        assert_identical(*on_both_devices("ScatterND", x.T.copy(), fixed(tuples), updates, reduction=reduction))
+
+
+def test_constant_indices_are_checked_against_each_new_size():
+    evaluator = compiled(Sample("Gather", [floats(6), fixed([1, 3, 5])]).model(symbolic=True))
+    assert_identical(evaluator.run(None, {"x0": floats(6)}), [floats(6)[1::2]])
+    with pytest.raises(sx.Error, match="5"):
+        evaluator.run(None, {"x0": floats(5)})
 
 
 def test_nearest_upsampling_is_one_copy():

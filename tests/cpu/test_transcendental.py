@@ -90,9 +90,10 @@ def test_one_is_reached_just_where_the_true_value_rounds_to_it(device, op_type, 
     )
 
 
-@pytest.mark.parametrize("op_type", ["Exp", "Expm1", "Tanh"])
+@pytest.mark.parametrize("op_type", ["Exp", "Expm1", "Tanh", "Sin", "Cos"])
 def test_error_bound_in_float64(op_type):
     sizes = np.concatenate([np.geomspace(5e-324, 1e308, 20_001), *(np.linspace(0, end, 20_001) for end in (2, 750))])
+    sizes = np.append(sizes, np.arange(0, 700_000, 7) * (np.pi / 2))
     x = np.concatenate([sizes, -sizes, [np.nan, np.inf, -np.inf]])
     (y,) = compiled(onnx.helper.make_node(op_type, ["x"], ["y"])).run(None, {"x": x})
     np.testing.assert_allclose(y, expected := true(op_type.lower(), x), rtol=1e-15, atol=5e-324)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from sardonyx import scalar
 from sardonyx.compiler.loop_ir.steps import LoopNest, Store, load, size
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Tensor, nominal
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast, require, stretched
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim, Shape
-from sardonyx.ir.dtypes import INT64
+from sardonyx.ir.dtypes import INT64, Array
 from sardonyx.ir.primitives import Lookup, Scatter
 from sardonyx.scalar import Scalar
+
+#: So many constant indices are checked at compile time. More would slow compiling down.
+_MAX_CHECKED_INDICES = 1 << 16
 
 
 def gather(emitter: Emitter, primitive: Lookup, data: Tensor, indices: Tensor, space: Shape) -> Tensor:
@@ -92,7 +97,7 @@ def _storing(start: Tensor, offset: Scalar | None, value: Scalar, combine: str |
 
 
 def _addresses(primitive: Lookup, data: Tensor, indices: Tensor, space: Shape) -> tuple[Tensor, Scalar | None]:
-    """Where each point of `space` lies in `data`: a view, and the bytes to add if the indices are not constant."""
+    """Where each point of `space` lies in `data`: a view, and bytes to add if strides cannot express the indices."""
     strides: list[Dim] = [0] * len(space)
     index_axes: list[tuple[Dim, Dim]] = [(length, 0) for length in space]
     for axis, own in zip(primitive.indices, indices.axes, strict=False):
@@ -102,17 +107,37 @@ def _addresses(primitive: Lookup, data: Tensor, indices: Tensor, space: Shape) -
     for source, (length, stride) in zip(primitive.data, data.axes, strict=True):
         if isinstance(source, int):
             require(dims.at_most(space[source], length), "the bounds of a lookup")
-            strides[source] = stride
+            strides[source] += stride
             continue
-        index = load(
-            indices.with_axes(index_axes, (source.component or 0) * indices.strides[-1] if source.component else 0)
-        )
+        spread = indices.with_axes(index_axes, (source.component or 0) * indices.strides[-1] if source.component else 0)
+        index = load(spread)
         if isinstance(known := index.detail, int):
             known = known + length if known < 0 else known
             require(dims.at_most(0, known) and dims.at_most(known + 1, length), "an index out of range")
             shift += known * stride
             continue
-        checked = Scalar("index", INT64, (index.astype(INT64), size(length, space)))
+        checked = index.astype(INT64)
+        if (table := _valid_constants(spread, length)) is None:
+            checked = Scalar("index", INT64, (checked, size(length, space)))
+        elif (steps := _even_steps(table)) is not None:
+            shift += int(table.flat[0]) * stride
+            strides = [each + step * stride for each, step in zip(strides, steps, strict=True)]
+            continue
         term = checked * size(stride * data.dtype.itemsize, space)
         offset = term if offset is None else offset + term
     return data.with_axes(zip(space, strides, strict=True), shift), offset
+
+
+def _valid_constants(indices: Tensor, length: Dim) -> Array | None:
+    """The distinct indices, if they are few, constant and between 0 and `length`. Then no kernel checks them."""
+    indices = indices.distinct()
+    if not indices.is_constant or nominal(indices.size) > _MAX_CHECKED_INDICES:
+        return None
+    table = indices.evaluate().astype(INT64)
+    return table if table.min() >= 0 and dims.at_most(int(table.max()) + 1, length) else None
+
+
+def _even_steps(table: Array) -> list[int] | None:
+    """The difference of neighbours along each axis, if it is the same everywhere. Such a lookup is a slice."""
+    differences = [np.unique(np.diff(table, axis=axis)) for axis in range(table.ndim)]
+    return None if any(len(each) > 1 for each in differences) else [int(each.sum()) for each in differences]

@@ -22,12 +22,15 @@ from sardonyx.ir.primitives import Pooling, Window
 from sardonyx.ir.scalar import Scalar
 from sardonyx.ir.types import static
 
+#: Shorter rows are mostly the tail of a vector, and the padding around it.
+_LONG_ROW = 16
+
 
 def pool(emitter: Emitter, primitive: Pooling, data: Tensor, shape: Shape) -> Tensor:
     window, statistic = primitive.window, primitive.statistic
     fill = identity("maximum" if statistic == "maximum" else "add", data.dtype)
-    # An image whose rows are contiguous is pooled along them, if they fill vectors. That saves transposing it.
-    is_planar = data.strides[-1] == 1 and window.strides[-1] <= 2 and nominal(shape[-1]) >= emitter.capabilities.lanes
+    # An image whose rows are contiguous is pooled along them, if they are long. That saves transposing it.
+    is_planar = data.strides[-1] == 1 and window.strides[-1] <= 2 and nominal(shape[-1]) >= _LONG_ROW
     image = padded_image(emitter, data, window.before, extent_of(window, shape), fill, is_planar=is_planar)
     order = range(len(shape)) if is_planar else channels_last(len(shape))
 

@@ -9,7 +9,7 @@ import numpy as np
 from sardonyx.errors import ShapeError
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
-from sardonyx.ir.dtypes import INT64, Array
+from sardonyx.ir.dtypes import INT32, INT64, Array
 from sardonyx.ir.routines.top_k import TopKSelect
 from sardonyx.ir.types import TensorType, Unknown, normalize_axis
 from sardonyx.ops.building import positions, widened
@@ -45,8 +45,11 @@ class ArgExtremum(Operator):
         wins = b.Equal(data, b.op("ReduceMax" if self.largest else "ReduceMin", data, [self.axis]))
         if dtypes.is_float(data.dtype):
             wins = wins | b.IsNaN(data)
-        pick, never = ("ReduceMax", -1) if self.select_last_index else ("ReduceMin", dims.UNREACHABLE)
-        return b.op(pick, b.Where(wins, positions(b, data, self.axis), never), [self.axis], keepdims=self.keepdims)
+        # A vector holds twice as many int32, and before AVX-512 it has no minimum of int64.
+        dtype = INT32 if dims.at_most(data.dims[self.axis], np.iinfo(INT32).max) else INT64
+        pick, never = ("ReduceMax", -1) if self.select_last_index else ("ReduceMin", np.iinfo(dtype).max)
+        candidates = b.Where(wins, b.cast(positions(b, data, self.axis), dtype), b.constant(never, dtype))
+        return b.cast(b.op(pick, candidates, [self.axis], keepdims=self.keepdims), INT64)
 
     def gradient(self, b: Builder, back: Backward, data: Value) -> None:
         return None

@@ -47,8 +47,10 @@ class Resampler:
 
     def resample(self, b: Builder, x: Value, changes: Sequence[ResizedAxis]) -> Value:
         repeats = {each.axis: count for each in changes if (count := self._repeats(each))}
-        # The innermost axis is the slowest to gather along, so it is resized first, before the image has grown.
-        for resized in sorted(changes, key=lambda resized: -resized.axis):
+        # The innermost axis is the slowest to gather along, so it is resized when the image is smallest: after the axes
+        # that shrink, and before those that grow.
+        shrinking = {each.axis for each in changes if each.scale.constant is not None and each.scale.constant < 1}
+        for resized in sorted(changes, key=lambda each: (0, each.axis) if each.axis in shrinking else (1, -each.axis)):
             x = x if resized.axis in repeats else self._along_one_axis(b, x, resized)
         return _repeated(b, x, repeats) if repeats else x
 

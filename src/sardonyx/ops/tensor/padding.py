@@ -109,21 +109,20 @@ class Pad(Operator):
             is_data = b.Pad(b.Expand(np.True_, b.shape(data)), pads, None, axes)
             return b.Where(is_data, b.Pad(data, pads, None, axes), b.Reshape(fill, []))
         margins = _margins(data.rank, pads.tensor.elements(), None if axes is None else axes.tensor.array())
-        for axis, (before, after) in enumerate(margins):
-            if before != 0 or after != 0:
-                data = self.extended(b, data, axis, static(before), static(after))
-        return b.Identity(data)
-
-    def extended(self, b: Builder, data: Value, axis: int, before: int, after: int) -> Value:
-        """`data`, padded along one axis. Along the last, a gather is slow, so only the margins are gathered."""
-        sources = self.sources(b, data, axis, before, after)
-        if axis < data.rank - 1 or min(before, after) < 0:
-            return b.Gather(data, sources, axis=axis)
-        first, last = (
-            [b.Gather(data, b.Slice(sources, [start], [end]), axis=axis)] if count else []
-            for count, start, end in ((before, 0, before), (after, -after, dims.UNREACHABLE))
-        )
-        return b.Concat(*first, data, *last, axis=axis)
+        sources = {
+            axis: self.sources(b, data, axis, static(before), static(after))
+            for axis, (before, after) in enumerate(margins)
+            if before != 0 or after != 0
+        }
+        parts, last = [data], data.rank - 1
+        # A gather along the last axis takes single elements, so there only the margins are gathered.
+        if last in sources and min(map(static, margins[last])) >= 0:
+            places, (before, after) = sources.pop(last), map(static, margins[last])
+            parts[:0] = [b.Gather(data, b.Slice(places, [0], [before]), axis=last)] if before else []
+            parts += [b.Gather(data, b.Slice(places, [-after], [dims.UNREACHABLE]), axis=last)] if after else []
+        for axis, places in sources.items():
+            parts = [b.Gather(part, places, axis=axis) for part in parts]
+        return b.Concat(*parts, axis=last) if len(parts) > 1 else b.Identity(parts[0])
 
     def sources(self, b: Builder, data: Value, axis: int, before: int, after: int) -> Value:
         """For each place along a padded axis, the index of the element that is copied there."""

@@ -183,6 +183,18 @@ def _on_integers(code: Code, operation: str, signed: bool, *operands: IRValue) -
     raise TypeError(f"{operation} is not defined for integers")
 
 
+def divide_as_floats(operation: str, dtype: DType, dividend: IRValue, divisor: IRValue) -> IRValue:
+    """A "divide" or a "remainder" of integers that fit in int32. Processors divide no vectors of integers.
+
+    The float is so much wider that it never rounds a quotient up to the next integer.
+    """
+    code, real = dividend.code, FLOAT64 if dtype.itemsize == 4 else FLOAT32
+    negates = divisor.equals(-1) if dtype.kind == "i" else code.constant(0, BIT)  # Its quotient may not fit.
+    quotient = cast(cast(dividend, dtype, real) / cast(divisor, dtype, real), real, dtype)
+    quotient = code.select(negates, -dividend, quotient)
+    return quotient if operation == "divide" else dividend - quotient * divisor
+
+
 def _integer_power(base: IRValue, exponent: IRValue) -> IRValue:
     """By repeated squaring, for as long as any lane's exponent has bits left."""
     code = base.code

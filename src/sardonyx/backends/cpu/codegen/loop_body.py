@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sardonyx.backends.cpu.codegen import elements, integers, transcendental
 from sardonyx.backends.cpu.codegen.arguments import WORD, Status, end_run
 from sardonyx.backends.cpu.codegen.builder import BIT, I32, IRValue, Type
@@ -145,6 +147,9 @@ class LoopBody:
                 return transcendental.EXPONENTIALS[detail](inputs[0])
             case "divide" | "remainder" if dtype.kind != "f":
                 inputs[1] = code.select(self._trap_if(instruction, inputs[1].equals(0), point), 1, inputs[1])
+                # LLVM turns a division by a constant into a multiplication.
+                if np.can_cast(dtype, np.int32) and self.instructions[instruction.inputs[1]].operation != "constant":
+                    return elements.divide_as_floats(instruction.operation, dtype, *inputs)
         return elements.apply(instruction.operation, self.instructions[instruction.inputs[-1]].dtype, *inputs)
 
     def _trap_if(self, instruction: Instruction, condition: IRValue, point: Point) -> IRValue:

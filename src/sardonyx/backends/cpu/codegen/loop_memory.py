@@ -114,9 +114,10 @@ class LoopMemory:
     def load_transposed(self, location: Location, dtype: DType, point: Point, interleaved: int) -> Sequence[IRValue]:
         """The rows that start at `point`: all that are `interleaved`, or if that is 0, `SIDE` of them."""
         stored, (operand, displacement) = elements.STORED[dtype], location
-        if not interleaved:
-            return load_rows(self.strided_addresses(location, point), stored)
-        rows = load_interleaved(point.addresses[operand] + displacement, stored.times(point.lanes), interleaved)
+        if interleaved:
+            rows = load_interleaved(point.addresses[operand] + displacement, stored.times(point.lanes), interleaved)
+        else:
+            rows = load_rows(self.strided_addresses(location, point), stored)
         return [elements.from_memory(row, dtype) for row in rows]
 
     def store_transposed(self, location: Location, rows: Sequence[IRValue], point: Point, interleaved: int) -> None:

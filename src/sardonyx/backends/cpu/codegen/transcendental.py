@@ -3,7 +3,7 @@
 The listed coefficients are minimax fits of the relative error. Each function is within 1e-6 of the true value,
 relatively, with or without fused multiply-add. A subnormal result may be off by one more unit in its last place.
 
-exp, expm1 and tanh of float64 are inline too, and within 1e-15.
+exp, expm1, tanh, sin and cos of float64 are inline too, and within 1e-15.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from sardonyx.backends.cpu.codegen.builder import DOUBLE, FLOAT, I32, I64, IRValue
+from sardonyx.backends.cpu.codegen.builder import DOUBLE, FLOAT, I32, I64, IRValue, Type
 
 #: exp(r) for |r| <= ln(2) / 2, lowest power first.
 _EXP = (1, 1, 0.50000001, 0.166665189, 0.0416662058, 0.00836888791, 0.00139504884)
@@ -32,6 +32,8 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 #: pi / 2 in two parts, in float64, for arguments up to `_MAX_RADIANS`. The last term is the error of math.pi / 2.
 _HALF_PI_HIGH, _MAX_RADIANS = round(math.pi * 2**31) / 2**32, 2**20
 _HALF_PI = _HALF_PI_HIGH, math.pi / 2 - _HALF_PI_HIGH + 6.123233995736766e-17
+#: The same in three parts, for a result in float64. The products of the first two with a quadrant's number are exact.
+_WIDE_HALF_PI = 1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21
 #: Adding this rounds a float, or a double, to an integer, which is then found in its lowest bits.
 _ROUNDER, _WIDE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
 #: The exponent bias of float32, and the argument below which exp rounds to 0.
@@ -119,17 +121,17 @@ def tanh(x: IRValue) -> IRValue:
 
 
 def sin(x: IRValue) -> IRValue:
-    return _shifted_sine(x, 0, "sinf")
+    return _shifted_sine(x, 0, "sin")
 
 
 def cos(x: IRValue) -> IRValue:
-    return _shifted_sine(x, 1, "cosf")
+    return _shifted_sine(x, 1, "cos")
 
 
 INLINE: dict[str, Callable[[IRValue], IRValue]] = {
     function.__name__: function for function in (exp, expm1, log, log1p, erf, tanh, sin, cos)
 }
-INLINE_IN_DOUBLE = frozenset(("exp", "expm1", "tanh"))
+INLINE_IN_DOUBLE = frozenset(("exp", "expm1", "tanh", "sin", "cos"))
 #: Cheaper versions of exp, by the `detail` with which `passes.numerics` marks where they are valid.
 EXPONENTIALS = {"not positive": exp_of_negative, "in a sigmoid": exp_in_sigmoid}
 
@@ -167,19 +169,20 @@ def _wide_reduced(x: IRValue) -> tuple[IRValue, IRValue, IRValue]:
 
 def _shifted_sine(x: IRValue, quarters: int, library: str) -> IRValue:
     """sin(x + quarters * pi / 2). The range is reduced in float64, and `library` takes very large arguments."""
-    code, wide = x.code, x.convert("fpext", DOUBLE)
+    code, wide, is_wide, bits = x.code, x.convert("fpext", DOUBLE), x.type.element == "double", x.type.bits
     shifted = code.intrinsic("fmuladd", wide, 2 / math.pi, _WIDE_ROUNDER)
-    for part in _HALF_PI:
+    for part in _WIDE_HALF_PI if is_wide else _HALF_PI:
         wide = code.intrinsic("fmuladd", shifted - _WIDE_ROUNDER, -part, wide)
-    rest, quadrant = wide.convert("fptrunc", FLOAT), shifted.convert("bitcast", I64).convert("trunc", I32) + quarters
+    rest, integer, terms = wide.convert("fptrunc", x.type), Type(f"i{bits}"), range(9 if is_wide else 5)
+    quadrant = shifted.convert("bitcast", I64).convert("trunc", integer) + quarters
     cosine, sine = (
-        _polynomial(rest * rest, [(-1) ** term / math.factorial(2 * term + odd) for term in range(5)]) for odd in (0, 1)
+        _polynomial(rest * rest, [(-1) ** term / math.factorial(2 * term + odd) for term in terms]) for odd in (0, 1)
     )
-    magnitude = code.select((quadrant & 1).equals(0), sine * rest, cosine).convert("bitcast", I32)
-    result = code.variable((magnitude ^ (quadrant & 2) << 30).convert("bitcast", FLOAT))
+    magnitude = code.select((quadrant & 1).equals(0), sine * rest, cosine).convert("bitcast", integer)
+    result = code.variable((magnitude ^ (quadrant & 2) << bits - 2).convert("bitcast", x.type))
     is_far = code.intrinsic("fabs", x) > _MAX_RADIANS
     with code.when(code.any(is_far)):
-        result.value = code.select(is_far, from_library(library, x), result.value)
+        result.value = code.select(is_far, from_library(library if is_wide else f"{library}f", x), result.value)
     return result.value
 
 

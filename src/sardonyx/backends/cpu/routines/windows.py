@@ -32,6 +32,8 @@ from sardonyx.ir.routines.windows import Fold, MaxPoolingWithIndices
 
 #: A pooling takes this many planes at once, as the lanes of a vector, at this cost in vector operations for each tap.
 _PLANES, _TAP_COST = 4, 24
+#: Up to this stride, a fold adds whole vectors.
+_MAX_VECTOR_STRIDE = 4
 
 
 @schedule_routine.register
@@ -217,11 +219,19 @@ class FoldTask:
 
     def _add_row(self, pixels: IRValue, terms: IRValue, count: IRValue) -> None:
         code, itemsize, stride = pixels.code, self.dtype.itemsize, self.strides[-1]
-        start: IRValue | int = 0
-        for lanes in (code.target.lanes, 1) if stride == 1 else (1,):
-            end, vector = count - count % lanes, elements.STORED[self.dtype].times(lanes)
-            for index in code.loop(start, end, lanes):
-                pixel = pixels + index * (stride * itemsize)
-                old, term = code.load(pixel, vector), code.load(terms + index * itemsize, vector)
-                code.store(pixel, old | term if self.dtype.kind == "b" else old + term)
-            start = end
+        stored, lanes = elements.STORED[self.dtype], code.target.lanes if stride <= _MAX_VECTOR_STRIDE else 1
+
+        def add(index: IRValue, width: int) -> None:
+            pixel, term = pixels + index * (stride * itemsize), code.load(terms + index * itemsize, stored.times(width))
+            if width > 1 and stride > 1:  # The pixels in between get a zero that changes none of them.
+                spread = [width if lane % stride else lane // stride for lane in range(width * stride)]
+                term = term.shuffle(spread, code.constant(-0.0, term.type))
+            old = code.load(pixel, term.type)
+            code.store(pixel, old | term if self.dtype.kind == "b" else old + term)
+
+        # A strided vector reaches up to the next pixel, so it never takes the last one.
+        whole = code.maximum(count - int(stride > 1), 0) // lanes * lanes
+        for index in code.loop(0, whole, lanes):
+            add(index, lanes)
+        for index in code.loop(whole, count):
+            add(index, 1)

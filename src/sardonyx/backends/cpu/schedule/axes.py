@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sardonyx.backends.cpu.codegen.transposing import SIDE
 from sardonyx.compiler.loop_ir.steps import LoopNest
-from sardonyx.compiler.loop_ir.tensors import COUNTING, Tensor, nominal
+from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor, nominal
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import INT64
@@ -48,6 +48,7 @@ def arrange(loop: LoopNest, tensors: Counter[Tensor], lanes: int, cost: int) -> 
     )
     indices = {each.detail for each in offsets if isinstance(each.detail, Tensor)}
 
+    only_loaded = plainly_loaded(loop)
     pass_length = nominal(dims.product(loop.space[index] for index in loop.reduced))
 
     def varies_in_pass(tensor: Tensor) -> bool:
@@ -56,7 +57,9 @@ def arrange(loop: LoopNest, tensors: Counter[Tensor], lanes: int, cost: int) -> 
     def time_per_element(axis: Axis) -> float:
         size = max(nominal(axis.size), 1)
         gathers = sum(
-            count * (1 if axis.is_reduced or each in indices or varies_in_pass(each) else 1 / pass_length)
+            count
+            * (1 if axis.is_reduced or each in indices or varies_in_pass(each) else 1 / pass_length)
+            * (1 / lanes if stride == 2 and each.buffer in only_loaded and each not in indices else 1)
             for stride, (each, count) in zip(axis.strides, tensors.items(), strict=True)
             if stride != 0 and (each in indices or (stride != 1 and each.buffer is not COUNTING))
         )
@@ -74,6 +77,12 @@ def arrange(loop: LoopNest, tensors: Counter[Tensor], lanes: int, cost: int) -> 
             key=lambda axis: bool((contiguous_across_rows if nominal(axis.size) >= SIDE else interleaved)(axis, inner))
         )
     return outer or [single], [axis for axis in others if axis.is_reduced], inner
+
+
+def plainly_loaded(loop: LoopNest) -> set[Buffer]:
+    """The buffers that are only read, and at no offset. At a stride of two, they need a shuffle and no gather."""
+    indexed = {tensor.buffer for expression, tensor in loop.loads() if expression.operands}
+    return {tensor.buffer for _, tensor in loop.loads()} - indexed - {*loop.writes()}
 
 
 def contiguous_across_rows(rows: Axis, inner: Axis) -> set[int]:

@@ -18,12 +18,12 @@ from sardonyx.backends.cpu.codegen.loops import LoopArguments, LoopKernel
 from sardonyx.backends.cpu.codegen.tasks import LoopTask, LoopTaskArguments
 from sardonyx.backends.cpu.codegen.transposing import SIDE
 from sardonyx.backends.cpu.options import ScheduleTuning
-from sardonyx.backends.cpu.schedule.axes import Axis, arrange, contiguous_across_rows, interleaved
+from sardonyx.backends.cpu.schedule.axes import Axis, arrange, contiguous_across_rows, interleaved, plainly_loaded
 from sardonyx.backends.cpu.schedule.blocking import LoopBlocks, loop_blocks
 from sardonyx.backends.cpu.schedule.calls import KernelAddress, KernelCall, address
 from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.compiler.loop_ir.steps import LoopNest, Store, has_divisor
-from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor, nominal
+from sardonyx.compiler.loop_ir.tensors import COUNTING, Tensor, nominal
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import DType
@@ -97,13 +97,13 @@ def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next
     else:
         rows_at_once = _rows_at_once(loop, outer, middle, inner, context)
 
-    not_only_loaded = {*_indexed_buffers(loop), *loop.writes()}
+    only_loaded = plainly_loaded(loop)
     operands, operand_arguments = [], []
     for index, tensor in enumerate(tensors):
         is_count = tensor.buffer is COUNTING
         unit = 1 if is_count else tensor.dtype.itemsize
         column_stride = {0: 0, 1: unit}.get(inner.strides[index])  # type: ignore[arg-type]
-        if inner.strides[index] == 2 and index not in transposed and tensor.buffer not in not_only_loaded:
+        if inner.strides[index] == 2 and index not in transposed and tensor.buffer in only_loaded:
             column_stride = 2 * unit
         moves = any(axis.strides[index] != 0 for axis in middle)
         moves_by_row = rows_at_once == 1 or outer[-1].strides[index] != 0
@@ -210,23 +210,20 @@ def _common_bases(tensors: Iterable[Tensor]) -> dict[Tensor, tuple[Tensor, int]]
     return displaced
 
 
-def _indexed_buffers(loop: LoopNest) -> set[Buffer]:
-    """Those that are not simply read where their strides point."""
-    return {COUNTING, *(tensor.buffer for expression, tensor in loop.loads() if expression.operands)}
-
-
 def _transposed_operands(
     loop: LoopNest, tensors: Sequence[Tensor], rows: Axis, inner: Axis, cost: int, tuning: ScheduleTuning
 ) -> tuple[set[int], bool]:
     """The operands to transpose in registers, by their numbers, and whether their rows are interleaved."""
     if loop.reduced or loop.scatters or nominal(inner.size) < SIDE or cost > tuning.max_transposing_cost:
         return set(), False
-    excluded = _indexed_buffers(loop)
+    excluded = {COUNTING, *(tensor.buffer for expression, tensor in loop.loads() if expression.operands)}
     found = {index for index in contiguous_across_rows(rows, inner) if tensors[index].buffer not in excluded}
-    if nominal(rows.size) >= SIDE and (words := {index for index in found if tensors[index].dtype.itemsize == 4}):
-        return words, False
-    found = set() if loop.gemm else found & interleaved(rows, inner)
-    return found, bool(found)
+    if loop.gemm:
+        found = {index for index in found if tensors[index].dtype.itemsize == 4}
+    elif found and (found <= interleaved(rows, inner) or nominal(rows.size) < SIDE):
+        found &= interleaved(rows, inner)
+        return found, bool(found)
+    return {index for index in found if nominal(rows.size) >= SIDE and tensors[index].dtype.itemsize <= 4}, False
 
 
 def _transposing_rows(loop: LoopNest, rows: Axis, cost: int, tuning: ScheduleTuning) -> int:
