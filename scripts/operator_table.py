@@ -62,7 +62,7 @@ ON_NUMPY = [
         "if its values change shape from one iteration to the next, or a node of its body runs on NumPy",
         "Python then runs the iterations, and the body is compiled by itself",
     ),
-    ("MurmurHash3 TfIdfVectorizer", "all", "they serve text, which is Python objects"),
+    ("TfIdfVectorizer", "all", "it serves text, which is Python objects"),
 ]
 
 

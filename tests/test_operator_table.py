@@ -15,10 +15,14 @@ from scripts.operator_table import PAGE, operators_on_numpy, page
 from tests.operators.sample import Sample, all_samples, fixed
 from tests.support.node_cases import node_cases
 
+DOUBLING = onnx.parser.parse_graph(
+    "body (int64 trip, bool go, float[] x) => (bool on, float[] y) { on = Identity(go)  y = Concat<axis = 0>(x, x) }"
+)
 #: Nodes that the page names, and that neither a node case nor a sample has.
 EXTRA = [
     *(Sample(name, [], {"shape": [2]}) for name in ("RandomNormal", "RandomUniform")),
     *(Sample(name, [np.ones((1, 2), "f")]) for name in ("RandomNormalLike", "RandomUniformLike", "Multinomial")),
+    Sample("Loop", [np.array(3), None, np.ones(2, "f")], {"body": DOUBLING}),
     Sample("BitCast", [np.ones(2, "e")], {"to": onnx.TensorProto.INT16}),
     Sample("MelWeightMatrix", [fixed(5), fixed(64), fixed(16000), np.ones((), "f"), np.full((), 7000, "f")]),
 ]
