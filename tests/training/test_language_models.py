@@ -70,6 +70,11 @@ def test_the_settings_give_the_size_of_a_head_that_the_graph_leaves_open(tmp_pat
         sx.Trainer(model, "next_token")
 
 
+def test_an_output_layer_that_is_trained_in_full_costs_no_other_layer_its_adapter():
+    trainer = sx.Trainer(bigrams(259), "next_token", trainable="head", lora=sx.LoRA(), device="reference")
+    assert trainer.trainable == ["head", "w.lora_A.weight", "w.lora_B.weight"]
+
+
 def test_recomputation_changes_no_gradient(folder, monkeypatch):
     def weights():
         trainer = sx.Trainer(folder, "next_token", SGD(0.1), fallback=False)

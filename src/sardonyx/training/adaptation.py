@@ -58,8 +58,11 @@ class Adaptation:
     ) -> None:
         """`file` is the whole graph. Weights that are `trained` in full get no adapter."""
         self.lora = lora
-        modules = [each for each in _modules(parameters) if _leader(parameters, each.layers[0]) not in trained]
-        chosen = _by_default(modules, has_vocabulary) if lora.targets is None else _by_patterns(modules, lora.targets)
+        modules = list(_modules(parameters))
+        if lora.targets is None:  # A language model's output layer is left out.
+            modules = [each for each in modules[: -1 if has_vocabulary else None] if "lm_head" not in each.names[0]]
+        modules = [each for each in modules if _leader(parameters, each.layers[0]) not in trained]
+        chosen = _by_default(modules) if lora.targets is None else _by_patterns(modules, lora.targets)
         self._adapted = {layer: adapters for module, adapters in chosen for layer in module.layers}
         self._taken = {name for graph in (*file.walk(), *parameters.graph.walk()) for name in graph.defined}
         self._adapted = {layer: list(map(self._renamed, adapters)) for layer, adapters in self._adapted.items()}
@@ -121,10 +124,8 @@ class Adaptation:
         }
 
 
-def _by_default(modules: list[_Module], has_vocabulary: bool) -> list[tuple[_Module, list[Adapter]]]:
-    linear = [each for each in modules if not each.layers[0].is_convolution and "lm_head" not in each.names[0]]
-    if has_vocabulary and linear and linear[-1] is modules[-1]:
-        linear.pop()
+def _by_default(modules: list[_Module]) -> list[tuple[_Module, list[Adapter]]]:
+    linear = [each for each in modules if not each.layers[0].is_convolution]
     if not (chosen := linear or modules):
         raise InputError(
             "LoRA found no frozen layer to adapt: it takes MatMul, Gemm, Conv and MatMulNBits nodes with stored "
