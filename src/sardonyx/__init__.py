@@ -14,14 +14,17 @@ if TYPE_CHECKING:
     from sardonyx import optim, scalar
     from sardonyx.comparison.search import compare
     from sardonyx.evaluator import Evaluator
+    from sardonyx.generation.generator import Generator
     from sardonyx.ir.builder import Builder, Value
     from sardonyx.ir.primitives import Map
     from sardonyx.ir.types import TensorType
     from sardonyx.limits import Limits
     from sardonyx.ops.operator import Backward, Operator
     from sardonyx.shapes.annotation import infer_shapes
+    from sardonyx.training.heads import with_new_head
     from sardonyx.training.trainer import Trainer
     from sardonyx.transforms.autodiff.grad import grad
+    from sardonyx.transforms.lora import LoRA
     from sardonyx.transforms.optimizer_bodies import with_optimizer_bodies
 
 __all__ = [
@@ -29,7 +32,9 @@ __all__ = [
     "Builder",
     "Error",
     "Evaluator",
+    "Generator",
     "Limits",
+    "LoRA",
     "Map",
     "Operator",
     "TensorType",
@@ -40,6 +45,7 @@ __all__ = [
     "infer_shapes",
     "optim",
     "scalar",
+    "with_new_head",
     "with_optimizer_bodies",
 ]
 
@@ -48,8 +54,8 @@ _HOMES = {
     "Builder": "sardonyx.ir.builder",
     "Evaluator": "sardonyx.evaluator",
     "Generator": "sardonyx.generation.generator",
-    "LoRA": "sardonyx.transforms.lora",
     "Limits": "sardonyx.limits",
+    "LoRA": "sardonyx.transforms.lora",
     "Map": "sardonyx.ir.primitives",
     "Operator": "sardonyx.ops.operator",
     "TensorType": "sardonyx.ir.types",

@@ -115,17 +115,18 @@ def test_a_scan_is_one_native_step(specializations):
     assert specializations() == 1
 
 
-def test_outer_weights_are_constants_of_a_branch():
-    text = """g (bool go, float[3, 40] x) => (float[3, 40] y) {
-      y = If(go) <then_branch = t () => (float[3, 40] a) { a = MatMul(x, w) },
-                  else_branch = e () => (float[3, 40] b) { b = Identity(x) }>
+def test_outer_weights_are_constants_of_a_body_that_python_drives():
+    text = """g (int64 trips, float[3, 40] x) => (y) {
+      y = Loop(trips, "", x) <body = b (int64 i, bool go, float[n, 40] old) => (bool go, float[m, 40] new) {
+        more = MatMul(old, w)  new = Concat<axis = 0>(old, more)
+      }>
     }"""
     model = model_of(text, w=floats(40, 40))
     evaluator = sx.Evaluator(model)
-    for go in (True, False, True):
-        assert_as_reference(evaluator, model, {"go": np.array(go), "x": floats(3, 40)})
-    (branch,) = fallbacks(evaluator, {"go": np.array(True), "x": floats(3, 40)})
-    assert "w" in branch.nodes[0].attributes["then_branch"].initializers
+    for trips in (1, 0, 2):
+        assert_as_reference(evaluator, model, feeds := {"trips": np.array(trips), "x": floats(3, 40) / 40})
+    (loop,) = fallbacks(evaluator, feeds)
+    assert "w" in loop.nodes[0].attributes["body"].initializers
 
 
 @pytest.mark.parametrize(

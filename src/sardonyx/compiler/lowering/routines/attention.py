@@ -38,7 +38,10 @@ def _attention(routine: Attention, emitter: Emitter, operands: Operands) -> Sequ
     )
     require(isinstance(heads, int) and isinstance(key_heads, int) and not heads % key_heads, "the numbers of heads")
     require(dims.at_most(keys + queries, _MAX_KEYS), "the number of keys")
-    is_decoding = not dims.at_most(emitter.tuning.min_tiled_queries, queries)
+    # Where the keys are as few as the queries, the choice matters too little for a guard.
+    is_decoding = (keys != queries or isinstance(queries, int)) and not dims.at_most(
+        emitter.tuning.min_tiled_queries, queries
+    )
     query = _with_whole_rows(emitter, query)
     if key.dtype != FLOAT32 and not is_decoding:
         key, value = (emitter.mapped(each, lambda element: element.astype(FLOAT32)) for each in (key, value))
