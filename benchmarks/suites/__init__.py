@@ -1,12 +1,24 @@
 """The suites by name. Each maps its workloads' names to functions from the settings to rows."""
 
-import importlib
-import pkgutil
 from functools import partial
 
 from benchmarks import workloads
 from benchmarks.engines import JUDGE, OURS
-from benchmarks.suites import first_use, inference, memory, optimizers, quantized, training
+from benchmarks.suites import (
+    control_flow,
+    fine_tuning,
+    first_use,
+    generation,
+    inference,
+    libraries,
+    lora,
+    memory,
+    operators,
+    optimizers,
+    quantized,
+    training,
+    trees,
+)
 
 
 def _races(chosen, engines=(OURS, JUDGE, "OpenVINO")):
@@ -32,6 +44,11 @@ SUITES = {
             for model in ("minilm", "resnet50")
         },
     ),
+    **generation.SUITES,
+    **trees.SUITES,
+    **control_flow.SUITES,
+    **operators.SUITES,
+    **libraries.SUITES,
     "new-shapes": ("Shapes seen for the first time", {"minilm-40-shapes": first_use.new_shapes}),
     "start-up": (
         "From file to first result, imports aside",
@@ -43,6 +60,8 @@ SUITES = {
     ),
     "import": ("Importing", {"import-time": first_use.imports}),
     "training": ("One training step", {name: partial(training.measure, name) for name in training.TASKS}),
+    **lora.SUITES,
+    **fine_tuning.SUITES,
     "optimizers": (
         "One update of 16M parameters",
         {name: partial(optimizers.measure, name) for name in optimizers.UPDATES},
@@ -60,7 +79,3 @@ SUITES = {
         ),
     ),
 }
-
-# A module may list suites of its own.
-for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
-    SUITES |= getattr(importlib.import_module(_module.name), "SUITES", {})

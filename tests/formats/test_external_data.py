@@ -143,7 +143,7 @@ def test_the_model_knows_its_files(path, tmp_path):
 @pytest.mark.parametrize("name", ["model.onnx", "model.onnx.data"])
 @pytest.mark.parametrize("is_replaced", [False, True])
 def test_a_file_that_changes_while_data_is_read_is_refused(name, is_replaced, path, monkeypatch):
-    def meddle(size, allocate=external_data.aligned_bytes):
+    def meddle(size, allocate=external_data.weight_bytes):
         content = (file := path.with_name(name)).read_bytes()
         if is_replaced:
             file.unlink()
@@ -151,19 +151,19 @@ def test_a_file_that_changes_while_data_is_read_is_refused(name, is_replaced, pa
         os.utime(file, (1, 1))
         return allocate(size)
 
-    monkeypatch.setattr(external_data, "aligned_bytes", meddle)
+    monkeypatch.setattr(external_data, "weight_bytes", meddle)
     with pytest.raises(sx.Error, match=f"{name}' changed while"):
         load(path)
 
 
 def test_a_model_in_one_file_that_changes_while_it_is_read_is_refused(tmp_path, monkeypatch):
-    def meddle(size, allocate=wire.aligned_bytes):
+    def meddle(size, allocate=wire.weight_bytes):
         onnx.save(scaling(3), path)
         return allocate(size)
 
     onnx.save(scaling(2), path := tmp_path / "model.onnx")
     os.utime(path, (1, 1))
-    monkeypatch.setattr(wire, "aligned_bytes", meddle)
+    monkeypatch.setattr(wire, "weight_bytes", meddle)
     with pytest.raises(sx.Error, match="changed while"):
         load(path)
 
