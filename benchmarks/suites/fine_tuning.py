@@ -26,8 +26,8 @@ SIDE = 64
 PACKAGES = ("asyncio", "email", "logging", "multiprocessing", "unittest")
 BATCH = 16
 #: The body's rate, and whether dropout and batch statistics are on. The head's rate is ten times the body's.
-PICTURE_RECIPES = ((1e-4, False), (3e-4, False), (3e-4, True))
-TEXT_RECIPES = ((5e-5, True), (1e-4, True), (2e-4, True))
+PICTURE_RECIPES = ((1e-3, False), (3e-4, False), (3e-4, True))
+TEXT_RECIPES = ((1e-4, True), (5e-5, True), (2e-4, True))
 
 
 def digits(name, settings):

@@ -124,7 +124,7 @@ def test_a_batch_size_that_cannot_be_opened_is_made_up_by_accumulation(sardonyx,
     nodes = "m = ReduceMean(x) c = Sub(x, m) y = MatMul(c, w)"
     onnx.save(text_model(f"(float[1, 5] x) => (float[1, 3] y) {{ {nodes} }}", w=(5, 3)), "m.onnx")
     err = sardonyx("train m.onnx rows.csv --target kind --new-head --epochs 1 --device reference").err
-    assert "only batches of 1, so 16 of them make an update" in err
+    assert "only batches of 1, so 8 of them make an update" in err
 
 
 def test_chats(sardonyx, tmp_path):

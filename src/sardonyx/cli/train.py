@@ -52,7 +52,7 @@ def train(
         int | None, Option(min=1, metavar="N", help="Also those before --resume. By default 3 to 10, or 1 for arrays.")
     ] = None,
     batch_size: Annotated[
-        int | None, Option(min=1, metavar="N", help="By default 16; for chats up to 4, and for arrays 32.")
+        int | None, Option(min=1, metavar="N", help="By default 8 or 16; for chats up to 4, and for arrays 32.")
     ] = None,
     columns: options.Columns = None,
     drop: options.Drop = None,

@@ -28,7 +28,8 @@ from sardonyx.transforms.pruning import prune
 
 _REGRESSION_LOSSES = ("mse", "l1", "bce_with_logits")
 _VALIDATION_SHARE = 0.1
-_BATCH_SIZE = 16
+#: A small set is cut into smaller batches. Its few epochs would otherwise end before the model has fitted it.
+_BATCH_SIZE, _SMALL_BATCH_SIZE, _FEW_PICTURES, _FEW_ROWS = 16, 8, 400, 1000
 #: An update learns from so many chats, in batches of at most so many tokens, since memory grows with those.
 _CHATS_PER_UPDATE, _TOKENS_PER_BATCH = 4, 1024
 #: A small set gets more epochs than the least, to reach about so many updates.
@@ -183,7 +184,9 @@ def _supervised(model: ModelOutline, request: Request, examples: Examples) -> Jo
         held_out = held_out.with_classes(examples.classes) if examples.classes else held_out
     job = Job(proto, request.loss or "cross_entropy", None if request.new_head else request.output)
     first = next(each for each in proto.graph.input if each.name in model.inputs).type.tensor_type.shape.dim
-    return _with_data(job, request, examples, held_out, _BATCH_SIZE, fixed=first[0].dim_value if first else 0)
+    is_small = len(examples) < (_FEW_PICTURES if request.data.is_dir() else _FEW_ROWS)
+    size = _SMALL_BATCH_SIZE if is_small else _BATCH_SIZE
+    return _with_data(job, request, examples, held_out, size, fixed=first[0].dim_value if first else 0)
 
 
 def _classes_of(model: ModelOutline, request: Request, examples: Examples) -> Sequence[str]:
