@@ -45,7 +45,7 @@ def test_it_trains_and_runs_with_no_compiler_and_no_extra(installed, tmp_path):
 import sys
 sys.path.insert(0, {str(installed)!r})
 sys.modules.update(dict.fromkeys(["PIL", "hypothesis", "mpi4py", "onnxruntime", "re2", "scipy", "sympy", "torch"]))
-sys.modules.update(dict.fromkeys(["duckdb", "huggingface_hub", "jinja2", "pandas", "tokenizers"]))
+sys.modules.update(dict.fromkeys(["huggingface_hub", "jinja2", "openpyxl", "pandas", "pyarrow", "tokenizers"]))
 import numpy as np, onnx.parser, sardonyx as sx, sardonyx.testing, sardonyx.cli
 assert sx.__file__.startswith(sys.path[0])
 model = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["" : 21]>

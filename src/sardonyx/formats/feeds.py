@@ -18,6 +18,9 @@ from sardonyx.ir.types import UNKNOWN, MapType, OptionalType, SequenceType, Tens
 def conform(name: str, value: Any, declared: ValueType) -> Any:
     """`value` as the input `name` needs it. Arrays come out aligned, C-contiguous and in native byte order."""
     match declared:
+        case TensorType() if type(value) is np.ndarray and value.dtype is declared.dtype is not STRING:
+            _check_shape(name, value.shape, declared)  # A decoder's many caches come this way for every token.
+            return value if value.flags.c_contiguous and value.flags.aligned else value.copy()
         case OptionalType(content):
             return None if value is None else conform(name, value, content)
         case SequenceType(item):
