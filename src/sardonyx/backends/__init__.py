@@ -8,6 +8,7 @@ from typing import get_args
 from sardonyx.backends.protocol import Device
 from sardonyx.compiler.options import Options, Precision
 from sardonyx.errors import InputError
+from sardonyx.host import collection_paused
 from sardonyx.ops.registry import Registry
 
 NAMES = ("reference", "cpu")
@@ -39,7 +40,8 @@ def open_device(
 
         return ReferenceDevice(registry)
     if name == "cpu":
-        from sardonyx.backends.cpu.device import CpuDevice
+        with collection_paused():
+            from sardonyx.backends.cpu.device import CpuDevice
 
         return CpuDevice(registry, threads and int(threads), fallback=fallback, precision=precision, options=options)
     raise InputError(f"unknown device {name!r}; the devices are {' and '.join(map(repr, NAMES))}")
