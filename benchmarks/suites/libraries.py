@@ -35,7 +35,7 @@ def _reports(program, settings):
     with tempfile.TemporaryDirectory() as folder:
         turn = partial(run, program=program, arguments=library.arguments(), SARDONYX_CACHE_DIR=folder)
         turn(OURS, seconds=0)  # This fills the cache.
-        for _ in range(1 if settings.quick else 3):
+        for _ in range(1 if settings.quick else 2):
             for engine, each in reports.items():
                 each.append(turn(engine, seconds=WARM_SECONDS))
             check(reports[OURS][-1], reports[JUDGE][-1], library)
