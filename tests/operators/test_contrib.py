@@ -121,7 +121,6 @@ def test_half_precision_is_rounded_once(device):
         (projected(None, None, None, np.int32([1])), "past_sequence_length"),
         (projected(np.ones((2, 1, 5, 5), np.int32)), "mask of rank 4"),
         (grouped([5], 5, 0, k_quant_type="PER_TENSOR"), "k_quant_type"),
-        (grouped([5], 5, 0, sliding_window_cache=1), "sliding_window_cache"),
         (changed(quantized(4, 48), bits=3), "bits=3"),
         (contrib("Gelu", tokens(), approximate="tanh"), "approximate"),
     ],

@@ -63,12 +63,13 @@ PRODUCTS = {
     for name, sample in OWN.items()
     if sample.op_type in ("MatMul", "Einsum") and operator_of(sample).lower(*input_types(sample))
 }
-#: Without the early forms of standard operators, which have no NumPy rule to compare a decomposition with.
+#: Without the early forms of standard operators, which have no NumPy rule to compare a decomposition with. Running
+#: totals decompose only over an axis that is fed, which the node cases do.
 DECOMPOSING = {
     name: sample
     for name, sample in OWN.items()
     if type(operator := operator_of(sample)) not in early_forms().values()
-    if operator.has("decompose") and name not in PRODUCTS
+    if operator.has("decompose") and name not in PRODUCTS and sample.op_type not in ("CumSum", "CumProd")
 }
 
 

@@ -43,7 +43,8 @@ class OptionalHasElement(Operator):
         return TensorType(BOOL, ())
 
     def lower(self, optional: ValueType | None = None) -> Map | None:
-        return Map((constant(True, BOOL),)) if isinstance(optional, TensorType) else None
+        is_tensor = isinstance(optional, TensorType) and optional.dtype is not None  # Else it may be anything.
+        return Map((constant(True, BOOL),)) if is_tensor else None
 
 
 @register

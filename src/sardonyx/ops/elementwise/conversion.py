@@ -52,7 +52,7 @@ def convert(x: Array, target: DType, *, saturate: bool = True, round_mode: str =
         if saturate and target.itemsize == 1:
             largest = float(limits(target).max)
             x = np.asarray(x.clip(-largest, largest))
-        return x.astype(target)
+        return (_round_to_odd(x) if x.dtype == FLOAT64 else x).astype(target)
 
 
 def _is_native(dtype: DType) -> bool:
@@ -71,6 +71,13 @@ def _to_roundable(x: Array) -> Array:
     dropped = x & 0x7FF
     marked = np.where(dropped == 0, x, (x - dropped) | 0x800)
     return np.where(np.abs(x.astype(FLOAT64)) < 2.0**53, x, marked).astype(FLOAT64)
+
+
+def _round_to_odd(x: Array) -> Array:
+    """float64 as float32, whose last bit is set if any was lost, so that rounding it again gives the nearest value."""
+    nearest = x.astype(np.float32)
+    toward_zero = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(x))
+    return np.asarray(toward_zero | (nearest != x)).view(np.float32)
 
 
 def _to_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
