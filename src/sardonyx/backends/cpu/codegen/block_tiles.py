@@ -15,7 +15,7 @@ from sardonyx.backends.cpu.target import Target
 #: How far ahead the weights are prefetched, in bytes. Panels are consecutive, so this runs on into the next.
 _PREFETCH_DISTANCE = 1024
 #: How many panels a GEMV reads side by side.
-STREAMS = 4
+STREAMS = 2
 #: The vector registers that decoding needs, besides the decoded weights.
 _TEMPORARIES = 4
 
