@@ -183,3 +183,16 @@ def test_a_depthwise_convolution_sums_several_pixels_at_once(channels, kernel, s
     for width in (7, 16, 17, 18, 19, 91):
         feeds = {"x": floats(2, channels, 23, width)}
         assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("sizes", ["7, 5", "H, W"])
+@pytest.mark.parametrize(
+    "node",
+    ["AveragePool<{}>", "AveragePool<{}, count_include_pad = 1>", "MaxPool<{}, dilations = [2, 1]>", "LpPool<{}>"],
+)
+def test_a_window_far_larger_than_the_image_is_clipped(node, sizes):
+    window = "kernel_shape = [320, 320], strides = [640, 320], pads = [1, 0, 2, 1], ceil_mode = 1"
+    model = model_of(f"g (float[2, 9, {sizes}] x) => (y) {{ y = {node.format(window)}(x) }}")
+    evaluator, feeds = compiled(model), {"x": floats(2, 9, 7, 5)}
+    assert_as_reference(evaluator, model, feeds)
+    assert max(step.arena_bytes for step in evaluator.plan(feeds)) < 20_000

@@ -24,9 +24,12 @@ from sardonyx.ir.types import static
 
 #: Shorter rows are mostly the tail of a vector, and the padding around it.
 _LONG_ROW = 16
+#: A window with this many taps along an axis is worth a guard that tells whether the image is shorter.
+_MANY_TAPS = 16
 
 
 def pool(emitter: Emitter, primitive: Pooling, data: Tensor, shape: Shape) -> Tensor:
+    primitive = replace(primitive, window=_clipped(primitive.window, data.shape[2:]))
     window, statistic = primitive.window, primitive.statistic
     fill = identity("maximum" if statistic == "maximum" else "add", data.dtype)
     # An image whose rows are contiguous is pooled along them, if they are long. That saves transposing it.
@@ -49,6 +52,16 @@ def pool(emitter: Emitter, primitive: Pooling, data: Tensor, shape: Shape) -> Te
     taps = windows_of(image, window, shape)
     divisor = _product(emitter, [count(axis, shape[2:], axis) for axis in remaining], taps)
     return _reduce_taps(emitter, statistic, taps, order, divisor)
+
+
+def _clipped(window: Window, image: Shape) -> Window:
+    """The window without the taps beyond the padded image. EfficientNet pools 7x7 pixels with a window of 1280x1280."""
+    kernel = []
+    for taps, dilation, *parts in zip(window.kernel, window.dilations, window.before, image, window.after, strict=True):
+        within = dims.ceil_divide(sum(parts), dilation)
+        is_clipped = isinstance(taps, int) and taps >= _MANY_TAPS and dims.at_most(within + 1, taps)
+        kernel.append(within if is_clipped else taps)
+    return replace(window, kernel=tuple(kernel))
 
 
 def _reduce_taps(emitter: Emitter, statistic: str, taps: Tensor, order: Sequence[int], divisor: Scalar) -> Tensor:
