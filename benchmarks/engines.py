@@ -12,6 +12,7 @@ LITERAL_JUDGE = "ONNX Runtime, node by node"
 
 
 def _sardonyx(threads, device="cpu", precision="float32"):
+    import sardonyx.backends.cpu.compiling
     import sardonyx.backends.cpu.device
     import sardonyx.evaluator
     from sardonyx.ops.registry import built_ins

@@ -1,5 +1,6 @@
 """Writes docs/operators.md from the registry: `python -m scripts.operator_table`."""
 
+import json
 from collections import defaultdict
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import onnx
 
 from sardonyx.ops.elementwise.family import Elementwise, Unary
 from sardonyx.ops.operator import Operator
-from sardonyx.ops.registry import built_ins, early_forms
+from sardonyx.ops.registry import INDEX, built_ins, early_forms
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 
@@ -124,5 +125,14 @@ def page():
     return "\n".join(lines) + "\n"
 
 
+def index():
+    """One line for each module. A name outside the standard's main domain follows its domain and a colon."""
+    modules = defaultdict(list)
+    for (domain, name), definition in sorted(built_ins().items()):
+        modules[definition.__module__.removeprefix("sardonyx.ops.")].append(f"{domain}:{name}".removeprefix(":"))
+    return "{\n" + ",\n".join(f'  "{module}": {json.dumps(modules[module])}' for module in sorted(modules)) + "\n}\n"
+
+
 if __name__ == "__main__":
+    INDEX.write_text(index(), encoding="utf-8")
     PAGE.write_text(page(), encoding="utf-8")

@@ -6,12 +6,13 @@ import numpy as np
 import onnx
 import pytest
 
+from sardonyx.backends.cpu.compiling import compiler_for
 from sardonyx.backends.cpu.device import CpuDevice
 from sardonyx.compiler.loop_ir.steps import Fallback
 from sardonyx.ir.dims import Example
 from sardonyx.ir.types import TensorType, type_of
 from sardonyx.transforms.autodiff.loading import load_checked
-from scripts.operator_table import PAGE, operators_on_numpy, page
+from scripts.operator_table import INDEX, PAGE, index, operators_on_numpy, page
 from tests.operators.sample import Sample, all_samples, fixed
 from tests.support.node_cases import node_cases
 
@@ -37,6 +38,10 @@ def test_the_operator_table_is_current():
     assert written == page(), "run `python -m scripts.operator_table`"
 
 
+def test_the_index_of_operators_is_current():
+    assert INDEX.read_text(encoding="utf-8") == index(), "run `python -m scripts.operator_table`"
+
+
 def fallbacks(model, feeds):
     """After lowering alone. The integers that exporters write as constants, such as axes and shapes, are made so."""
     feeds = dict(feeds)
@@ -48,7 +53,7 @@ def fallbacks(model, feeds):
         return []
     loaded, registry = load_checked(model)
     types = [TensorType(type_of(feeds[name]).dtype, feeds[name].shape) for name in loaded.graph.inputs]
-    compiler = CpuDevice(registry, 1).compiler
+    compiler = compiler_for(CpuDevice(registry, 1))
     plan = compiler.lower(compiler.rewrite(loaded.graph), types, {}, Example({}), may_break=True)
     return [step for step in plan.steps if isinstance(step, Fallback)]
 

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 import sardonyx as sx
+from sardonyx.backends.cpu.compiling import compiler_for
 from sardonyx.backends.cpu.device import CpuDevice
 from sardonyx.backends.cpu.options import CpuOptions
 from sardonyx.ir.dims import Example
@@ -48,7 +49,7 @@ def fallbacks(evaluator, feeds):
 def optimized_plan(model, **shapes):
     """The loop IR of a model after all passes, for float inputs of these shapes."""
     loaded, registry = load_checked(model)
-    compiler, graph = CpuDevice(registry).compiler, loaded.graph
+    compiler, graph = compiler_for(CpuDevice(registry)), loaded.graph
     types = with_named_axes(graph.inputs, [graph.types[name] for name in graph.inputs])
     example = Example(Signature(types).sizes_for([np.empty(shapes[name], "f") for name in graph.inputs], {}))
     plan = compiler.lower(compiler.rewrite(graph), types, {}, example, may_break=True)

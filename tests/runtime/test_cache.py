@@ -178,6 +178,17 @@ def test_processes_share_it_and_rebuild_damaged_kernels(folder, tmp_path):
     assert {path: path.read_bytes() for path in (folder / "kernels").iterdir()} == entries
 
 
+def test_a_process_whose_artifact_is_cached_imports_no_compiler_and_no_other_operators(tmp_path):
+    onnx.save(
+        model_of("g (float[?, 180] x) => (y) { y = MatMul(x, w) }", w=floats(180, 200)), path := tmp_path / "m.onnx"
+    )
+    command = [sys.executable, "-c", f"{SCRIPT}print(*sys.modules)", path]
+    first, second = (set(subprocess.check_output(command, text=True).split()) for _ in range(2))
+    compiler = {"sardonyx.compiler.pipeline", "sardonyx.compiler.loop_ir.steps", "sardonyx.backends.cpu.linking"}
+    assert compiler <= first and not compiler & second
+    assert "sardonyx.ops.linear.matmul" in second and "sardonyx.ops.ml.trees" not in first | second
+
+
 def test_an_entry_serves_only_its_own_key(folder):
     (cache := DiskCache("test", 1000)).write("a", b"code")
     (folder / "test" / "b").write_bytes((folder / "test" / "a").read_bytes())

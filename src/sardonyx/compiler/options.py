@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from sardonyx.compiler.loop_ir.steps import GemmTypes
 from sardonyx.ir.dtypes import DType
+
+if TYPE_CHECKING:
+    from sardonyx.compiler.loop_ir.steps import GemmTypes
 
 #: What a user may ask float32 layers to compute in.
 Precision: TypeAlias = Literal["float32", "bfloat16", "int8"]

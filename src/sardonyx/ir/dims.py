@@ -34,6 +34,9 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 #: No tensor has an axis this long, so a bound beyond it (exporters write 2**63 - 1) is no bound.
 UNREACHABLE = 2**62
+#: The symbol for the bytes that are set aside for a result whose size depends on data. If a run traps for lack of room,
+#: it is repeated with a larger value. No guard depends on it.
+CAPACITY = "?capacity"
 
 #: Unknown sizes are identified by name, so they get names that no model uses. Converters do use `unk__7`.
 _all_names = map("?{}".format, itertools.count())

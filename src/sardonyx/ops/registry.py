@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import importlib
+import json
 from collections.abc import Iterable, Mapping
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from sardonyx.errors import InputError, LimitError, ModelError, UnsupportedError
@@ -21,6 +24,8 @@ Definition = TypeVar("Definition", bound=type[Operator])
 
 _BUILT_IN: dict[tuple[str, str], type[Operator]] = {}
 _EARLY: dict[tuple[str, str], type[Operator]] = {}
+#: The built-ins that each module defines, so that a model imports only those that it uses. A script writes it.
+INDEX = Path(__file__).with_name("index.json")
 #: The domain of the operators that ONNX Runtime saves at its highest level of optimization.
 _BLOCKED_LAYOUTS = "com.microsoft.nchwc"
 
@@ -44,6 +49,24 @@ def built_ins() -> Mapping[tuple[str, str], type[Operator]]:
     """Every built-in by domain and name. A new file of operators is found without being listed."""
     import_submodules("sardonyx.ops")
     return _BUILT_IN
+
+
+def built_in(domain: str, op_type: str) -> type[Operator] | None:
+    """One of `built_ins`. If the index lists it, only its own module is imported."""
+    if module := _modules().get((domain, op_type)):
+        _import_once(f"sardonyx.ops.{module}")
+        if definition := _BUILT_IN.get((domain, op_type)):
+            return definition
+    return built_ins().get((domain, op_type))
+
+
+_import_once = cache(importlib.import_module)
+
+
+@cache
+def _modules() -> Mapping[tuple[str, str], str]:
+    index = json.loads(INDEX.read_bytes())
+    return {name.rpartition(":")[::2]: module for module, names in index.items() for name in names}
 
 
 def early_forms() -> Mapping[tuple[str, str], type[Operator]]:
@@ -82,7 +105,11 @@ class Registry:
             find_schema(node.domain, node.op_type, node.version) is None
             and find_schema(node.domain, node.op_type, NEWEST.get(node.domain, 1)) is not None
         )
-        return (early_forms() if too_early else built_ins()).get((node.domain, node.op_type))
+        return early_forms().get((node.domain, node.op_type)) if too_early else built_in(node.domain, node.op_type)
+
+    def is_built_in(self, node: Node) -> bool:
+        """Whether `node` has its standard meaning, which neither the user nor the model has replaced."""
+        return self.find(node) is built_in(node.domain, node.op_type)
 
     def bind(self, node: Node) -> Operator:
         """The operator for `node`, with its attributes checked."""

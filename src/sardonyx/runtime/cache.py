@@ -109,10 +109,11 @@ def _checksum(key: str, head: bytes) -> bytes:
 
 
 def _software_digest() -> str:
-    root = Path(__file__).parents[1]
     hasher = hashlib.sha256(f"{sys.version} {np.__version__} {onnx.__version__} {ml_dtypes.__version__}".encode())
-    for path in sorted((*root.rglob("*.py"), *root.rglob("*.json"))):
-        hasher.update(path.read_bytes())
+    for folder, inner, names in os.walk(Path(__file__).parents[1]):
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        for name in sorted(each for each in names if each.endswith((".py", ".json"))):
+            hasher.update(Path(folder, name).read_bytes())
     return hasher.hexdigest()
 
 

@@ -18,9 +18,9 @@ from sardonyx.backends.cpu.specialization import Specialization
 from sardonyx.backends.cpu.threads import WORKERS
 from sardonyx.backends.protocol import StepReport
 from sardonyx.backends.reference.interpreter import copy_updates, owned, read_only
-from sardonyx.compiler.loop_ir.plan import CAPACITY
 from sardonyx.errors import LimitError
 from sardonyx.ir import algebra
+from sardonyx.ir.dims import CAPACITY
 from sardonyx.ir.dtypes import Array
 from sardonyx.limits import has_time_limit
 from sardonyx.runtime.artifact import HostStep, StepDescription

@@ -9,29 +9,18 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from sardonyx.backends.cpu import jit
-from sardonyx.backends.cpu.codegen.binder import BinderKernel
-from sardonyx.backends.cpu.codegen.builder import Kernel
-from sardonyx.backends.cpu.codegen.gemm_tasks import GemmTask
-from sardonyx.backends.cpu.codegen.runner import RunnerKernel
-from sardonyx.backends.cpu.codegen.tasks import LoopTask, PackTask
-from sardonyx.backends.cpu.jit import TOOLCHAIN, NotCompilable
-from sardonyx.backends.cpu.linking import link, standalone
-from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.backends.cpu.jit import TOOLCHAIN
 from sardonyx.backends.cpu.specialization import Uncompiled
-from sardonyx.compiler.loop_ir.plan import Plan
 from sardonyx.host import in_background
 from sardonyx.ir.constants import Constant, Initializers, digest
-from sardonyx.ir.dims import Example
 from sardonyx.ir.fingerprint import attributes_text, graph_digest
 from sardonyx.ir.graph import Graph
-from sardonyx.ir.types import SMALL, TensorType, ValueType
+from sardonyx.ir.types import TensorType, ValueType
 from sardonyx.runtime.artifact import Artifact
-from sardonyx.runtime.guards import Signature, with_equalities
-from sardonyx.runtime.sizes import SizeBuilder
 from sardonyx.runtime.weight_store import drop_unpacked
 
 if TYPE_CHECKING:
+    from sardonyx.backends.cpu.compiling import GraphCompiler
     from sardonyx.backends.cpu.device import CpuDevice
 
 _log = logging.getLogger("sardonyx")
@@ -41,7 +30,7 @@ _WORTH_A_THREAD = 1 << 16
 
 
 class ArtifactBuilder:
-    """Builds the artifacts of one graph. The graph rewrites run once, and only if the cache misses."""
+    """Finds or compiles the artifacts of one graph."""
 
     def __init__(self, device: CpuDevice, graph: Graph, updates: Mapping[str, str], *, may_break: bool) -> None:
         self._device, self._updates, self._may_break = device, updates, may_break
@@ -98,7 +87,7 @@ class ArtifactBuilder:
             device.options.target,
             device.machine,
             device.options.tuning,
-            device.compiler.precision,
+            device.precision,
             registry.limits,
         )
         return digest(
@@ -106,35 +95,14 @@ class ArtifactBuilder:
         )
 
     @cached_property
-    def _rewritten(self) -> Graph:
-        return self._device.compiler.rewrite(self._graph)
+    def _compiler(self) -> GraphCompiler:
+        """The compiler is imported only now, so that a process whose artifacts are all cached starts sooner."""
+        from sardonyx.backends.cpu.compiling import GraphCompiler
+
+        return GraphCompiler(self._device, self._graph, self._updates, may_break=self._may_break)
 
     def _compile(
         self, types: Sequence[ValueType], inputs: Sequence[Any], inherited: Mapping[str, int]
     ) -> Artifact | Uncompiled:
         _log.debug("compiling for %s", ", ".join(map(str, types)))
-        device = self._device
-        if device.threads > 1:
-            jit.compile_in_background(self._usual_kernels(), device.options.target)
-        plan, example = self._lower(types, inputs, inherited)
-        if (simpler := with_equalities(types, example.guards)) != types:
-            plan, example = self._lower(types := simpler, inputs, inherited)
-        device.compiler.optimize(plan, example)
-        context = Context(device.options.target, device.machine, SizeBuilder(), example, standalone, device.slabs)
-        try:
-            return link(plan, self._graph.inputs, types, context, device.weights)
-        except NotCompilable as reason:
-            return Uncompiled(Signature(types, list(example.guards)), str(reason))
-
-    def _usual_kernels(self) -> list[Kernel]:
-        """The kernels that do not depend on the graph. Only a graph with weights is likely to need the last two."""
-        kernels: list[Kernel] = [RunnerKernel(), BinderKernel(), LoopTask()]
-        return [*kernels, PackTask(), GemmTask()] if any(each.size > SMALL for each in self._constants) else kernels
-
-    def _lower(
-        self, types: Sequence[ValueType], inputs: Sequence[Any], inherited: Mapping[str, int]
-    ) -> tuple[Plan, Example]:
-        sizes = Signature(types).sizes_for(inputs, inherited)
-        assert sizes is not None
-        example = Example(sizes)
-        return self._device.compiler.lower(self._rewritten, types, self._updates, example, self._may_break), example
+        return self._compiler.compile(types, inputs, inherited)

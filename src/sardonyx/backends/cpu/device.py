@@ -4,20 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from sardonyx.backends.cpu.block_formats import dot_product
-from sardonyx.backends.cpu.codegen.elements import STORED
-from sardonyx.backends.cpu.codegen.gemm_tiles import widest_panel
 from sardonyx.backends.cpu.executable import CpuExecutable
 from sardonyx.backends.cpu.options import CpuOptions
-from sardonyx.backends.cpu.routines.top_k import MAX_ROW_LENGTH
 from sardonyx.backends.cpu.schedule.blocking import Machine
-from sardonyx.backends.cpu.target import Target
 from sardonyx.backends.cpu.threads import MAX_THREADS, WORKERS
-from sardonyx.backends.cpu.weight_formats import FORMATS
 from sardonyx.backends.reference.interpreter import ReferenceDevice
 from sardonyx.backends.reference.nodes import NodeRunner
-from sardonyx.compiler.options import Capabilities, Options, Precision
-from sardonyx.compiler.pipeline import Compiler
+from sardonyx.compiler.options import Options, Precision
 from sardonyx.formats.alignment import Slabs
 from sardonyx.ir.graph import Graph
 from sardonyx.ops.registry import Registry
@@ -28,7 +21,7 @@ from sardonyx.runtime.weight_store import WeightStore
 
 
 class CpuDevice:
-    """What the graphs of one model share: the compiler, packed weights, and arenas that no run is using."""
+    """What the graphs of one model share: settings, packed weights, and arenas that no run is using."""
 
     def __init__(
         self,
@@ -39,7 +32,7 @@ class CpuDevice:
         precision: Precision = "float32",
         options: Options | None = None,
     ) -> None:
-        self.registry, self.fallback = registry, fallback
+        self.registry, self.fallback, self.precision = registry, fallback, precision
         self.options = options if isinstance(options, CpuOptions) else CpuOptions(**vars(options or Options()))
         target = self.options.target
         # More threads than cores would only compete for them, and wait for each other.
@@ -47,7 +40,6 @@ class CpuDevice:
         self.machine = Machine(self.threads, target.lanes, target.cache_bytes, self.options.schedule_tuning)
         self.runner = NodeRunner(registry, self._compile_subgraph)
         self.reference = ReferenceDevice(registry)
-        self.compiler = Compiler(self.runner, capabilities_of(target), self.options, precision)
         self.arenas, self.weights, self.slabs = ArenaPool(), WeightStore(), Slabs()
         # No cache key can cover a custom operator's Python code, and a dump needs the compiler to run.
         is_cached = self.options.cache and not (registry.has_custom_operators or self.options.dump)
@@ -59,15 +51,3 @@ class CpuDevice:
 
     def _compile_subgraph(self, graph: Graph) -> CpuExecutable:
         return CpuExecutable(self, graph, {}, borrowed_outputs=True)
-
-
-def capabilities_of(target: Target) -> Capabilities:
-    return Capabilities(
-        lanes=target.lanes,
-        element_types=frozenset(STORED),
-        converts_float16=target.converts_float16,
-        gemm_types=frozenset(types for types, each in FORMATS.items() if each.microkernel(target)),
-        saturating_panel=widest_panel(target) * target.lanes if target.adds_bytes_in_int16 else 0,
-        quantizes_activations=dot_product(target) is not None,
-        longest_top_k=MAX_ROW_LENGTH,
-    )

@@ -21,10 +21,10 @@ from sardonyx.backends.cpu.specialization import Specialization, Uncompiled
 from sardonyx.backends.protocol import StepReport
 from sardonyx.backends.reference.interpreter import read_only
 from sardonyx.bounded import BoundedDict
-from sardonyx.compiler.loop_ir.plan import CAPACITY
 from sardonyx.errors import UnsupportedError
 from sardonyx.host import collection_paused
 from sardonyx.ir.constants import Constant
+from sardonyx.ir.dims import CAPACITY
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph
 from sardonyx.ir.types import UNKNOWN

@@ -29,7 +29,6 @@ from sardonyx.compiler.loop_ir.steps import (
     SIGNED_BYTE_GEMM,
     GemmTypes,
 )
-from sardonyx.ir.dtypes import Array
 
 
 class MicroKernel(NamedTuple):
@@ -70,11 +69,6 @@ class WeightFormat:
     def pack(self, width: int, lanes: int, contiguous: Contiguous) -> PackKernel:
         """The kernel that copies B into panels of `width` columns."""
         return PackKernel(self.b_group, width, lanes if width % lanes == 0 else width, contiguous)
-
-    def decode(self, panels: Array, columns: int) -> Array:
-        """Undoes packing: from the axes (batch, panel, K, column, group) to (batch, K, column, group), unpadded."""
-        batches, _, k, _, group = panels.shape
-        return panels.swapaxes(1, 2).reshape(batches, k, -1, group)[:, :, :columns]
 
     def __hash__(self) -> int:
         return hash(self.name)

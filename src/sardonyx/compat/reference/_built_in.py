@@ -22,7 +22,7 @@ from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.opsets import NEWEST
 from sardonyx.ops.contrib.retired import Retired
 from sardonyx.ops.operator import Operator
-from sardonyx.ops.registry import Registry, built_ins
+from sardonyx.ops.registry import Registry, built_in
 from sardonyx.ops.schema import Schema, find_schema
 
 REGISTRY = Registry()
@@ -33,7 +33,7 @@ _TRACED = {("If", "then_branch"): "then", ("If", "else_branch"): "else", ("Loop"
 
 def is_built_in(domain: str, op_type: str) -> bool:
     """The operators that the standard withdrew do not count, since onnx.reference refuses them."""
-    definition = built_ins().get((domain, op_type))
+    definition = built_in(domain, op_type)
     return definition is not None and not issubclass(definition, Retired)
 
 

@@ -12,14 +12,10 @@ from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.graph import Graph
 
-#: The symbol for the bytes that are set aside for a result whose size depends on data. If a run traps for lack of room,
-#: it is repeated with a larger value. No guard depends on it.
-CAPACITY = "?capacity"
-
 
 def capacity_for(item_bytes: Dim, most: Dim | None) -> Dim:
     """How many items to set memory aside for, if there can be at `most` so many."""
-    fitting = dims.symbol(CAPACITY) // dims.maximum(item_bytes, 1) + 1
+    fitting = dims.symbol(dims.CAPACITY) // dims.maximum(item_bytes, 1) + 1
     return fitting if most is None else dims.minimum(most, fitting)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from sardonyx.compiler.loop_ir.plan import CAPACITY, Plan
+from sardonyx.compiler.loop_ir.plan import Plan
 from sardonyx.compiler.loop_ir.printer import format_step
 from sardonyx.compiler.loop_ir.steps import (
     MEAN,
@@ -19,6 +19,7 @@ from sardonyx.compiler.loop_ir.steps import (
 )
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Buffer, Tensor
 from sardonyx.ir import algebra
+from sardonyx.ir.dims import CAPACITY
 from sardonyx.ir.dtypes import BOOL, FLOAT32, INT64
 from sardonyx.ir.scalar import Scalar
 

@@ -17,7 +17,7 @@ from sardonyx.ir.constants import Constant, Initializers
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph, Link, Node
 from sardonyx.ir.types import SMALL
-from sardonyx.ops.registry import Registry, built_ins
+from sardonyx.ops.registry import Registry
 from sardonyx.ops.tensor.constants import Constant as ConstantOperator
 
 
@@ -65,7 +65,7 @@ class GraphIndex:
 
     def is_standard(self, node: Node) -> bool:
         """Whether neither a function nor a custom operator has taken the node's name."""
-        return not node.domain and self.registry.find(node) is built_ins().get(("", node.op_type))
+        return not node.domain and self.registry.is_built_in(node)
 
 
 #: For some of the matched nodes, those that take their place and define their outputs.

@@ -19,7 +19,7 @@ from sardonyx.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.narrow import BFLOAT16, UINT8
 from sardonyx.ir.opsets import NEWEST
-from sardonyx.ops.registry import Registry, built_ins
+from sardonyx.ops.registry import Registry, built_in
 from sardonyx.ops.statistics.graphs import DOMAIN
 from sardonyx.transforms.patterns.matching import GraphIndex
 
@@ -54,7 +54,7 @@ class _Packer:
     def rewritten(self, node: Node) -> list[Node] | None:
         if node.op_type in ("MatMul", "Gemm") and self._index.is_standard(node):
             return self._product(node)
-        if self._index.registry.find(node) is built_ins()[_CONTRIB, "GatherBlockQuantized"]:
+        if self._index.registry.find(node) is built_in(_CONTRIB, "GatherBlockQuantized"):
             return self._lookup(node)
         return None
 

@@ -9,7 +9,7 @@ from sardonyx.ir.graph import Graph
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.quantization.products import QLinearConv, QLinearMatMul
 from sardonyx.ops.quantization.qoperator import QOperator
-from sardonyx.ops.registry import Registry, built_ins
+from sardonyx.ops.registry import Registry, built_in
 from sardonyx.transforms.quantization.rewriter import Rewriter
 
 _EXPANDED = QOperator, QLinearConv, QLinearMatMul
@@ -18,7 +18,7 @@ _EXPANDED = QOperator, QLinearConv, QLinearMatMul
 def expand_qoperators(graph: Graph, registry: Registry) -> Graph:
     """A node whose decomposition needs the shape of an activation stays, and is expanded when it is lowered."""
     kinds = {(node.domain, node.op_type) for node in graph.nodes}
-    if not any(issubclass(built_ins().get(kind, Operator), _EXPANDED) for kind in kinds):
+    if not any(issubclass(built_in(*kind) or Operator, _EXPANDED) for kind in kinds):
         return graph
     return _Expander(graph, registry).run()
 

@@ -14,7 +14,7 @@ from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.types import SMALL, UNKNOWN, TensorType, Unknown, ValueType, type_of
 from sardonyx.limits import check_time
 from sardonyx.ops.operator import Operator
-from sardonyx.ops.registry import Registry, built_ins
+from sardonyx.ops.registry import Registry
 from sardonyx.transforms.aliases import identity_node
 from sardonyx.transforms.inference import Inference, TypedBuilder
 
@@ -63,7 +63,7 @@ class Rewriter(TypedBuilder):
     def _visit(self, node: Node) -> None:
         first, results = len(self.nodes), None
         self.types.update(dict.fromkeys(filter(None, node.outputs), UNKNOWN))
-        if not node.subgraphs and self.registry.find(node) is built_ins().get((node.domain, node.op_type)):
+        if not node.subgraphs and self.registry.is_built_in(node):
             with suppress(Unknown, ModelError, ShapeError, UnsupportedError):
                 operator = self.registry.bind(node)
                 self.types.update(self.inference.operator(operator, self.types))

@@ -15,8 +15,8 @@ from sardonyx.backends.cpu.codegen.tasks import PackTask, PackTaskArguments
 from sardonyx.backends.cpu.schedule.blocking import pack_blocks
 from sardonyx.backends.cpu.schedule.calls import KernelAddress, KernelCall, address, in_bytes
 from sardonyx.backends.cpu.schedule.context import Context
-from sardonyx.backends.cpu.weight_formats import FORMATS, WeightFormat
-from sardonyx.compiler.loop_ir.steps import GemmTypes
+from sardonyx.backends.cpu.unpacking import then, unpack_panels
+from sardonyx.backends.cpu.weight_formats import WeightFormat
 from sardonyx.compiler.loop_ir.tensors import Buffer, Tensor
 from sardonyx.errors import LimitError
 from sardonyx.formats.alignment import LARGE_BYTES
@@ -105,7 +105,7 @@ def _packed_weight(context: Context, source: Tensor, packed: Tensor, weight_form
     is_large = weight.size * weight.dtype.itemsize >= (LARGE_BYTES if weight.dtype == FLOAT32 else _LARGE_NARROW_BYTES)
     groups = source.with_axes([*source.axes, (weight_format.types.group, 1)])
     is_whole = is_large and groups.covers_buffer() and groups.size == weight.size
-    replaced = [(weight, partial(_unpack, weight_format.types, groups.geometry, weight.shape))] if is_whole else []
+    replaced = [(weight, partial(unpack_panels, groups.geometry, weight.shape))] if is_whole else []
     return _replacing(context, replaced, recipe, compute, [weight], weight.dtype, shape)
 
 
@@ -142,7 +142,7 @@ def _replacing(
     replaced = list(decodings)
     for weight, decode in replaced:  # The list grows meanwhile.
         if weight.origin:
-            replaced.append((weight.origin.weight, partial(_then, decode, weight.origin.restore)))
+            replaced.append((weight.origin.weight, partial(then, decode, weight.origin.restore)))
 
     def compute(*arrays: Array) -> Array:
         packed = pack(*arrays)
@@ -153,19 +153,3 @@ def _replacing(
     result = Constant.derived(recipe, compute, operands, dtype, shape)
     context.unpackings.extend(Unpacking(weight.key, result.key, decode) for weight, decode in replaced)
     return result
-
-
-def _then(first: Callable[[Array], Array], second: Callable[[Array], Array], array: Array) -> Array:
-    return second(first(array))
-
-
-def _unpack(
-    types: GemmTypes, geometry: tuple[list[int], list[int], int], shape: tuple[int, ...], packed: Array
-) -> Array:
-    """Recovers a weight from its packed form."""
-    sizes, strides, _ = geometry
-    weight = np.empty(shape, packed.dtype)
-    view = np.lib.stride_tricks.as_strided(weight, sizes, [stride * weight.itemsize for stride in strides])
-    view[...] = FORMATS[types].decode(packed.reshape(-1, *packed.shape[-4:]), sizes[-2]).reshape(sizes)
-    weight.flags.writeable = False
-    return weight
