@@ -123,4 +123,4 @@ def test_a_dump(setting, expected, monkeypatch, capsys):
 def test_a_dump_of_an_unknown_stage_is_refused(monkeypatch):
     monkeypatch.setenv("SARDONYX_DUMP", "fuse")
     with pytest.raises(sx.Error, match=r"'fuse'.*fuse_into_producers"):
-        sx.Evaluator(MODEL)
+        sx.Evaluator(MODEL).run(None, {"x": floats(3, 8)})
