@@ -79,3 +79,24 @@ def test_without_metadata(name, tmp_path):
         del each.metadata_props[:]
     weights = sx.Trainer(model).weights
     np.testing.assert_array_equal(elements(weights.values()), elements_of(network.parameters()))
+
+
+def test_a_standardized_kernel_that_torchscript_stores_twice(tmp_path):
+    """As in BiT and NFNet."""
+
+    class Standardized(torch.nn.Conv2d):
+        def forward(self, x):
+            kernel = torch.nn.functional.batch_norm(self.weight.reshape(1, 4, -1), None, None, training=True)
+            return torch.nn.functional.conv2d(x, kernel.reshape_as(self.weight), self.bias).mean((2, 3))
+
+    torch.manual_seed(0)
+    network, x, labels = Standardized(3, 4, 3).eval(), torch.randn(4, 3, 4, 4), torch.arange(4)
+    torch.onnx.export(network, (x,), path := tmp_path / "new.onnx", dynamo=False)
+    trainer = sx.Trainer(path, optimizer=sx.optim.SGD(0.1), device="reference")
+    optimizer = torch.optim.SGD(network.parameters(), 0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(network(x), labels).backward()
+        optimizer.step()
+        trainer.step(x.numpy(), labels.numpy())
+    np.testing.assert_allclose(elements(trainer.weights.values()), elements_of(network.parameters()), atol=1e-5)

@@ -155,7 +155,7 @@ def _modules(parameters: Parameters) -> Iterator[_Module]:
     for layer in find_layers(parameters.graph, stored):
         if not layer.is_float or layer.weight in parameters.weights:  # Not a Fourier basis, say.
             view = parameters.views.get(layer.weight)
-            is_transposed = layer.is_transposed != bool(view and view.perm == (1, 0))
+            is_transposed = layer.is_transposed != bool(view and view.is_transposed)
             calls[_leader(parameters, layer), is_transposed, layer.dtype].append(layer)
     paths = [parameters.provenance.module(layers[0].product) for layers in calls.values()]
     taken: set[str] = set()

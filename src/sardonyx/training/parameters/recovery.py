@@ -111,7 +111,7 @@ def recover(
     joined = _join_constants(part for part in parts if part not in roles and part not in statistics)
     ties: dict[Part, tuple[Part, TiedView]] = {}
     for part, leader, view in find_ties(roles, usage):
-        if part.origin == leader.origin and view.perm != (1, 0) and not (part.is_pinned or leader.is_pinned):
+        if part.origin == leader.origin and not (view.is_transposed or part.is_pinned or leader.is_pinned):
             joined[part] = leader
             aliases[leader] += aliases[part]
         else:

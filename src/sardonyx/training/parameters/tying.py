@@ -28,13 +28,17 @@ class TiedView:
     perm: tuple[int, ...]
     rows: Array | None = None
 
+    @property
+    def is_transposed(self) -> bool:
+        return list(self.perm) != sorted(self.perm)
+
     def of_array(self, weight: Array) -> Array:
         return np.asarray((weight if self.rows is None else weight[self.rows]).transpose(self.perm), order="C")
 
     def of_value(self, weight: Value) -> Value:
         b = weight.builder
         value = weight if self.rows is None else b.Gather(weight, self.rows)
-        return value if list(self.perm) == sorted(self.perm) else b.Transpose(value, perm=self.perm)
+        return b.Transpose(value, perm=self.perm) if self.is_transposed else value
 
 
 def find_ties(weights: Mapping[Part, Role], usage: Usage) -> Iterator[tuple[Part, Part, TiedView]]:
@@ -51,7 +55,7 @@ def find_ties(weights: Mapping[Part, Role], usage: Usage) -> Iterator[tuple[Part
 
 
 def _tie(leader: Part, part: Part, roles: Mapping[Part, Role], usage: Usage) -> TiedView | None:
-    ours, theirs = part.source, leader.source
+    ours, theirs, axes = part.source, leader.source, tuple(range(part.array.ndim))
     may_be_equal = may_be_transposed = False
     if ours.is_parameter and theirs.is_parameter:
         is_same = bool(ours.parameters) and ours.parameters == theirs.parameters
@@ -61,7 +65,10 @@ def _tie(leader: Part, part: Part, roles: Mapping[Part, Role], usage: Usage) -> 
     else:
         may_be_equal = _is_called_again(leader, part, usage)
         may_be_transposed = _is_folded(part) and not np.array_equal(part.array, part.array.T)
-    axes = tuple(range(part.array.ndim))
+        # Weight standardization takes a kernel as a batch of one, and its statistics from a transposed copy of that.
+        is_batch = len(axes) == 3 and len(part.array) == 1 and not is_vector(part.array) and not part.is_filled
+        if is_batch and _is_folded(part) and np.array_equal(part.array, leader.array.swapaxes(1, 2)):
+            return TiedView(leader.name, (0, 2, 1))
     is_equal = may_be_equal and np.array_equal(part.array, leader.array)
     # A symmetric matrix, such as one of zeros, fits both ways. Two folded copies have the same layout.
     is_transposable = may_be_transposed and len(axes) == 2 and not (is_equal and _is_folded(leader))

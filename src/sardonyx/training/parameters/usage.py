@@ -172,6 +172,8 @@ class Usage:
         node, role = use.node, role_at(use)
         if self._is_filler(use, array) or (node.op_type in ("Mul", "Sub") and other_operand(use) in self._codes):
             return Role.SETTING
+        if role == Role.STATISTIC and not is_vector(array):
+            return Role.OTHER  # Weight standardization computes the statistics from a kernel.
         if role in (Role.LOOKUP, Role.OPERAND) and self._constant.issuperset(node.outputs):
             return Role.OTHER
         if role == Role.LOOKUP and array.size == 1:
