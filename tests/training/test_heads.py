@@ -61,6 +61,27 @@ def test_a_last_layer_in_any_spelling(nodes, shapes):
     assert_head_on(np.tanh(x := normal(3, 6)), sx.with_new_head(original, 2), {"x": x})
 
 
+def test_the_two_heads_of_a_distilled_network_are_replaced():
+    nodes = "f = Tanh(x) g = Neg(x) a = MatMul(f, v) b = MatMul(g, w) s = Add(a, b) y = Div(s, two)"
+    original = text_model(f"(float[n, 6] x) => (float[n, 4] y) {{ {nodes} }}", v=(6, 4), w=(6, 4), two=np.float32([2]))
+    assert_head_on(np.tanh(x := normal(3, 6)), sx.with_new_head(original, 2), {"x": x})
+
+
+@pytest.mark.parametrize("width", [1000, 12])
+def test_squeezenets_rectified_scores_are_replaced_but_rectified_features_stay(width):
+    nodes = "c = Conv(x, w) r = Relu(c) p = GlobalAveragePool(r) y = Flatten(p)"
+    original = text_model(f"(float[n, 5, 2, 2] x) => (float[n, {width}] y) {{ {nodes} }}", w=(width, 5, 1, 1))
+    feeds = {"x": normal(3, 5, 2, 2)}
+    features = feeds["x"].mean((2, 3)) if width == 1000 else judged(original, feeds)
+    assert_head_on(features, sx.with_new_head(original, 2), feeds)
+
+
+def test_a_language_model_with_a_cache_is_refused():
+    text = "(int64[n, t] input_ids, float[n, p, 4] past) => (float[n, t, 4] y) { y = Gather(w, input_ids) }"
+    with pytest.raises(sx.Error, match="takes a cache of past tokens"):
+        sx.with_new_head(text_model(text, w=(5, 4)), 2)
+
+
 def test_a_closing_softmax_stays_and_other_outputs_go():
     text = """(float[n, 6] x) => (int64[n, 1] label, float[n, 4] p)
         { m = MatMul(x, w) p = Softmax(m) label = ArgMax<axis = 1>(p) }"""

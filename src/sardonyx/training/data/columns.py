@@ -15,6 +15,7 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.training.data.metadata import Preprocessing, TablePreprocessing, stored_preprocessing
 from sardonyx.training.data.model import ModelOutline
 from sardonyx.training.data.tokens import TextEncoder, TextPreprocessing, Tokens, find_text_preprocessing, takes_tokens
+from sardonyx.training.decoder import has_cache
 
 #: Operators that show a model to expect missing numbers.
 _HANDLING_NAN = ("Imputer", "IsNaN")
@@ -28,6 +29,11 @@ def column_reader(
 ) -> TextColumns | PlainColumns:
     """`columns` are those that the model reads; by default, as it was trained. `inputs` are those to feed."""
     stored = stored_preprocessing(model)
+    if has_cache(model.model.graph):
+        raise InputError(
+            "a language model with a cache of past tokens gives no result for each row of a table: "
+            "train it on chats, without --new-head, and run it with `sardonyx generate`"
+        )
     if isinstance(stored, TextPreprocessing) or takes_tokens(model):
         text = stored if isinstance(stored, TextPreprocessing) else find_text_preprocessing(model)
         length = min(max_length, model.folder.context_length or max_length) if max_length else text.max_length

@@ -165,8 +165,7 @@ def _agree(original: ModelContainer, opened: ModelContainer, size: int) -> bool:
                 return False
             tolerance = 1e-2 if expected.itemsize == 2 else 1e-4
             expected = expected.astype(np.float64)
-            if not np.abs(result[start : start + size] - expected).max(initial=0) <= tolerance * np.abs(expected).max(
-                initial=0
-            ):
+            error = np.abs(result[start : start + size] - expected).max(initial=0)
+            if not error <= tolerance * np.abs(expected).max(initial=0):  # Also for NaN.
                 return False
     return True

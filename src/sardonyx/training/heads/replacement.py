@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -18,11 +18,12 @@ from sardonyx.ir.builder import Value
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ops.registry import Registry
+from sardonyx.training.decoder import has_cache
 from sardonyx.training.heads.batch_axis import retain
 from sardonyx.training.losses.logits import feature_axis
 from sardonyx.training.parameters.stored import producers_in, unused_name
 from sardonyx.transforms.autodiff.recording import record
-from sardonyx.transforms.inference import Inference
+from sardonyx.transforms.inference import Inference, TypedBuilder
 from sardonyx.transforms.pruning import prune
 
 _LAYERS = {"Conv", "ConvInteger", "FusedGemm", "FusedMatMul", "Gemm", "MatMul", "MatMulInteger", "MatMulNBits"}
@@ -30,7 +31,8 @@ _POOLING = {"AveragePool", "GlobalAveragePool", "ReduceMean"}
 _SOFTMAX = {"LogSoftmax", "Softmax"}
 #: What may follow a classifier's last layer: its bias, its activation, and changes of shape and type.
 _TAIL = {"Add", "Mul", "Div", "Sigmoid", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Dropout", "Cast"}
-_TAIL |= {"DequantizeLinear", "QuantizeLinear", *_POOLING, *_SOFTMAX}
+_TAIL |= {"Relu", "DequantizeLinear", "QuantizeLinear", *_POOLING, *_SOFTMAX}
+_IMAGENET_CLASSES = 1000
 _PREFIX = "new_head"
 
 
@@ -48,6 +50,11 @@ def replace_head(container: ModelContainer, count: int, output: str | None) -> l
     if model.opsets.get("", 0) < 7:
         raise UnsupportedError("a new head needs opset 7 or later: convert the model with onnx.version_converter")
     graph = model.graph
+    if has_cache(graph):
+        raise UnsupportedError(
+            "a new head needs an encoder or a classifier, but this language model takes a cache of past tokens: "
+            "export it without one, or teach it the labels as the answers of chats"
+        )
     check_names(graph, [output] if output else [])
     inputs = required_inputs(graph)
     b = record(prune(graph, list(inputs), [output] if output else graph.outputs), Inference(Registry(model.functions)))
@@ -86,30 +93,57 @@ def _find_cut(graph: Graph, output: Value) -> _Cut:
     has_positions = shape is not None and sum(size != 1 for size in shape[1:]) > 1
     if has_positions and output.name != "logits":
         return _Cut(output)
-    producers, computed = producers_in(graph.nodes), set(required_inputs(graph))
-    for each in graph.nodes:
-        computed.update(each.outputs if computed.intersection(each.reads) else ())
-    passed: list[str] = []
-    node = producers.get(output.name)
-    while node is not None:
-        operands = [name for name in node.inputs if name in computed]
-        if _is_linear_layer(node, computed, output):
-            source = producers.get(operands[0])
-            features = source.inputs[0] if source and source.op_type == "DynamicQuantizeLinear" else operands[0]
-            activation = next((each for each in passed if each in _SOFTMAX), None)
-            return _Cut(output.builder.value(features), "logits" if "Sigmoid" in passed else output.name, activation)
-        if node.op_type not in _TAIL or not operands or (len(operands) > 1 and not _is_rescaling(node, producers)):
-            break
-        passed.append(node.op_type)
-        node = producers.get(operands[0])
-    return _Cut(output)
+    if (found := _Layers(graph, output.builder).before(output.name)) is None:
+        return _Cut(output)
+    activation = next((each for each in found.tail if each in _SOFTMAX), None)
+    return _Cut(found.features, "logits" if "Sigmoid" in found.tail else output.name, activation)
 
 
-def _is_linear_layer(node: Node, computed: set[str], output: Value) -> bool:
-    if node.op_type not in _LAYERS or node.inputs[1] in computed or node.attributes.get("transA"):
-        return False
-    kernel = (output.builder.value(node.inputs[1]).tensor.shape or ())[2:] if "Conv" in node.op_type else ()
-    return node.inputs[0] in computed and all(size == 1 for size in kernel)
+class _LastLayer(NamedTuple):
+    features: Value
+    weight: Value
+    #: The operators between the layer and the output.
+    tail: tuple[str, ...]
+
+
+class _Layers:
+    """Walks back from a classifier's scores to the layer that gives them."""
+
+    def __init__(self, graph: Graph, b: TypedBuilder) -> None:
+        self._b, self._producers = b, producers_in(graph.nodes)
+        #: The values that depend on the inputs.
+        self._computed = set(required_inputs(graph))
+        for node in graph.nodes:
+            self._computed.update(node.outputs if self._computed.intersection(node.reads) else ())
+
+    def before(self, name: str, tail: tuple[str, ...] = ()) -> _LastLayer | None:
+        while node := self._producers.get(name):
+            operands = [each for each in node.inputs if each in self._computed]
+            if self._is_linear(node):
+                return self._as_last(node, tail)
+            if node.op_type == "Add" and len(operands) == 2 and ("Div" in tail or "Mul" in tail):
+                # A distilled network averages two heads of one shape. The first stands for both.
+                first, second = (self.before(each, (*tail, "Add")) for each in operands)
+                return first if first and second and first.weight.dims == second.weight.dims else None
+            has_one_source = len(operands) == 1 or (operands and _is_rescaling(node, self._producers))
+            if node.op_type not in _TAIL or not has_one_source:
+                break
+            name, tail = operands[0], (*tail, node.op_type)
+        return None
+
+    def _is_linear(self, node: Node) -> bool:
+        if node.op_type not in _LAYERS or node.inputs[1] in self._computed or node.attributes.get("transA"):
+            return False
+        kernel = (self._b.value(node.inputs[1]).tensor.shape or ())[2:] if "Conv" in node.op_type else ()
+        return node.inputs[0] in self._computed and all(size == 1 for size in kernel)
+
+    def _as_last(self, layer: Node, tail: tuple[str, ...]) -> _LastLayer | None:
+        source, weight = self._producers.get(layer.inputs[0]), self._b.value(layer.inputs[1])
+        # SqueezeNet rectifies its scores and then pools them. Many encoders do the same with their features.
+        if "Relu" in tail and not (_IMAGENET_CLASSES in weight.dims[:1] and _POOLING.intersection(tail)):
+            return None
+        reader = source if source and source.op_type == "DynamicQuantizeLinear" else layer
+        return _LastLayer(self._b.value(reader.inputs[0]), weight, tail)
 
 
 def _is_rescaling(node: Node, producers: dict[str, Node]) -> bool:
