@@ -111,6 +111,10 @@ def test_a_classifier_from_the_hub_names_its_classes(capsys, tmp_path):
     scores, written = np.exp(np.load("scores.npy")), pd.read_csv("out.csv")
     assert written["prediction"].tolist() == [f"kind{label}" for label in scores.argmax(1)]
     np.testing.assert_allclose(written.iloc[:, 3:], scores / scores.sum(1, keepdims=True), atol=1e-6)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"problem_type": "multi_label_classification"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run_command(capsys, "run", "m.onnx", "-i", "pictures", "--save", "out.csv")
+    np.testing.assert_allclose(pd.read_csv("out.csv").iloc[:, 3:], scores / (1 + scores), atol=1e-6)
 
 
 @pytest.mark.parametrize(

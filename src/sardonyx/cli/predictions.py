@@ -22,10 +22,11 @@ from sardonyx.formats.tables.files import TableOptions, is_table_file, open_tabl
 from sardonyx.formats.tables.results import Columns, check_rows, columns_of, is_result_file, joined, writing_table
 from sardonyx.formats.tables.rows import Header, Rows
 from sardonyx.ir.dtypes import STRING, Array
+from sardonyx.ops.ml.transforms import TRANSFORMS
 from sardonyx.ops.registry import Registry
 from sardonyx.training.batch import fixed_size
 from sardonyx.training.data.columns import TextColumns, column_reader
-from sardonyx.training.data.metadata import known_classes
+from sardonyx.training.data.metadata import CLASSES, known_classes
 from sardonyx.training.data.model import ModelOutline
 from sardonyx.training.data.pictures import PictureEncoder
 from sardonyx.training.losses.logits import logits_of
@@ -204,6 +205,9 @@ class _Classifier:
         graph, self._classes = model.model.graph, np.array(known_classes(model), STRING)
         self._output = graph.outputs[0]
         logits = logits_of(record(graph, Inference(Registry(model.model.functions))).value(self._output))
+        #: Whether each class is judged by itself, as transformers' config.json may say.
+        self._is_multi_label = model.folder.config.get("problem_type") == "multi_label_classification"
+        self._is_multi_label &= CLASSES not in model.metadata
         self._has_probabilities = logits.activation is not None and not logits.is_logarithm
 
     def columns(self, results: Mapping[str, Any], count: int) -> tuple[Columns, Columns]:
@@ -213,9 +217,8 @@ class _Classifier:
             return columns_of(results, count), {}
         scores = scores.astype(np.float64 if scores.itemsize == 8 else np.float32)
         if not self._has_probabilities:
-            with np.errstate(invalid="ignore"):
-                scores = np.exp(scores - scores.max(1, keepdims=True))
-            scores /= scores.sum(1, keepdims=True)
+            with np.errstate(invalid="ignore", over="ignore"):
+                scores = TRANSFORMS["LOGISTIC" if self._is_multi_label else "SOFTMAX"].compute(scores)
         best = scores.max(1)
         labels = np.where(np.isnan(best), "", self._classes[scores.argmax(1)])
         # ImageNet has two classes called "crane".

@@ -19,21 +19,7 @@ if TYPE_CHECKING:
 
 #: For some of its other formats, Pillow would start an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "JPEG2000", "PPM")
-_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".jp2",
-    ".ppm",
-    ".pgm",
-)
+_SUFFIXES = ".jpg .jpeg .jfif .png .webp .avif .bmp .gif .tif .tiff .jp2 .ppm .pgm".split()  # noqa: SIM905
 #: Pictures that Pillow cannot read. They must not pass for stray files.
 _UNREADABLE_SUFFIXES = (".heic", ".heif", ".jxl")
 
@@ -70,16 +56,13 @@ def check_picture(path: Path) -> None:
     """Raises what `read_picture` would, but sooner: a JPEG file is decoded at an eighth of its size."""
     with _opened(path) as image:
         image.draft(None, (1, 1))
-        image.load()
-        _as_rgb(image)
+        _as_shown(image)
 
 
 def read_picture(path: Path) -> Image:
     """Upright, in 8-bit RGB, and over white where it is transparent."""
     with _opened(path) as image:
-        from PIL import ImageOps
-
-        return _as_rgb(ImageOps.exif_transpose(image))
+        return _as_shown(image)
 
 
 def _is_identified(path: Path) -> bool:
@@ -87,9 +70,11 @@ def _is_identified(path: Path) -> bool:
         return True
 
 
-def _as_rgb(image: Image) -> Image:
+def _as_shown(image: Image) -> Image:
     import PIL.Image
+    import PIL.ImageOps
 
+    image = PIL.ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":  # Pillow would clip these to 255 and not scale them.
         pixels = np.asarray(image)
         if image.mode == "F" or pixels.min() < 0 or pixels.max() >= 2**16:

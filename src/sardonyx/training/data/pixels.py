@@ -85,13 +85,7 @@ class PicturePreprocessing:
         left, top = (width - self.size[1]) // 2, (height - self.size[0]) // 2
         box = left, top, left + self.size[1], top + self.size[0]
         if max(width, height) > _LARGEST_SIDE and min(left, top) >= 0:  # A thin strip, resized whole, could be huge.
-            factor = picture.width / width
-            source = (
-                box[0] * factor,
-                box[1] * factor,
-                min(box[2] * factor, picture.width),
-                min(box[3] * factor, picture.height),
-            )
+            source = np.minimum(np.multiply(box, picture.width / width), picture.size * 2).tolist()
             return picture.resize((self.size[1], self.size[0]), self.resample, source)
         return picture.resize((width, height), self.resample).crop(box)
 
@@ -145,29 +139,34 @@ def _from_config(config: Mapping[str, Any]) -> PicturePreprocessing:
     crop = config.get("crop_size") if config.get("do_center_crop", True) else None
     # In older files a lone number is the shorter side if a crop follows, and otherwise both sides.
     if isinstance(size, int):
-        size = {"shortest_edge": size} if share or (crop and not _squeezes(config)) else {"height": size, "width": size}
+        keeps_aspect = share or (crop and not _is_made_by(config, "Beit", "DeiT"))  # These two resize to a square.
+        size = {"shortest_edge": size} if keeps_aspect else {"height": size, "width": size}
     resize = (size["shortest_edge"],) if size.get("shortest_edge") else (size["height"], size["width"])
     cut = (resize[0], resize[-1])
     if crop:
         cut = (crop, crop) if isinstance(crop, int) else (crop["height"], crop["width"])
     if share:  # ConvNeXt's processor, which ResNets have too, crops only small sizes.
         resize = cut if resize[0] >= 384 else (int(resize[0] / share),)
+    if _is_made_by(config, "Levit") and len(resize) == 1:
+        resize = (resize[0] * 256 // 224,)
     normalizes = config.get("do_normalize", "do_flip_channel_order" not in config)  # MobileViT ignores its own mean.
-    mean, std = (config.get("image_mean", 0.5), config.get("image_std", 0.5)) if normalizes else (0, 1)
+    given = (config.get("image_mean", 0.5), config.get("image_std", 0.5)) if normalizes else (0, 1)
+    mean, std = (np.full(3, each, float) for each in given)
+    # EfficientNet's processor may shift the pixels by one, and divide by the deviation a second time.
+    mean, std = mean + bool(config.get("rescale_offset")), std ** (2 if config.get("include_top") else 1)
     return PicturePreprocessing(
         cut,
         resize,
-        np.full(3, mean, float).tolist(),
-        np.full(3, std, float).tolist(),
+        mean.tolist(),
+        std.tolist(),
         scale=config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0,
         resample=config.get("resample", 2),
         is_bgr=bool(config.get("do_flip_channel_order")),
     )
 
 
-def _squeezes(config: Mapping[str, Any]) -> bool:
-    """These processors resize to a square before they crop."""
-    return str(config.get("image_processor_type") or config.get("feature_extractor_type")).startswith(("Beit", "DeiT"))
+def _is_made_by(config: Mapping[str, Any], *processors: str) -> bool:
+    return str(config.get("image_processor_type") or config.get("feature_extractor_type")).startswith(processors)
 
 
 def _fitted(found: PicturePreprocessing, size: tuple[int, int]) -> PicturePreprocessing:
