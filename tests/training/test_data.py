@@ -1,6 +1,7 @@
 """Examples from folders of pictures, tables, text and chats."""
 
 import json
+import shutil
 import tracemalloc
 
 import numpy as np
@@ -92,6 +93,8 @@ def test_the_layout_and_the_type_are_the_models(tmp_path):
         ("ViT", {"size": {"height": 16, "width": 16}}),
         ("CLIP", {"size": {"shortest_edge": 19}, "crop_size": {"height": 16, "width": 16}}),
         ("DeiT", {"size": {"height": 21, "width": 21}, "crop_size": {"height": 16, "width": 16}}),
+        ("Levit", {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}),
+        ("EfficientNet", {"size": {"height": 16, "width": 16}, "rescale_offset": True}),
         ("MobileViT", {"size": {"shortest_edge": 18}, "crop_size": {"height": 16, "width": 16}}),
     ],
 )
@@ -158,6 +161,51 @@ def test_a_bad_table_of_text(content, message, tmp_path):
     (tmp_path / "a.csv").write_text(content)
     with pytest.raises(sx.Error, match=message):
         read_table(tmp_path / "a.csv", write_text_encoder(tmp_path / "encoder"))
+
+
+@pytest.mark.parametrize(
+    ("spellings", "classes", "labels"),
+    [
+        (["yes", "no", "No", "YES.", "yes", "no"], ["no", "yes"], [1, 0, 0, 1, 1, 0]),
+        (["aa", "Aa", "AA"], ["AA", "Aa", "aa"], [2, 1, 0]),
+    ],
+)
+def test_spellings_of_one_class(spellings, classes, labels, tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"film,{each}\n" for each in spellings))
+    examples = read_table(tmp_path / "a.csv", write_text_encoder(tmp_path / "encoder"))
+    assert (examples.classes, examples.targets.tolist()) == (classes, labels)
+
+
+def test_folders_that_are_numbers_are_sorted_by_value(model, tmp_path):
+    folder = write_pictures(tmp_path / "pictures", 1)
+    for old, new in (("red", "2"), ("green", "10"), ("blue", "1")):
+        (folder / old).rename(folder / new)
+    examples = read_pictures(folder, model)
+    feeds, labels = everything(examples)
+    assert examples.classes == ["1", "2", "10"] and labels.tolist() == [0, 1, 2]
+    assert feeds["x"].mean((2, 3)).argmax(1).tolist() == [2, 0, 1]
+
+
+@pytest.mark.parametrize("classes", [3, ["Red", "Blue", "Green"]])
+def test_the_trainer_keeps_labels_and_names_together(classes, model, tmp_path):
+    """The head's order is not the data's, and the validation data lacks a class."""
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 8, "image_mean": 0.25}')
+    training = read_pictures(write_pictures(tmp_path / "pictures", 4), model)
+    shutil.rmtree(write_pictures(tmp_path / "more", 2) / "blue")
+    trainer = sx.Trainer(sx.with_new_head(model, classes), optimizer=sx.optim.Adam(0.05), device="reference")
+    history = trainer.fit(training, epochs=15, validation=read_pictures(tmp_path / "more", model))
+    assert history.validation_accuracy[-1] == 1
+    trainer.export(result := tmp_path / "out.onnx")
+    metadata = {key: json.loads(value) for key, value in sx.Evaluator(result).metadata.items()}
+    predicted = [metadata["sardonyx.classes"][each] for each in trainer.predict(everything(training)[0]).argmax(1)]
+    assert [name.lower() for name in predicted] == ["blue"] * 4 + ["green"] * 4 + ["red"] * 4
+    assert metadata["sardonyx.preprocessing"]["mean"] == [0.25] * 3
+
+
+def test_classes_that_the_model_lacks_are_refused(model, tmp_path):
+    trainer = sx.Trainer(sx.with_new_head(model, ["cat", "dog", "red"]), device="reference")
+    with pytest.raises(sx.Error, match=r"the data has the classes \['blue', 'green', 'red'\], but the model has"):
+        trainer.fit(read_pictures(write_pictures(tmp_path / "pictures", 1), model))
 
 
 def test_a_table_of_numbers(tmp_path):

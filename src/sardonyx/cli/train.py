@@ -17,7 +17,6 @@ from sardonyx.cli.display import note, plain, show
 from sardonyx.errors import Error, InputError
 
 if TYPE_CHECKING:
-    from sardonyx.optim import Optimizer, Warmup
     from sardonyx.training.distributed import Group
 
 _INTERRUPTED = 130
@@ -147,8 +146,7 @@ def train(
     threads: options.Threads = None,
 ) -> None:
     """Train a model's weights, and write the model with the new ones."""
-    from sardonyx.cli import training_data, training_results
-    from sardonyx.cli.curve import write_curve
+    from sardonyx.cli import training_data, training_rates, training_results
     from sardonyx.formats.tables.files import TableOptions
     from sardonyx.training.data.model import outline_of
     from sardonyx.training.distributed import join
@@ -157,7 +155,7 @@ def train(
 
     group = join(distributed)
     with _ending_the_job(group), _plain_warnings():
-        rule = _optimizer(optimizer, group_lr, lr=lr, weight_decay=weight_decay, momentum=momentum)
+        rule = training_rates.optimizer(optimizer, group_lr or (), lr=lr, weight_decay=weight_decay, momentum=momentum)
         if not lora and (lora_alpha or lora_target or adapters):
             raise InputError("--lora-alpha, --lora-target and --adapters need --lora RANK")
         if data is None and (new_head or not list_weights):
@@ -214,25 +212,20 @@ def train(
         epochs = epochs or job.epochs
         batching: dict[str, Any] = {"batch_size": job.batch_size, "drop_last": drop_last or job.drop_last}
         steps = epochs * trainer.steps_per_epoch(job.training, **batching)
-        is_automatic = schedule is None and lr is None and job.is_from_files
-        rule.schedule = _schedule(
-            "linear" if is_automatic else schedule, steps, steps // 10 if is_automatic and warmup is None else warmup
-        )
+        decays = lr is None and job.is_from_files
+        rule.schedule = training_rates.schedule(schedule, warmup, steps, decays_by_default=decays)
         if resume:
             trainer.load_checkpoint(written.checkpoint)
-        elif written.checkpoint.is_file():
-            raise InputError(
-                f"{str(written.checkpoint)!r} holds an earlier run: add --resume to go on with it, or, to start anew, "
-                "remove it or choose another --save or --checkpoint"
-            )
-        elif start_from:
-            trainer.load_weights(start_from)
+        else:
+            written.check_no_earlier_run()
+            if start_from:
+                trainer.load_weights(start_from)
         if keep_best is None:
             keep_best = job.validation is not None and (job.is_from_files or patience is not None)
         if group.rank == 0 and job.is_from_files:
-            note(*job.notes, training_results.describe_rates(trainer))
+            note(*job.notes, training_rates.describe(trainer))
         try:
-            history = trainer.fit(
+            trainer.fit(
                 job.training,
                 epochs=max(epochs - trainer.epoch, 0),
                 shuffle=shuffle,
@@ -250,45 +243,7 @@ def train(
                 show(f"interrupted; add --resume to go on from {written.checkpoint}")
             raise Exit(_INTERRUPTED) from None
         written.export(trainer)
-        result = None
-        if job.classes and job.validation:
-            result = trainer.evaluate(job.validation, batch_size=job.batch_size, drop_last=job.drop_last)
-        if group.rank == 0:
-            write_curve(written.curve, history)
-            if trainer.best_epoch:
-                show(f"kept epoch {trainer.best_epoch} of {trainer.epoch}")
-            if result:
-                training_results.show_accuracy(result, job.classes)
-            show(f"wrote {written.model}, {written.curve} and {written.checkpoint}")
-
-
-def _schedule(name: str | None, steps: int, warmup: int | None) -> Warmup:
-    """A factor on every rate."""
-    from sardonyx import optim
-
-    if name in (None, "constant"):
-        return optim.Warmup(1, warmup=warmup or 0)
-    return (optim.LinearDecay if name == "linear" else optim.CosineDecay)(1, steps, warmup=warmup or 0)
-
-
-def _optimizer(name: str, group_rates: list[str] | None, **settings: Any) -> Optimizer:
-    from dataclasses import fields
-
-    from sardonyx import optim
-
-    kind = next(getattr(optim, each) for each in optim.__all__ if each.lower() == name.lower())
-    given = {setting: value for setting, value in settings.items() if value is not None}
-    for setting in given.keys() - {field.name for field in fields(kind)}:
-        raise InputError(f"{name} takes no --{setting}")
-    groups = []
-    for text in group_rates or ():
-        pattern, _, rate = text.rpartition("=")
-        try:
-            groups.append(optim.ParameterGroup(pattern, lr=float(rate if pattern else "")))
-        except ValueError as error:
-            raise InputError(f"--group-lr takes a pattern and a rate, as in 'encoder.*=1e-5', not {text!r}") from error
-    optimizer: Optimizer = kind(**given, groups=groups)
-    return optimizer
+        training_results.report(trainer, job, written, is_shown=group.rank == 0)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from sardonyx.ir.dtypes import Array
 from sardonyx.ops.registry import Registry
 from sardonyx.shapes.interface import describe_outputs
 from sardonyx.training.data import Examples, metadata, read_chats, read_pictures, read_table
+from sardonyx.training.data.classes import head_classes
 from sardonyx.training.data.model import ModelOutline
 from sardonyx.training.heads import with_new_head
 from sardonyx.training.heads.batch_axis import with_open_batch_axis
@@ -166,13 +167,12 @@ def _supervised(model: ModelOutline, request: Request, examples: Examples) -> Jo
         raise InputError(f"--loss {request.loss} needs numbers to predict, but folders of pictures give classes")
     if request.new_head:
         classes = examples.classes or math.prod(getattr(examples.targets, "shape", ())[1:])
-        proto = with_new_head(model.file, classes, examples.preprocessing, output=request.output)
+        proto = with_new_head(model.file, classes, output=request.output)
     else:
+        container = read_container(model.file)
         if examples.classes:
             examples = examples.with_classes(_classes_of(model, request, examples))
-        container = read_container(model.file)
-        names = examples.classes and (metadata.known_classes(model) or examples.classes)
-        metadata.store(container.proto, names, examples.preprocessing)
+        metadata.store_classes(container.proto, examples.classes)
         proto = with_open_batch_axis(container).inline()
 
     held_out = None
@@ -190,25 +190,15 @@ def _supervised(model: ModelOutline, request: Request, examples: Examples) -> Jo
 
 
 def _classes_of(model: ModelOutline, request: Request, examples: Examples) -> Sequence[str]:
-    """The classes of a head that is kept, as the data spells them: by name, in any letter case, or by index."""
-    known, own = metadata.known_classes(model), examples.classes
-    if set(own) <= set(known):
-        return known
-    by_folded = {name.casefold(): name for name in own}
-    if set(own) <= set(respelled := [by_folded.get(name.casefold(), name) for name in known]):
-        return respelled
+    """The classes of a head that is kept."""
     graph = model.model.graph
-    outputs = describe_outputs(
-        replace(graph, outputs=(request.output or graph.outputs[0],)), Registry(model.model.functions)
-    )
-    width = (outputs[0].shape or (None,))[-1]
-    if isinstance(width, int) and len(outputs[0].shape or ()) == 2:
-        indices = [str(index) for index in range(width)]
-        if set(own) <= set(indices) and (not known or (len(own) == width and set(own).isdisjoint(known))):
-            return indices
-        if len(own) == width and not known:
-            return own
-    has = f"the classes {known!r:.100}" if known else f"the output {list(outputs[0].shape or ())}"
+    judged = replace(graph, outputs=(request.output or graph.outputs[0],))
+    shape = describe_outputs(judged, Registry(model.model.functions))[0].shape or ()
+    width = shape[1] if len(shape) == 2 and isinstance(shape[1], int) else None
+    known, own = metadata.known_classes(model), examples.classes
+    if classes := head_classes(known, width, own):
+        return classes
+    has = f"the classes {known!r:.100}" if known else f"the output {list(shape)}"
     raise InputError(f"the data has the classes {own!r:.100}, but the model has {has}: add --new-head")
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sardonyx.cli.display import show_table
+from sardonyx.cli.curve import write_curve
+from sardonyx.cli.display import show, show_table
 from sardonyx.cli.training_data import Job
 from sardonyx.errors import InputError
 from sardonyx.formats.atomic import check_writable
@@ -62,6 +62,13 @@ class Destinations:
                 check_writable(self.adapters)
             _check_apart({"MODEL": model, "--save": self.model, **others}, "--adapters", self.adapters)
 
+    def check_no_earlier_run(self) -> None:
+        if self.checkpoint.is_file():
+            raise InputError(
+                f"{str(self.checkpoint)!r} holds an earlier run: add --resume to go on with it, or, to start anew, "
+                "remove it or choose another --save or --checkpoint"
+            )
+
     def export(self, trainer: Trainer) -> None:
         if self.is_folder:
             self.model.mkdir(exist_ok=True)
@@ -89,12 +96,21 @@ def show_weights(trainer: Trainer) -> None:
     show_table(("weight", "shape", "elements", "also known as"), rows, numeric=["elements"])
 
 
-def describe_rates(trainer: Trainer) -> str:
-    counts = Counter(trainer.learning_rates.values())
-    return "learning rate " + ", ".join(f"{rate:.3g} for {count} weights" for rate, count in counts.items())
+def report(trainer: Trainer, job: Job, written: Destinations, *, is_shown: bool) -> None:
+    """Every process must call this, since they share the evaluation."""
+    result = None
+    if job.classes and job.validation:
+        result = trainer.evaluate(job.validation, batch_size=job.batch_size, drop_last=job.drop_last)
+    if is_shown:
+        write_curve(written.curve, trainer.history)
+        if trainer.best_epoch:
+            show(f"kept epoch {trainer.best_epoch} of {trainer.epoch}")
+        if result:
+            _show_accuracy(result, job.classes)
+        show(f"wrote {written.model}, {written.curve} and {written.checkpoint}")
 
 
-def show_accuracy(result: Evaluation, classes: Sequence[str]) -> None:
+def _show_accuracy(result: Evaluation, classes: Sequence[str]) -> None:
     counts = [(classes[label], *each) for label, each in sorted(result.by_class.items())]
     counts.append(("all", sum(each[1] for each in counts), sum(each[2] for each in counts)))
     rows = [(name, right, count, f"{right / count:.1%}") for name, right, count in counts if count]

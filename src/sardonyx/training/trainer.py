@@ -6,7 +6,6 @@ import copy
 import math
 import os
 import threading
-import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
 from numbers import Integral, Real
@@ -15,39 +14,28 @@ from typing import Any, TypeAlias
 
 from sardonyx.backends import open_device
 from sardonyx.backends.protocol import StepReport
-from sardonyx.errors import InputError, ModelError
+from sardonyx.errors import InputError
 from sardonyx.formats.atomic import check_writable
-from sardonyx.formats.load import ModelSource, check_names, path_of, read_proto
-from sardonyx.formats.source_files import check_unchanged
-from sardonyx.formats.tensors import TensorReader
+from sardonyx.formats.load import ModelSource
 from sardonyx.ir.dtypes import Array
 from sardonyx.limits import Limits
 from sardonyx.ops.operator import Operator
 from sardonyx.optim.optimizers import AdamW, DefaultRate, Optimizer
-from sardonyx.training.adaptation import Adaptation
 from sardonyx.training.adapter_files import holds_adapters, read_adapters, write_adapters
+from sardonyx.training.assembly import assemble
 from sardonyx.training.batch import fixed_size
 from sardonyx.training.callbacks import Callbacks
 from sardonyx.training.checkpoint import load_checkpoint, load_weights, save_checkpoint, set_aside
-from sardonyx.training.datasets import Batching, check_first_batch, dataset
-from sardonyx.training.decoder import Decoder, has_cache
+from sardonyx.training.datasets import Arrays, Batching, Stream, check_first_batch, dataset
 from sardonyx.training.distributed import join
 from sardonyx.training.early_stopping import early_stopping
 from sardonyx.training.epochs import Fit
 from sardonyx.training.evaluation import Evaluation, evaluate
-from sardonyx.training.export import Template
 from sardonyx.training.learner import Learner
-from sardonyx.training.losses import NAMES, LossSource, find_loss
-from sardonyx.training.losses.next_token import NextToken
-from sardonyx.training.network import Inheritance, Network
+from sardonyx.training.losses import LossSource, find_loss
 from sardonyx.training.origin import Origin
 from sardonyx.training.parameters import selection
-from sardonyx.training.parameters.recovery import recover
-from sardonyx.training.parameters.stored import stored_tensors
-from sardonyx.training.rates import body_share, marked_as_new
 from sardonyx.training.state import History
-from sardonyx.transforms.autodiff.loading import load_checked
-from sardonyx.transforms.inference import Inference
 from sardonyx.transforms.lora import LoRA
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -125,75 +113,47 @@ class Trainer:
         if not isinstance(lora, LoRA | None):
             raise InputError(f"lora must be a sardonyx.LoRA, such as LoRA(rank=8), not {lora!r:.80}")
         patterns = selection.as_patterns(trainable)
-        self._origin = Origin(model)
-        model = self._origin.model
-        loaded, registry = load_checked(model, new_ops, limits)
-        graph, inference = loaded.graph, Inference(registry)
-        if isinstance(loss, str) and loss not in NAMES and loss in graph.defined:
-            loss, output = None, loss
-        if output is None and not graph.outputs:
-            raise ModelError("the model has no outputs")
-        output = graph.outputs[0] if output is None else output
-        check_names(graph, [output])
-        criterion = find_loss(
-            loss,
+        configured_loss = partial(
+            find_loss,
             ignore_index=ignore_index,
             class_axis=class_axis,
             class_weights=class_weights,
             label_smoothing=label_smoothing,
             blank=blank,
         )
-        proto = read_proto(model)
-        parameters = recover(graph, proto, inference, output, marked_as_new(loaded.metadata))
-        is_decoder = isinstance(criterion, NextToken) or bool(lora and has_cache(parameters.graph))
-        decoder, adapters = Decoder(parameters.graph, self._origin.head_size) if is_decoder else None, None
-        if lora:
-            patterns = [*parameters.new, *(patterns or ())]
-            in_full = selection.choose(parameters, patterns)
-            adapters = Adaptation(lora, parameters, graph, in_full, has_vocabulary=is_decoder)
-            parameters, names = adapters.added_to(parameters.with_packable(in_full), seed)
-            patterns += names
-
-        def network_of(inheritance: Inheritance) -> Network:
-            modes = {"dropout": dropout, "update_statistics": update_statistics}
-            return Network(parameters, inference, patterns, inheritance, adapters=adapters, decoder=decoder, **modes)
-
-        network = network_of(Inheritance())
-        share = body_share(network) if isinstance(optimizer.lr, DefaultRate) else None
-        self._stop = threading.Event()
-        self._best_epoch: int | None = None
-        #: The checkpoints that this trainer has loaded or saved, and which `fit` may therefore replace.
-        self._checkpoints: set[Path] = set()
-        # Every checkpoint holds these, so their first values are never needed again.
-        released = set(selection.evident(parameters, patterns))
-        reader = TensorReader(path_of(model))
-        self._template = Template(proto, reader, stored_tensors(graph), parameters, {*released, *parameters.packable})
-        self._template.check_replaceable(
-            {*network.weights, *network.statistics, *network.views, *(adapters.mergeable if adapters else ())}
+        self._origin = Origin(model)
+        network, network_with, criterion, self._template, self._description, body_share = assemble(
+            self._origin,
+            loss,
+            configured_loss,
+            output,
+            patterns,
+            lora=lora,
+            seed=seed,
+            dropout=dropout,
+            update_statistics=update_statistics,
+            needs_default_rates=isinstance(optimizer.lr, DefaultRate),
+            new_ops=new_ops,
+            limits=limits,
         )
-        check_unchanged(loaded.files)
-        network.parameters = parameters = parameters.without_values(released)
-        del loaded, graph, proto  # Their copies of the weights go before the optimizer's state comes.
-
+        threads = group.threads() if threads is None else threads
         new_learner = partial(
             Learner,
             loss=criterion,
             optimizer=optimizer,
-            device=open_device(device, registry, group.threads() if threads is None else threads, fallback=fallback),
+            device=open_device(device, network.inference.registry, threads, fallback=fallback),
             group=group,
             clip_norm=clip_norm,
             accumulate=accumulate,
             seed=seed,
-            body_share=share,
+            body_share=body_share,
         )
         self._learner = new_learner(network)
-        self._rebuild = lambda inheritance: new_learner(network_of(inheritance))
-        if patterns is None and not any(weight.is_matrix for weight in parameters.weights.values()):
-            warnings.warn(
-                "the model has no trainable matrices, so only its gains and biases will learn. "
-                + selection.advice(parameters.graph),
-                stacklevel=2,
-            )
+        self._rebuild = lambda inheritance: new_learner(network_with(inheritance))
+        self._stop = threading.Event()
+        self._best_epoch: int | None = None
+        #: The checkpoints that this trainer has loaded or saved, and which `fit` may therefore replace.
+        self._checkpoints: set[Path] = set()
 
     @property
     def input_names(self) -> list[str]:
@@ -281,12 +241,13 @@ class Trainer:
         """Train for `epochs` more epochs, of which one that is under way is the first.
 
         Args:
-            data: arrays, as for `step` but with all examples; an iterable of `(feeds, target)` batches; or a
-                function from an epoch's number to such an iterable.
+            data: arrays, as for `step` but with all examples; an iterable of `(feeds, target)` batches; a function
+                from an epoch's number to such an iterable; or examples from `sardonyx.training.data`, whose class
+                names and preprocessing `export` then stores.
             target: the targets that go with arrays.
             batch_size: by default 32, or the size that the model fixes. Like `shuffle`, `seed` and `drop_last`,
                 it applies to arrays only.
-            validation: a pair `(data, target)` of arrays, or batches, to evaluate after each epoch.
+            validation: a pair `(data, target)` of arrays, batches or examples, to evaluate after each epoch.
             keep_best: whether to end with the weights of the best epoch: that with the lowest validation loss for True
                 or "loss", and with the highest validation accuracy for "accuracy".
             patience: stop after so many epochs in a row that are not the best. It implies `keep_best`.
@@ -303,11 +264,12 @@ class Trainer:
         if checkpoint is not None:
             check_writable(_as_path("checkpoint", checkpoint))
         learner = self._learner
-        training = dataset(learner, data, target, Batching(batch_size, shuffle, seed, drop_last))
+        self._description.learn(data)
+        training = self._dataset(data, target, Batching(batch_size, shuffle, seed, drop_last))
         if validation is not None:
             is_fixed = any(map(fixed_size, learner.network.inputs.values()))
             batching = Batching(batch_size, shuffle=False, drop_last=drop_last and is_fixed)
-            validation = dataset(learner, validation, None, batching)
+            validation = self._dataset(validation, None, batching)
             for each in (training, validation):
                 check_first_batch(learner, each)
 
@@ -346,7 +308,7 @@ class Trainer:
         """The mean loss over `data`, which is as for `fit`, and the accuracy if the targets are labels."""
         _check_counts(1, batch_size=batch_size, may_be_none=True)
         batching = Batching(batch_size, shuffle=False, drop_last=drop_last)
-        return evaluate(self._learner, dataset(self._learner, data, target, batching))
+        return evaluate(self._learner, self._dataset(data, target, batching))
 
     def predict(self, feeds: Any) -> Any:
         """The value of `output` with the present weights."""
@@ -391,7 +353,9 @@ class Trainer:
         """
         if self._learner.group.rank == 0:
             self.check_export(path)
-            self._origin.write(path, self._template.filled(self._learner.network), external_data)
+            model = self._template.filled(self._learner.network)
+            self._description.store(model.proto)
+            self._origin.write(path, model, external_data)
 
     def check_export(self, path: PathLike) -> None:
         """Raise now, and not after hours of training, if `export` cannot write to `path`."""
@@ -402,6 +366,9 @@ class Trainer:
         """Write the adapters, and whatever is trained beside them, to a .safetensors file or to a folder for PEFT."""
         if self._learner.group.rank == 0:
             write_adapters(_as_path("path", path), self._learner.network)
+
+    def _dataset(self, data: Any, target: Any, batching: Batching) -> Arrays | Stream:
+        return dataset(self._learner, self._description.relabelled(data), target, batching)
 
 
 def _as_path(name: str, path: PathLike) -> Path:

@@ -15,6 +15,7 @@ import numpy as np
 
 from sardonyx.errors import InputError
 from sardonyx.ir.dtypes import Array
+from sardonyx.training.data.classes import positions_in
 
 if TYPE_CHECKING:
     from sardonyx.training.data.metadata import Preprocessing
@@ -32,9 +33,9 @@ class Examples:
     numbers: Array
     #: Their labels, as positions in `classes`, or the numbers to predict. None if `load` gives the targets.
     targets: Array | None = None
-    #: The names of the classes, in sorted order.
+    #: The names of the classes, by label.
     classes: list[str] = field(default_factory=list)
-    #: How the examples become the model's inputs, for `sx.with_new_head` to store.
+    #: How the examples become the model's inputs. The trained model's metadata records it.
     preprocessing: Preprocessing | None = None
     #: What was assumed, and what was left out.
     notes: list[str] = field(default_factory=list)
@@ -67,10 +68,9 @@ class Examples:
 
     def with_classes(self, classes: Sequence[str]) -> Examples:
         """The same examples, labelled by positions in another list of names, such as the training set's."""
-        positions = {name: position for position, name in enumerate(classes)}
-        if unknown := [name for name in self.classes if name not in positions]:
-            raise InputError(f"the class {unknown[0]!r} is none of the model's: {list(classes)!r:.200}")
-        targets = np.array([positions[name] for name in self.classes], np.int64)[self.targets]
+        if list(classes) == self.classes:
+            return self
+        targets = np.array(positions_in(classes, self.classes), np.int64)[self.targets]
         return replace(self, targets=targets, classes=list(classes))
 
     def _subset(self, is_member: Array) -> Examples:

@@ -28,27 +28,35 @@ Preprocessing: TypeAlias = PicturePreprocessing | TextPreprocessing | TablePrepr
 _KINDS = {each.kind: each for each in (PicturePreprocessing, TextPreprocessing, TablePreprocessing)}
 
 
-def store(model: onnx.ModelProto, classes: Sequence[str], preprocessing: Preprocessing | None) -> None:
-    """Earlier class names go in any case. Earlier preprocessing stays unless there is new."""
+def store_classes(model: onnx.ModelProto, classes: Sequence[str]) -> None:
+    """An empty list is stored too, so that the names in a config.json beside the model no longer count."""
     set_entry(model, CLASSES, list(classes))
+
+
+def store_preprocessing(model: onnx.ModelProto, preprocessing: Preprocessing | None) -> None:
+    """With None, the earlier entry stays."""
     if preprocessing is not None:
         set_entry(model, PREPROCESSING, {"kind": preprocessing.kind, **asdict(preprocessing)})
 
 
 def set_entry(model: onnx.ModelProto, key: str, value: Any) -> None:
-    """None removes the entry."""
-    entries = {entry.key: entry.value for entry in model.metadata_props if entry.key != key}
-    onnx.helper.set_model_props(model, entries if value is None else entries | {key: json.dumps(value)})
+    entries = {entry.key: entry.value for entry in model.metadata_props}
+    onnx.helper.set_model_props(model, entries | {key: json.dumps(value)})
 
 
 def known_classes(model: ModelOutline) -> list[str]:
     """The names in the metadata, or else those that the config.json of a classifier from the hub gives."""
-    names = _entry(model.metadata, CLASSES)
-    if names is None and model.model.graph.outputs[:1] == ("logits",):
-        by_label = model.folder.config.get("id2label")
-        names = [by_label.get(str(label)) for label in range(len(by_label))] if isinstance(by_label, dict) else []
-        return names if all(isinstance(name, str) and not name.startswith("LABEL_") for name in names) else []
-    names = names or []
+    if CLASSES in model.metadata or model.model.graph.outputs[:1] != ("logits",):
+        return stored_classes(model.metadata)
+    by_label = model.folder.config.get("id2label")
+    names: list[Any] = (
+        [by_label.get(str(label)) for label in range(len(by_label))] if isinstance(by_label, dict) else []
+    )
+    return names if all(isinstance(name, str) and not name.startswith("LABEL_") for name in names) else []
+
+
+def stored_classes(metadata: Mapping[str, str]) -> list[str]:
+    names = _entry(metadata, CLASSES) or []
     if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
         raise ModelError(f"the metadata {CLASSES!r} must be a list of names, not {names!r:.80}")
     return names

@@ -12,6 +12,7 @@ import numpy as np
 from sardonyx.errors import InputError
 from sardonyx.formats.pictures import check_picture, files_under, is_hidden, is_picture
 from sardonyx.ir.dtypes import Array
+from sardonyx.training.data.classes import classes_in
 from sardonyx.training.data.examples import Examples
 from sardonyx.training.data.metadata import stored_preprocessing
 from sardonyx.training.data.model import ModelOutline, ModelPlace, outline_of
@@ -58,17 +59,18 @@ def read_pictures(
         )
     if not by_class:
         raise InputError(f"{str(folder)!r} must hold a folder of pictures for each class")
-    classes = sorted(by_class)
-    paths = [path for name in classes for path in by_class[name]]
+    classes = classes_in({name: len(own) for name, own in by_class.items()})
+    folders = sorted(by_class, key=classes.labels.__getitem__)
+    paths = [path for name in folders for path in by_class[name]]
     _check_all(paths)
-    notes = [encoder.note]
+    notes = [encoder.note, *classes.notes]
     if strays:
         notes.append(f"files left out, as no pictures or in no class: {len(strays)}, such as {str(strays[0])!r}")
     return Examples(
         lambda numbers, generator: (encoder.feeds([Path(paths[number]) for number in numbers], generator), None),
         np.arange(len(paths)),
-        np.repeat(np.arange(len(classes)), [len(by_class[name]) for name in classes]),
-        classes,
+        np.repeat([classes.labels[name] for name in folders], [len(by_class[name]) for name in folders]),
+        classes.names,
         encoder.preprocessing,
         notes,
         is_augmented=flip or crop,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from array import array
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from sardonyx.errors import InputError
 from sardonyx.formats.tables.files import TableOptions, open_table
 from sardonyx.formats.tables.rows import Header, Rows
 from sardonyx.ir.dtypes import FLOAT32, Array
+from sardonyx.training.data.classes import Classes, classes_in
 from sardonyx.training.data.columns import column_reader
 from sardonyx.training.data.examples import Examples, Spool
 from sardonyx.training.data.model import ModelPlace, outline_of
@@ -57,12 +57,12 @@ def read_table(
                 spool.append(example)
             targets.extend(rows, column)
         values, classes = targets.finish(f"column {table.header.names[column]!r} of {table.header.table}")
-        notes = [*table.notes(), *reader.notes, *_similar_names(classes)]
+        notes = [*table.notes(), *reader.notes, *classes.notes]
     return Examples(
         lambda numbers, _: (reader.batch([spool[number] for number in numbers]), None),
         np.arange(len(spool)),
         values,
-        classes,
+        classes.names,
         reader.preprocessing,
         notes,
     )
@@ -88,17 +88,14 @@ class _Labels:
             name = re.sub(r"^(-?\d+)[.,]0$", r"\1", text)  # A missing value elsewhere makes pandas write 1 as 1.0.
             self._rows.append(self._codes.setdefault(name, len(self._codes)))
 
-    def finish(self, where: str) -> tuple[Array, list[str]]:
-        """Whole numbers are sorted by value, so that the label 10 is class 10."""
+    def finish(self, where: str) -> tuple[Array, Classes]:
         if len(self._codes) > max(_FEW_CLASSES, len(self._rows) / 2):
             raise InputError(
                 f"{where} has {len(self._codes)} different values in {len(self._rows)} rows, so they are hardly "
                 "classes: choose another --target, or predict numbers with --loss mse"
             )
-        are_numbers = all(re.fullmatch(r"-?\d{1,18}", name) for name in self._codes)
-        classes = sorted(self._codes, key=lambda name: (int(name) if are_numbers else 0, name))
-        positions = {name: position for position, name in enumerate(classes)}
-        return np.array([positions[name] for name in self._codes], np.int64)[self._rows], classes
+        classes = classes_in(dict(zip(self._codes, np.bincount(self._rows).tolist(), strict=True)))
+        return np.array([classes.labels[name] for name in self._codes], np.int64)[self._rows], classes
 
 
 class _Numbers:
@@ -111,14 +108,7 @@ class _Numbers:
         for row, *_ in np.argwhere(~np.isfinite(values))[:1]:
             raise rows.error(row, column, "has no finite number to predict")
 
-    def finish(self, where: str) -> tuple[Array, list[str]]:
+    def finish(self, where: str) -> tuple[Array, Classes]:
         if len({batch.shape[1:] for batch in self._batches}) > 1:
             raise InputError(f"the lists in {where} differ in length")
-        return np.concatenate(self._batches), []
-
-
-def _similar_names(classes: Sequence[str]) -> list[str]:
-    """They may be typing errors, or the letters a and A."""
-    counts = Counter(map(str.casefold, classes))
-    similar = [name for name in classes if counts[name.casefold()] > 1]
-    return [f"classes that differ only in letter case are kept apart: {similar!r:.200}"] if similar else []
+        return np.concatenate(self._batches), classes_in({})

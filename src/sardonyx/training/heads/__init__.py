@@ -34,7 +34,7 @@ def with_new_head(
     Args:
         model: a file, a folder with one, bytes or a `ModelProto`, which is left as it is.
         classes: their number, or their names in the order of the labels. Names are stored in the metadata.
-        preprocessing: that of the examples, to store there too.
+        preprocessing: that of the examples, to store there now. Otherwise `Trainer.fit` records it.
         output: the value to start from; by default, the first output of floating-point numbers.
     """
     count, names = _count_and_names(classes)
@@ -42,7 +42,8 @@ def with_new_head(
         model = open_folder(model).decoder
     container = read_container(model)
     metadata.set_entry(container.proto, NEW_WEIGHTS, replace_head(container, count, output))
-    metadata.store(container.proto, names, preprocessing)
+    metadata.store_classes(container.proto, names)
+    metadata.store_preprocessing(container.proto, preprocessing)
     return with_open_batch_axis(container).inline()
 
 

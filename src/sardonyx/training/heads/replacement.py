@@ -14,7 +14,7 @@ from sardonyx.formats.container import ModelContainer
 from sardonyx.formats.load import check_names, load
 from sardonyx.formats.reading import required_inputs
 from sardonyx.ir import dtypes
-from sardonyx.ir.builder import Value
+from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dtypes import Array
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ops.registry import Registry
@@ -23,7 +23,7 @@ from sardonyx.training.heads.batch_axis import retain
 from sardonyx.training.losses.logits import feature_axis
 from sardonyx.training.parameters.stored import producers_in, unused_name
 from sardonyx.transforms.autodiff.recording import record
-from sardonyx.transforms.inference import Inference, TypedBuilder
+from sardonyx.transforms.inference import Inference
 from sardonyx.transforms.pruning import prune
 
 _LAYERS = {"Conv", "ConvInteger", "FusedGemm", "FusedMatMul", "Gemm", "MatMul", "MatMulInteger", "MatMulNBits"}
@@ -109,7 +109,7 @@ class _LastLayer(NamedTuple):
 class _Layers:
     """Walks back from a classifier's scores to the layer that gives them."""
 
-    def __init__(self, graph: Graph, b: TypedBuilder) -> None:
+    def __init__(self, graph: Graph, b: Builder) -> None:
         self._b, self._producers = b, producers_in(graph.nodes)
         #: The values that depend on the inputs.
         self._computed = set(required_inputs(graph))
