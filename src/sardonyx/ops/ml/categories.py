@@ -36,7 +36,7 @@ class _Mapping:
         # Strings are Python objects anyway, and a dict needs few calls of NumPy. It would not find NaN.
         suits_dict = keys.dtype == STRING or (values.dtype == STRING and keys.dtype.kind == "i")
         self._get = dict(zip(keys.tolist(), values.tolist(), strict=True)).get if suits_dict else None
-        self._defaults = repeat(self._values.item(-1))
+        self._default = self._values.item(-1)
 
     def result_type(self, x: TensorType) -> TensorType:
         if x.dtype is not None and x.dtype != self._keys.dtype:
@@ -48,7 +48,9 @@ class _Mapping:
             self.result_type(TensorType(x.dtype))
         if self._get is None:
             return np.asarray(self._values[self._find(x)], self._values.dtype)
-        found = np.fromiter(map(self._get, x.ravel().tolist(), self._defaults), self._values.dtype, x.size)
+        if x.size == 1:  # Serving a row at a time.
+            return np.array(self._get(x.item(), self._default), self._values.dtype, ndmin=x.ndim)
+        found = np.fromiter(map(self._get, x.ravel().tolist(), repeat(self._default)), self._values.dtype, x.size)
         return found if x.ndim == 1 else found.reshape(x.shape)
 
     def build(self, b: Builder, x: Value) -> Value:
