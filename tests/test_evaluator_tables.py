@@ -70,3 +70,29 @@ def test_what_does_not_fit_is_named(package, columns, message):
     evaluator = sx.Evaluator(parse("(int64[n] count, string[n] code) => (y) { y = Identity(count) }"), "reference")
     with pytest.raises(sx.Error, match=message):
         evaluator.run(None, PACKAGES[package](pd.DataFrame(columns)))
+
+
+def test_a_float_too_large_to_be_exact_is_no_integer():
+    evaluator = sx.Evaluator(parse("(int64[n] x) => (y) { y = Identity(x) }"), "reference")
+    with pytest.raises(sx.Error, match="has lost its last digits"):
+        evaluator.run(None, pd.DataFrame({"x": [2.0**60]}))
+
+
+def test_a_missing_string_in_one_feed_is_not_guessed():
+    evaluator = sx.Evaluator(parse("(string[n, 1] X) => (y) { y = Identity(X) }"), "reference")
+    with pytest.raises(sx.Error, match="row 1: column 'a' has no value"):
+        evaluator.run(None, {"X": pd.DataFrame({"a": ["x", None]})})
+
+
+def test_a_categorical_is_refused_by_trees_that_may_have_learned_its_codes():
+    trees = """ai.onnx.ml.TreeEnsembleRegressor<n_targets = 1, nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2],
+        nodes_featureids = [1, 0, 0], nodes_modes = ["BRANCH_EQ", "LEAF", "LEAF"], nodes_values = [1.0, 0.0, 0.0],
+        nodes_truenodeids = [1, 0, 0], nodes_falsenodeids = [2, 0, 0], target_treeids = [0, 0],
+        target_nodeids = [1, 2], target_ids = [0, 0], target_weights = [5.0, 7.0]>"""
+    model = parse(f"(float[n, 2] X) => (y) {{ y = {trees}(X) }}")
+    next(each for each in model.opset_import if each.domain == "ai.onnx.ml").version = 3
+    evaluator, frame = sx.Evaluator(model, "reference"), pd.DataFrame({"a": 0.5, "shop": pd.Categorical([1, 2])})
+    with pytest.raises(sx.Error, match="column 'shop' is categorical"):
+        evaluator.run(None, frame)
+    codes = frame.assign(shop=pd.Categorical(frame["shop"].cat.codes))
+    assert evaluator.run(None, codes)[0].ravel().tolist() == [7, 5]

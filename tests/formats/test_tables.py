@@ -86,6 +86,7 @@ def test_a_file_as_people_save_it_gives_the_clean_values(content, saved):
         (CLEAN + "1_0,1,a\n", "line 5: column 'income' holds '1_0'"),
         (CLEAN + "1e60,1,a\n", "does not fit float32"),
         (CLEAN + "1,1.5,a\n", "column 'age' holds '1.5', which does not fit int64"),
+        (CLEAN + "1,1.23457E+11,a\n", "column 'age' holds '1.23457E.11', which has lost its last digits"),
         (CLEAN + "1,,a\n", "line 5: column 'age' has no value"),
         (CLEAN + '"1,5",1,a\n', "holds '1,5', but the decimal mark is a point, as in '1234.5'"),
         (CLEAN + '"1,234",1,a\n', "holds '1,234', whose comma may mark decimals or thousands"),
@@ -142,6 +143,21 @@ def test_strings_are_spelled_as_the_models_encoder_knows_them(saved):
     body = 'y = ai.onnx.ml.OneHotEncoder<cats_strings = [" Private", "NA", "nan"]>(job)'
     path = saved("job,other\nPrivate,1\n,1\nNA,1\nn/a,1\nnew,1\n")
     assert read(path, "string[n] job", body)["job"].tolist() == [" Private", "nan", "NA", "nan", "new"]
+
+
+def test_a_category_is_found_without_its_leading_zeros_unless_two_would_fit(saved):
+    body = 'y = ai.onnx.ml.OneHotEncoder<cats_strings = ["01234", "07", "007"]>(code)'
+    assert read(saved("code\n1234\n7\n07\n"), "string[n] code", body)["code"].tolist() == ["01234", "7", "07"]
+
+
+def test_a_long_text(saved):
+    text = "a word, " * 20_000 + "the end"
+    assert read(saved(f'id,text\n1,"{text}"\n'), "string[n] text")["text"].tolist() == [text]
+
+
+def test_a_key_that_only_late_lines_have(saved):
+    path = saved("\ufeff" + '{"a": 1}\n' * 200 + '{"a": 2, "b": 3}\n', "a.jsonl")
+    np.testing.assert_equal(read(path, "float[n] a, float[n] b", size=64)["b"], [np.nan] * 200 + [3])
 
 
 def test_json_lines(saved):
@@ -236,6 +252,14 @@ def test_written_results_read_back(suffix, tmp_path):
         append(columns_of(values))
     back = read(path, "string[n] label, int64[n] id, float[n] p_0, float[n] p_1")
     np.testing.assert_equal(back, concatenated([columns_of(values)] * 2))
+
+
+def test_a_row_of_labels_and_a_sequence_of_scores_become_columns():
+    """As skl2onnx writes a QuadraticDiscriminantAnalysis and a MultiOutputClassifier."""
+    values = {"label": np.array([[4, 5, 6]]), "p": [np.eye(3, 2), np.ones((3, 1))]}
+    np.testing.assert_equal(
+        columns_of(values, 3), {"label": [4, 5, 6], "p_0_0": [1, 0, 0], "p_0_1": [0, 1, 0], "p_1": [1, 1, 1]}
+    )
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):

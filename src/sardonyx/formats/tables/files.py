@@ -6,13 +6,11 @@ import csv
 import itertools
 import json
 import os
-import re
-import warnings
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TextIO
@@ -20,13 +18,16 @@ from typing import Any, TextIO
 from sardonyx.errors import Error, InputError
 from sardonyx.formats.tables.extras import tables_extra
 from sardonyx.formats.tables.frames import data_columns, rows_of
-from sardonyx.formats.tables.layout import SAMPLE_ROWS, Layout, Record, is_empty, names_in
+from sardonyx.formats.tables.layout import SAMPLE_ROWS, Layout, Record, names_in
 from sardonyx.formats.tables.numbers import NumberReader
-from sardonyx.formats.tables.rows import Header, Rows, Unreadable, column_key
+from sardonyx.formats.tables.rows import Header, Rows, column_key
+from sardonyx.formats.tables.workbooks import Sheet
 
 TABLE_FORMATS = ".csv, .tsv, .parquet, .xlsx or .jsonl"
 #: Of two separators that fit a file equally well, the earlier wins: the later is more common inside a cell.
 _SEPARATORS = "\t;,|"
+#: In characters. The csv module's own limit is less than a long document has.
+_LONGEST_CELL = 1 << 26
 #: What the libraries raise for a damaged file.
 _MALFORMED = (ValueError, KeyError, EOFError, SyntaxError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
@@ -91,6 +92,7 @@ def reading(path: Path) -> Iterator[None]:
 
 def _open_csv(path: Path, expected: Collection[str], options: TableOptions, stack: ExitStack) -> Table:
     file = stack.enter_context(path.open(encoding=options.encoding, newline=""))
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     lines = list(itertools.islice(file, SAMPLE_ROWS))
     scores = {each: _fit_of_separator(lines, each, expected) for each in _SEPARATORS}
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
@@ -109,7 +111,7 @@ def _open_csv(path: Path, expected: Collection[str], options: TableOptions, stac
     layout = Layout(records(), repr(str(path)), "line", expected, options.header)
     # Files with other separators come from the countries that write 1.234 for a thousand and more.
     numbers = NumberReader(options.decimal, prefers_point=separator == ",")
-    return _table_of(layout, layout.header, layout.positions, "line", numbers, _progress_in(file), lambda: layout.notes)
+    return Table(layout.header, _batches_of(layout, layout.header, "line", numbers), _progress_in(file), layout.notes)
 
 
 def _fit_of_separator(lines: Sequence[str], separator: str, expected: Collection[str]) -> tuple[int, int]:
@@ -126,13 +128,21 @@ def _fit_of_separator(lines: Sequence[str], separator: str, expected: Collection
 
 def _open_json_lines(path: Path, expected: Collection[str], options: TableOptions, stack: ExitStack) -> Table:
     file = stack.enter_context(path.open(encoding=options.encoding))
-    objects = ((number, _parse_object(line, path, number)) for number, line in enumerate(file, 1) if line.strip())
-    if not (sample := list(itertools.islice(objects, SAMPLE_ROWS))):
-        raise InputError(f"{str(path)!r} is empty")
+
+    def objects() -> Iterator[tuple[int, dict[str, Any]]]:
+        file.seek(0)
+        return ((number, _parse_object(line, path, number)) for number, line in enumerate(file, 1) if line.strip())
+
+    # Any line may bring a new key, so a first pass finds the columns. Other spellings of a key join its first column.
     names: list[str] = []
-    for _, fields in sample:
-        known = set(map(column_key, names)) if fields.keys() - names else None
-        names += [name for name in fields if known is not None and column_key(name) not in known]
+    seen: set[str] = set()
+    for _, fields in objects():
+        if not seen.issuperset(fields):
+            earlier = set(map(column_key, seen))
+            names += [name for name in fields if column_key(name) not in earlier]
+            seen.update(fields)
+    if not names:
+        raise InputError(f"{str(path)!r} is empty")
 
     def cells_of(fields: dict[str, Any]) -> list[Any]:
         if list(fields) == names:
@@ -140,9 +150,9 @@ def _open_json_lines(path: Path, expected: Collection[str], options: TableOption
         by_key = {column_key(name): value for name, value in fields.items() if name not in names}
         return [fields[name] if name in fields else by_key.get(column_key(name)) for name in names]
 
-    records = ((number, cells_of(fields)) for number, fields in itertools.chain(sample, objects))
-    header, numbers = Header(repr(str(path)), tuple(names)), NumberReader(options.decimal)
-    return _table_of(records, header, range(len(names)), "line", numbers, _progress_in(file))
+    header = Header(repr(str(path)), tuple(names))
+    records = ((number, cells_of(fields)) for number, fields in objects())
+    return Table(header, _batches_of(records, header, "line", NumberReader(options.decimal)), _progress_in(file))
 
 
 def _parse_object(line: str, path: Path, number: int) -> dict[str, Any]:
@@ -182,89 +192,23 @@ def _open_parquet(path: Path, expected: Collection[str], options: TableOptions, 
 
 
 def _open_workbook(path: Path, expected: Collection[str], options: TableOptions, stack: ExitStack) -> Table:
-    with tables_extra("a workbook"):
-        import openpyxl
-
-    def load(*, data_only: bool) -> Any:
-        with warnings.catch_warnings(action="ignore"):  # About styles and extensions, which hold no values.
-            file = stack.enter_context(path.open("rb"))
-            return stack.enter_context(closing(openpyxl.load_workbook(file, read_only=True, data_only=data_only)))
-
-    book = load(data_only=False)
-    lengths = {sheet.title: sheet.max_row or 0 for sheet in book.worksheets}
-    title, done = _choose_sheet(path, book.worksheets, options.sheet, expected), 0
-
-    def computed_rows() -> Iterator[tuple[int, Any]]:
-        """A second pass over the sheet, which only starts at the first formula."""
-        yield from enumerate(_cells_in(load(data_only=True)[title]), 1)
-
-    def records() -> Iterator[Record]:
-        nonlocal done
-        computed = computed_rows()
-        for done, row in enumerate(_cells_in(book[title]), 1):
-            has_formula = any(cell.data_type == "f" for cell in row)
-            results = next(cells for number, cells in computed if number == done) if has_formula else row
-            yield done, list(map(_value_of, row, results))
-
-    layout = Layout(records(), repr(str(path)), "row", expected, options.header)
-    numbers = NumberReader(options.decimal, prefers_point=False)
-
-    def progress() -> float:
-        return done / max(lengths[title], done)
-
-    return _table_of(layout, layout.header, layout.positions, "row", numbers, progress, lambda: layout.notes)
+    sheet = Sheet(path, options.sheet, expected, stack)
+    layout = Layout(sheet.records(), repr(str(path)), "row", expected, options.header)
+    batches = _batches_of(layout, layout.header, "row", NumberReader(options.decimal, prefers_point=False))
+    return Table(layout.header, batches, sheet.progress, layout.notes)
 
 
-def _choose_sheet(path: Path, sheets: Sequence[Any], wanted: str | None, expected: Collection[str]) -> str:
-    titles = [sheet.title for sheet in sheets]
-    if wanted is not None:
-        fitting = [title for title in titles if title.casefold() == wanted.casefold()]
-    else:
-        scores = {}
-        for sheet in (each for each in sheets if each.sheet_state == "visible"):
-            rows = [[cell.value for cell in row] for row in itertools.islice(_cells_in(sheet), SAMPLE_ROWS)]
-            if not all(map(is_empty, rows)):
-                has_columns = any(len(cells) - cells.count(None) > 1 for cells in rows)  # Unlike a page of notes.
-                scores[sheet.title] = max(names_in(cells, expected) for cells in rows), has_columns
-        fitting = [title for title, score in scores.items() if score == max(scores.values())] or titles[:1]
-    if len(fitting) != 1:
-        raise InputError(f"{str(path)!r} has the sheets {', '.join(map(repr, titles))}: choose one with --sheet")
-    return str(fitting[0])
-
-
-def _cells_in(sheet: Any) -> Iterator[Sequence[Any]]:
-    sheet.reset_dimensions()  # Some programs record a wrong size, beyond which no cell would be read.
-    yield from sheet.iter_rows()
-
-
-def _value_of(cell: Any, result: Any) -> Any:
-    """`result` is the cell with the stored value of its formula, if it has one."""
-    if cell.data_type == "f" and result.value is None and result.data_type == "n":
-        return Unreadable("a formula that no spreadsheet has computed and saved")
-    if result.data_type == "e":
-        return None if result.value == "#N/A" else Unreadable(f"the error {result.value}")
-    if type(result.value) is int and re.fullmatch("00+", cell.number_format):  # A postal code, say.
-        return str(result.value).zfill(len(cell.number_format))
-    return result.value
-
-
-def _table_of(
-    records: Iterable[Record],
-    header: Header,
-    positions: Sequence[int],
-    unit: str,
-    numbers: NumberReader,
-    progress: Callable[[], float],
-    notes: Callable[[], list[str]] = list,
-) -> Table:
+def _batches_of(
+    records: Iterable[Record], header: Header, unit: str, numbers: NumberReader
+) -> Callable[[int], Iterator[Rows]]:
     def batches(size: int) -> Iterator[Rows]:
         remaining = iter(records)
         while batch := list(itertools.islice(remaining, size)):
             places, rows = zip(*batch, strict=True)
             columns = list(zip(*rows, strict=True))
-            yield Rows(header, [columns[index] for index in positions].__getitem__, places, unit, False, numbers)
+            yield Rows(header, columns.__getitem__, places, unit, is_typed=False, number_reader=numbers)
 
-    return Table(header, batches, progress, notes)
+    return batches
 
 
 def _progress_in(file: TextIO) -> Callable[[], float]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from sardonyx.errors import InputError
 from sardonyx.formats.tables.rows import Cells, Header, Rows
 from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import STRING, Array, DType
@@ -32,22 +34,41 @@ def rows_of(frame: Any) -> Rows:
 
 
 def matrix_of(frame: Any, dtype: DType) -> Array:
-    """All columns, in order. Missing numbers are NaN, and missing strings are empty."""
+    """All columns, in order. Missing numbers are NaN."""
     # Taking pandas' columns one by one costs more than a small model's run.
     is_quick = dtypes.is_float(dtype) and _package_of(frame) == "pandas"
     if is_quick and (matrix := np.asarray(frame.to_numpy())).dtype.kind == "f":
         return matrix
     rows = rows_of(frame)
     columns = [
-        np.array([text or "" for text in rows.texts(index)], STRING) if dtype == STRING else rows.numbers(index, dtype)
+        _strings(rows, index) if dtype == STRING else rows.numbers(index, dtype)
         for index in range(len(rows.header.names))
     ]
     return np.column_stack(columns) if columns else np.empty((len(rows), 0), dtype)
 
 
+def refuse_categoricals(frame: Any, columns: Iterable[int]) -> None:
+    """LightGBM and XGBoost split on a categorical's codes, and ONNX does not record what those stood for."""
+    types = frame.dtypes.tolist() if _package_of(frame) == "pandas" else ()
+    for column in columns if types else ():
+        categories = getattr(types[column], "categories", ())
+        if list(categories) != list(range(len(categories))):
+            raise InputError(
+                f"column {frame.columns[column]!r} is categorical, and the model may have learned its codes or its "
+                "values: give it the column's .cat.codes, with the categories as in training, or plain numbers"
+            )
+
+
 def data_columns(schema: Any) -> dict[int, str]:
     """The names of an Arrow table's columns by position, without an unnamed index that pandas stored."""
     return {index: name for index, name in enumerate(schema.names) if not name.startswith("__index_level_")}
+
+
+def _strings(rows: Rows, column: int) -> Array:
+    """How a missing string is spelled depends on the model's encoders, which only `TableInputs` sees."""
+    if None in (texts := rows.texts(column)):
+        raise rows.error(texts.index(None), column, "has no value: fill it in, or pass the table in place of the feeds")
+    return np.array(texts, STRING)
 
 
 def _package_of(value: Any) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ import numpy as np
 
 from sardonyx.bounded import BoundedDict
 from sardonyx.errors import InputError
-from sardonyx.formats.tables.frames import matrix_of, rows_of
+from sardonyx.formats.tables.frames import matrix_of, refuse_categoricals, rows_of
 from sardonyx.formats.tables.numbers import MISSING
 from sardonyx.formats.tables.rows import Header, Rows
 from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import FLOAT64, STRING, Array
-from sardonyx.ir.graph import Graph
+from sardonyx.ir.graph import Graph, Node
+from sardonyx.ir.lists import numbered
 from sardonyx.ir.types import UNKNOWN, TensorType, ValueType, static
 
 #: Operators that pass strings on unchanged.
@@ -35,6 +37,7 @@ class TableInputs:
         names = [name for name in graph.inputs if name not in graph.initializers] if names is None else names
         self._types = {name: _tensor_type(name, graph.types.get(name, UNKNOWN)) for name in names}
         self._categories = {name: _Categories(graph, name) for name in names if self._types[name].dtype == STRING}
+        self._takes_codes = any("BRANCH_EQ" in _modes_of(node) for node in graph.nodes)
         self._matches: BoundedDict[Header, dict[str, list[int]]] = BoundedDict(_MOST_HEADERS)
 
     @property
@@ -71,6 +74,10 @@ class TableInputs:
         rows = rows_of(frame)
         if (columns := self._matches.get(rows.header)) is None:
             columns = self._matches[rows.header] = self.match(rows.header)
+        if self._takes_codes:
+            refuse_categoricals(
+                frame, [column for name, own in columns.items() if name not in self._categories for column in own]
+            )
         for name, own in columns.items():
             declared = self._types[name]
             if len(own) > 1 and dtypes.is_float(declared.dtype) and len(declared.shape or ()) == 2:
@@ -106,7 +113,8 @@ class _Categories:
                 if node.op_type in _MOVING:
                     reached.update(node.outputs)
         self._missing = next((each for each in _MISSING_CATEGORIES if each in self._known), "")
-        self._by_tidy_text = {_tidy(each): each for each in sorted(self._known)}
+        counts = Counter(map(_tidy, self._known))
+        self._by_tidy_text = {_tidy(each): each for each in self._known if counts[_tidy(each)] == 1}
 
     def spell(self, texts: Sequence[str | None], is_exact: bool) -> Array:
         if not is_exact and self._known:
@@ -119,7 +127,15 @@ class _Categories:
 
 
 def _tidy(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())
+    """Without what a spreadsheet changes or a reader overlooks: spacing, composed accents, and leading zeros."""
+    text = " ".join(unicodedata.normalize("NFC", text).split())
+    return text.lstrip("0") if text.isdigit() else text
+
+
+def _modes_of(node: Node) -> Sequence[str]:
+    """The tests that a tree ensemble makes. Converters spell a split on categories as a chain of equalities."""
+    is_trees = node.op_type in ("TreeEnsembleClassifier", "TreeEnsembleRegressor")
+    return numbered(node.attributes.get("nodes_modes") or ())[0] if is_trees else ()
 
 
 def _tensor_type(name: str, declared: ValueType) -> TensorType:

@@ -47,30 +47,28 @@ class Layout:
             width = max(len(cells) - _trailing_blanks(cells) for _, cells in sample)
             self._names, start = [str(number) for number in range(1, width + 1)], -1
         self._width = len(self._names) - _trailing_blanks(self._names)
-        #: The position in a row of each column. Those without a name are margins, or the index that pandas writes.
-        self.positions = [index for index, name in enumerate(self._names) if not _is_blank(name)]
-        self.header = Header(table, tuple(str(self._names[index]).strip() for index in self.positions))
+        # Columns without a name are margins, or the index that pandas writes.
+        self._positions = [index for index, name in enumerate(self._names) if not _is_blank(name)]
+        self.header = Header(table, tuple(str(self._names[index]).strip() for index in self._positions))
         self._records = itertools.chain(sample[start + 1 :], records)
 
     def __iter__(self) -> Iterator[Record]:
         width, latest, skipped = self._width, None, 0
-        for record in self._records:
-            number, cells = record
+        is_whole = len(self._positions) == width
+        for number, cells in self._records:
             # A lone "" is how a CSV file with one column spells a missing value.
             if not cells or (_is_blank(cells[0]) and is_empty(cells) and not (width == 1 and cells == [""])):
                 skipped += 1
                 continue
-            if len(cells) != width:
-                record = number, self._fitted(number, cells)
+            fitted = cells if len(cells) == width else self._fitted(number, cells)
             if cells == self._names and not any(map(_is_number, cells)):
                 raise InputError(f"{self._where} {number} repeats the header: remove it")
-            self._empty_rows, skipped, latest = self._empty_rows + skipped, 0, record
-            yield record
+            self._empty_rows, skipped, latest = self._empty_rows + skipped, 0, (number, fitted)
+            yield number, fitted if is_whole else [fitted[index] for index in self._positions]
         if latest is None:
             raise InputError(f"{self.header.table} has a header, but no rows")
         self._refuse_totals(*latest)
 
-    @property
     def notes(self) -> list[str]:
         """What has been left out so far."""
         counts = {f"{self._unit}s above the header": self._titles, f"empty {self._unit}s": self._empty_rows}

@@ -44,6 +44,7 @@ def check_rows(values: Mapping[str, Any], count: int | None = None) -> None:
 
 def columns_of(values: Mapping[str, Any], count: int | None = None) -> dict[str, Array]:
     """A column for each element of a row, or for each key of a row's map, as ZipMap makes of float32 scores."""
+    values = dict(part for name, value in values.items() for part in _by_row(name, value, count))
     check_rows(values, count)
     columns: dict[str, Array] = {}
     for name, value in values.items():
@@ -55,6 +56,14 @@ def columns_of(values: Mapping[str, Any], count: int | None = None) -> dict[str,
             own = {name if is_alone else f"{name}_{index}": column for index, column in enumerate(matrix.T)}
         columns = joined(columns, own)
     return columns
+
+
+def _by_row(name: str, value: Any, count: int | None) -> list[tuple[str, Any]]:
+    """skl2onnx gives a sequence with a matrix for each of several targets, and some estimators' labels as one row."""
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        return [(f"{name}_{index}", each) for index, each in enumerate(value)]
+    is_row_of_labels = isinstance(value, np.ndarray) and value.shape == (1, count) and value.dtype.kind in "iO"
+    return [(name, value[0] if is_row_of_labels else value)]
 
 
 def joined(left: Columns, right: Columns) -> dict[str, Array]:

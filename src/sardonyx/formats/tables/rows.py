@@ -22,6 +22,7 @@ from sardonyx.ir.dtypes import Array, DType
 #: An array of numbers, or Python values with None for a missing one.
 Cells: TypeAlias = Array | Sequence[Any]
 
+_EXACT_IN_A_FLOAT = np.float64(2**53)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -100,7 +101,11 @@ class Rows:
                 return values
             with np.errstate(all="ignore"):
                 converted = values.astype(dtype)
-            if np.all(np.isinf(converted) == np.isinf(values) if is_float else converted == values):
+            if is_float:
+                is_kept = np.isinf(converted) == np.isinf(values)
+            else:
+                is_kept = (converted == values) & (values.dtype.kind != "f" or abs(values) <= _EXACT_IN_A_FLOAT)
+            if np.all(is_kept):
                 return converted
             cells = cells.tolist() if isinstance(cells, np.ndarray) else cells
         items = self._convert(column, cells, lambda cell: self._number(cell, dtype))
@@ -144,6 +149,8 @@ class Rows:
             fits = np.isfinite(number) or not exact.is_finite()
         elif exact.is_nan():
             raise ValueError(f"but {dtype} cannot express a missing number: fill it in")
+        elif _is_rounded(cell):
+            raise ValueError("which has lost its last digits: write large integers in full, and as text in a workbook")
         elif fits := -(2**63) <= exact < 2**64:
             number = np.array(int(exact)).astype(dtype)
             fits = int(number) == exact
@@ -165,3 +172,10 @@ class Rows:
         if not allows_numbers:
             raise ValueError("but the model takes text: read the column as text, so that it keeps its spelling")
         return str(cell).removesuffix(".0").removesuffix(" 00:00:00")
+
+
+def _is_rounded(number: int | float | Decimal) -> bool:
+    """Whether a float is too large to hold each integer, or a text is a spreadsheet's 1.23457E+11."""
+    if isinstance(number, Decimal):
+        return number.is_finite() and abs(number) >= 10**11 and int(number.as_tuple().exponent) > 0
+    return isinstance(number, float) and bool(_EXACT_IN_A_FLOAT < abs(number) < 2**64)
