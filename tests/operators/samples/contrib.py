@@ -38,6 +38,19 @@ def grouped(lengths, tokens, rows, *rest, packed=False, **attributes):
     return contrib("GroupQueryAttention", *inputs, outputs=3, num_heads=6, kv_num_heads=2, **attributes)
 
 
+def multimodal(*shape, pairs=7, **attributes):
+    positions = np.int64(ids(3, 2, 5, high=13))
+    return contrib("MRotaryEmbedding", draw.floats(*shape), positions, *angles(pairs), **attributes)
+
+
+def recurrent(queries, keys, values, **attributes):
+    """Linear attention with so many heads of each kind."""
+    inputs = draw.floats(2, 3, queries * 5), draw.floats(2, 3, keys * 5) / 4, draw.floats(2, 3, values * 7)
+    gates = draw.floats(2, 3, values, low=-1, high=0), draw.floats(2, 3, values, low=0, high=1)
+    attributes |= {"q_num_heads": queries, "kv_num_heads": values}
+    return contrib("LinearAttention", *inputs, draw.floats(2, values, 5, 7), *gates, outputs=2, **attributes)
+
+
 def quantized(bits, depth, zero_points=None, groups=None, bias=None):
     blocks = -(-depth // 16)
     packed = draw.integers(5, blocks, 2 * bits, low=0, high=256, dtype=np.uint8)
@@ -135,4 +148,18 @@ SAMPLES = [
     grouped([3, 3], 3, 0, *angles(16), np.array([[2, 3, 4], [2, 3, 4]]), do_rotary=1, smooth_softmax=1),
     grouped([7], 3, 4, None, None, None, None, draw.floats(6)),
     grouped([7], 3, 4, causal=0),
+    multimodal(2, 5, 42, mrope_section=[3, 2, 2], interleaved=1, num_heads=3),
+    multimodal(2, 5, 42, pairs=4, mrope_section=[1, 1, 2], mrope_layout=1, num_heads=3, rotary_embedding_dim=8),
+    recurrent(2, 2, 4),
+    contrib(
+        "LinearAttentionGate", draw.floats(2, 3, 5), draw.floats(5), draw.floats(5), draw.floats(2, 3, 5), outputs=2
+    ),
+    contrib("GatedRMSNorm", draw.floats(2, 3, 14), draw.floats(7), draw.floats(2, 3, 14)),
+    contrib(
+        "CausalConvWithState",
+        *(draw.floats(2, 5, 2), draw.floats(5, 1, 4), draw.floats(5), draw.floats(2, 5, 3)),
+        activation="silu",
+        ndim=1,
+        outputs=2,
+    ),
 ]

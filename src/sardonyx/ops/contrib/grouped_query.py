@@ -1,4 +1,4 @@
-"""The attention and the rotary embedding of optimized decoder models such as Llama, Qwen, Phi and Gemma."""
+"""The attention of optimized decoder models such as Llama, Qwen, Phi and Gemma."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.types import TensorType
 from sardonyx.ops.attention.fused import attend, update_cache
 from sardonyx.ops.attention.heads import merge_heads, per_batch, split_heads
-from sardonyx.ops.attention.rotary import Rotation, check_pairs, rotate
+from sardonyx.ops.attention.rotary import check_pairs, rotate
 from sardonyx.ops.attention.scores import pad_keys
 from sardonyx.ops.building import along, indices_along, reshape
 from sardonyx.ops.checks import require_positive, require_together
@@ -20,34 +20,6 @@ from sardonyx.ops.registry import register
 
 T = TypeVar("T", TensorType, Value)
 _TOKENS = ("batch", "sequence")
-
-
-@register
-class RotaryEmbedding(Contrib, Rotation):
-    """`position_ids` has a position for each token, or is a single number: that of the first token."""
-
-    input_names = ("input", "position_ids", "cos_cache", "sin_cache")
-    integer_inputs = ("position_ids",)
-    output_names = ("output",)
-    fixed_attributes: ClassVar = {"is_packed_batching": 0, "scale": 1.0}
-
-    def validate(self) -> None:
-        super().validate()
-        if self.rotary_embedding_dim and not self.num_heads:
-            raise ModelError("rotary_embedding_dim needs num_heads")
-
-    def infer(self, x: TensorType, position_ids: TensorType, cos: TensorType, sin: TensorType) -> TensorType:
-        sizes = Sizes(self)
-        sizes.match("cos_cache", cos, "positions", "pairs")
-        sizes.match("sin_cache", sin, "positions", "pairs")
-        self.match_input(sizes, x)
-        sizes.match_broadcast("position_ids", position_ids, *([1] if rank_of(position_ids) == 1 else _TOKENS))
-        return x.plain()
-
-    def build(self, b: Builder, x: Value, position_ids: Value, cos: Value, sin: Value) -> Value:
-        if position_ids.rank < 2:
-            position_ids = b.Unsqueeze(b.cast(position_ids, dtypes.INT64) + indices_along(b, x, -2), [0])
-        return self.rotated(b, x, b.Gather(cos, position_ids), b.Gather(sin, position_ids))
 
 
 class _Inputs(NamedTuple, Generic[T]):
