@@ -75,6 +75,8 @@ def scratch_folder(tmp_path, monkeypatch):
 
 RESULTS = {
     "all outputs": lambda ort: [session(ort).run(names, {"x": X}) for names in (None, [], ("z", "y", "z"))],
+    "names from a generator": lambda ort: session(ort).run((name for name in "zy"), {"x": X}),
+    "missing strings": lambda ort: identity(ort, "string[n]", np.array(["a", None, np.nan, 3], object)),
     "keywords": lambda ort: session(ort).run(output_names=["y"], input_feed={"x": X}, run_options=ort.RunOptions()),
     "lists": lambda ort: [session(ort).run(["y"], {"x": x}) for x in ([[1, 2]], [PAIR, PAIR])],
     "strides": lambda ort: session(ort).run(["y"], {"x": X[::-1, ::-1]}),
@@ -236,6 +238,24 @@ def cuda_falls_back(ort):
 
 
 @program
+def malformed_providers_fall_back(ort):
+    cpu = "CPUExecutionProvider"
+    choices = [([cpu], []), ([cpu], [None]), ([cpu], [{}, {}]), ([None], None), ({cpu}, None)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return [session(ort, providers=names, provider_options=each).get_providers() for names, each in choices]
+
+
+SCALED = "g (float[n, 2] x, float k) => (float[n, 2] y, float z) { y = Mul(x, k)  z = Neg(k) }"
+
+
+@program
+def a_scalar_input_takes_any_shape(ort):
+    opened = session(ort, SCALED)
+    return [opened.run(None, {"x": X, "k": k}) for k in (PAIR[:1], np.array(2, np.float32), [3], PAIR)]
+
+
+@program
 def asynchronous_runs(ort):
     opened, answers = session(ort, options=having(ort.SessionOptions(), intra_op_num_threads=2)), queue.Queue()
     caller, found = threading.get_ident(), []
@@ -366,6 +386,7 @@ FAILURES = {
     "element type": ("InvalidArgument", lambda ort: session(ort).run(None, {"x": X.astype(np.float64)})),
     "rank": ("InvalidArgument", lambda ort: session(ort).run(None, {"x": PAIR})),
     "size": ("InvalidArgument", lambda ort: session(ort).run(None, {"x": X.T})),
+    "a ragged list": ("RuntimeError", lambda ort: session(ort).run(None, {"x": [[1, 2], [3]]})),
     "a number": ("RuntimeError", lambda ort: identity(ort, "float", 1.0)),
     "broadcast": ("Fail", lambda ort: operator(ort, "Add", X.ravel())),
     "reshape": ("Fail", lambda ort: operator(ort, "Reshape", np.array([5]))),
@@ -440,6 +461,14 @@ def test_terminate_stops_a_run_under_way():
     options.terminate = False
     (y,) = opened.run(None, {name: each[:3] for name, each in endless.items()}, options)
     np.testing.assert_allclose(y, 9 * np.sin(0.3**0.7))
+
+
+def test_a_session_never_runs_a_file_that_replaced_its_own():
+    onnx.save(parse(SCALED), "model.onnx")
+    opened = drop_in.InferenceSession("model.onnx")
+    onnx.save(parse(SCALED.replace("Neg", "Relu")), "model.onnx")
+    with pytest.raises(Exception, match="changed"):
+        opened.run(None, {"x": X, "k": PAIR})
 
 
 def test_threads_take_effect():

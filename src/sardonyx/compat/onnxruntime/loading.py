@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 
@@ -17,9 +20,11 @@ from sardonyx.formats.external_data import is_external, location_of, tensors_in
 from sardonyx.formats.load import Source
 from sardonyx.formats.model_files import write_model
 from sardonyx.formats.parsing import parse_bytes, parse_file
+from sardonyx.formats.source_files import check_unchanged
 from sardonyx.formats.tensors import TensorReader, byte_count
 from sardonyx.ir import dtypes
 from sardonyx.ir.dtypes import Array
+from sardonyx.ir.graph import SourceFile
 from sardonyx.ir.types import TensorType, type_of
 
 #: Entries that would change a result, each with the one value that Sardonyx has.
@@ -33,12 +38,19 @@ _FIXED_ENTRIES = {
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
-def open_model(source: str | bytes, options: SessionOptions) -> tuple[Evaluator, onnx.ModelProto]:
-    """The evaluator, and the model as the options changed it. The latter may lack its weights."""
+class OpenedModel(NamedTuple):
+    evaluator: Evaluator
+    #: As the options changed it. It may lack its weights.
+    proto: onnx.ModelProto
+    #: None if the model was given as bytes.
+    file: SourceFile | None
+
+
+def open_model(source: str | bytes, options: SessionOptions) -> OpenedModel:
     _check_supported(source, options)
     folder = options._entries.get(_DATA_FOLDER)
     needs_weights = bool(options._edits or folder or options.optimized_model_filepath)
-    proto = _parse(source, needs_weights)
+    proto, file = _parse(source, needs_weights)
     model: Source = source if isinstance(source, str) else proto
     try:
         if needs_weights:
@@ -52,7 +64,19 @@ def open_model(source: str | bytes, options: SessionOptions) -> tuple[Evaluator,
         raise (errors.InvalidGraph if is_invalid else errors.Fail)(str(error)) from error
     if options._load_is_canceled:
         raise errors.ModelLoadCanceled("loading the model was canceled")
-    return evaluator, proto
+    return OpenedModel(evaluator, proto, file)
+
+
+def reopen_without_shapes(
+    source: str | bytes, file: SourceFile | None, options: SessionOptions, names: Iterable[str]
+) -> Evaluator:
+    """An evaluator of the same model as before, in which the inputs `names` take any shape."""
+    options = copy.copy(options)
+    options.optimized_model_filepath = ""
+    options._edits.shapeless_inputs.update(names)
+    evaluator = open_model(source, options).evaluator
+    check_unchanged([file] if file else [])
+    return evaluator
 
 
 def _check_supported(source: str | bytes, options: SessionOptions) -> None:
@@ -69,13 +93,14 @@ def _threads(options: SessionOptions) -> int | None:
     return count if count > 0 else None
 
 
-def _parse(source: str | bytes, needs_weights: bool) -> onnx.ModelProto:
+def _parse(source: str | bytes, needs_weights: bool) -> tuple[onnx.ModelProto, SourceFile | None]:
     if isinstance(source, str) and not os.path.exists(source):
         raise errors.NoSuchFile(f"there is no file {source!r}")
     try:
         if isinstance(source, str):
-            return parse_file(source, "inline" if needs_weights else "skip").proto
-        return parse_bytes(source, "the given data")
+            proto, _, file = parse_file(source, "inline" if needs_weights else "skip")
+            return proto, file
+        return parse_bytes(source, "the given data"), None
     except ModelError as error:
         raise (errors.InvalidProtobuf if source else errors.InvalidArgument)(str(error)) from error
 
@@ -115,6 +140,8 @@ def _read_from(file: Array, tensor: onnx.TensorProto) -> Array:
 
 def _override_dimensions(graph: onnx.GraphProto, edits: ModelEdits) -> None:
     for value in graph.input:
+        if value.name in edits.shapeless_inputs:
+            value.type.tensor_type.ClearField("shape")
         for dim in value.type.tensor_type.shape.dim:
             sizes = {edits.sizes_by_name.get(dim.dim_param), edits.sizes_by_denotation.get(dim.denotation.lower())}
             for size in sizes:

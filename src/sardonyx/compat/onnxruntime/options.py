@@ -33,7 +33,8 @@ class _Settings:
         self._entries: dict[str, str] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and (hasattr(type(self), name) or type(self).__module__ == __name__):
+        is_user_subclass = type(self).__module__ != __name__  # Only that may have public attributes of its own.
+        if not name.startswith("_") and (hasattr(type(self), name) or not is_user_subclass):
             kind = type(getattr(self, name))  # A misspelt setting is an AttributeError.
             if kind in (int, bool) and isinstance(value, Integral | np.bool_):
                 value = kind(value)
@@ -62,6 +63,8 @@ class ModelEdits:
     external_initializers: dict[str, Array] = field(default_factory=dict)
     #: The bytes of external data files, by location.
     files: dict[str, Array] = field(default_factory=dict)
+    #: Inputs that are to take any shape.
+    shapeless_inputs: set[str] = field(default_factory=set)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -130,7 +133,7 @@ class SessionOptions(_Settings):
             _add_once(self._edits.files, name, np.frombuffer(buffer, np.uint8, length))
 
     def add_provider(self, provider_name: str, provider_options: Mapping[str, str]) -> None:
-        check_providers([(provider_name, dict(provider_options))], None)
+        check_providers([(provider_name, dict(provider_options))], None, strict=True)
         self._has_providers = True
 
     def set_provider_selection_policy(self, policy: OrtExecutionProviderDevicePolicy) -> None:
