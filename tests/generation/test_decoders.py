@@ -37,8 +37,14 @@ def test_grouped_query_attention_works_on_buffers(tmp_path, options):
     assert step.length_is_value and len(step.updates) == 2 and "If" not in op_types(step)
 
 
-def test_a_concatenation_becomes_a_write_to_a_buffer(tmp_path):
-    step = decoding_graph(assert_same_logits(write_optimum(tmp_path, {"model": spelled_out()})))
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_a_concatenation_becomes_a_write_to_a_buffer(tmp_path, is_cast):
+    model = spelled_out()
+    if is_cast:
+        at, node = next(each for each in enumerate(model.graph.node) if each[1].output == ["present.0.key"])
+        node.output[0] = "joined"
+        model.graph.node.insert(at + 1, onnx.helper.make_node("Cast", ["joined"], ["present.0.key"], to=1))
+    step = decoding_graph(assert_same_logits(write_optimum(tmp_path, {"model": model})))
     assert len(step.updates) == op_types(step).count("TensorScatter") == 2
 
 

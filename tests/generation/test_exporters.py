@@ -1,5 +1,6 @@
 """Tiny random models of each family, as the real exporters write them, against ONNX Runtime, GenAI and transformers."""
 
+import json
 import shutil
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 import sardonyx as sx
 from sardonyx.generation.folder import open_folder
 from sardonyx.generation.language_model import LanguageModel
+from sardonyx.generation.sampling import Sampler
 from sardonyx.generation.session import Session
+from sardonyx.generation.settings import bans_from, sampling_from
 from tests.generation.oracle import Oracle, assert_same_logits, random_tokens
 
 torch = pytest.importorskip("torch", reason="the torch extra is not installed")
@@ -71,6 +74,44 @@ def test_what_the_builder_writes(tmp_path, name, precision):
 
 def test_the_builders_float16_decoder_with_its_own_mask(tmp_path):
     assert_same_logits(built("llama", "fp16", tmp_path), 1e-2)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "lfm2"])
+def test_the_builders_decoders_with_recurrent_layers(tmp_path, name):
+    pytest.importorskip("onnxruntime_genai", reason="the torch extra is not installed")
+    judge = save_pretrained(name, tmp_path / "pretrained")
+    build_with_genai(tmp_path / "pretrained", tmp_path / "built", "fp32")
+    model, text = LanguageModel(open_folder(tmp_path / "built"), fallback=False), random_tokens(300)
+    session, expected = Session(model), judge(input_ids=torch.tensor([text])).logits[0].detach().numpy()
+    for length in (20, 21, 22, 300, 40):
+        np.testing.assert_allclose(session.read(text[:length]), expected[length - 1], atol=1e-4 * abs(expected).max())
+    assert model.step(0, one_token=True).source.length_is_value
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        {"no_repeat_ngram_size": 2},
+        {"no_repeat_ngram_size": 1, "repetition_penalty": 1.5},
+        {"forced_bos_token_id": 3, "suppress_tokens": [4, 5]},
+        {"bad_words_ids": [[0], [3], [4, 5], [5, 5, 5]], "eos_token_id": 0},
+        {"min_length": 9, "eos_token_id": [4, 5]},
+        {"min_new_tokens": 6, "min_length": 2, "eos_token_id": [4, 5]},
+    ],
+    ids=json.dumps,
+)
+def test_bans_are_those_of_transformers(search):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 24 if search.get("no_repeat_ngram_size") == 1 else 6, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    config = transformers.GPT2Config(**sizes, bos_token_id=None, eos_token_id=None, initializer_range=0.5)
+    model, stops = transformers.GPT2LMHeadModel(config).eval(), np.ravel(search.get("eos_token_id", [])).tolist()
+    for first in range(6):
+        theirs = model.generate(
+            torch.tensor([[first]]), max_new_tokens=12, output_logits=True, return_dict_in_generate=True, **search
+        )
+        bans = bans_from(search, stops, 1, config.vocab_size)
+        sampler = Sampler(sampling_from(search, None, None, None, None), None, [first], bans)
+        assert [sampler.choose(each[0].numpy()) for each in theirs.logits] == theirs.sequences[0, 1:].tolist()
 
 
 def test_chats_are_tokenized_as_transformers_does(tmp_path):

@@ -10,7 +10,7 @@ import sardonyx as sx
 from sardonyx.formats.load import read_container
 from sardonyx.generation.folder import open_folder
 from sardonyx.generation.layout import Layout, find_layout
-from tests.generation.small_models import spelled_out, write_optimum
+from tests.generation.small_models import spelled_out, write_genai, write_optimum
 
 T5 = ["encoder_model", "decoder_model", "decoder_with_past_model"]
 
@@ -24,6 +24,11 @@ T5 = ["encoder_model", "decoder_model", "decoder_with_past_model"]
         (T5, None, ["decoder_with_past_model", "decoder_model", "encoder_model"]),
         ([*T5, "decoder_model_merged"], None, ["decoder_model_merged", None, "encoder_model"]),
         ([f"{stem}_q" for stem in T5], None, ["decoder_with_past_model_q", "decoder_model_q", "encoder_model_q"]),
+        (
+            ["encoder_model", "decoder_model_merged_q"],
+            None,
+            ["decoder_model_merged_q", None, "encoder_model"],
+        ),
     ],
 )
 def test_layouts(stems, chosen, expected):
@@ -44,21 +49,18 @@ def hub(tmp_path, monkeypatch):
     for path in remote.glob("onnx/*.json"):
         path.unlink()
     (remote / "model.safetensors").touch()
-    files = [path.relative_to(remote).as_posix() for path in remote.rglob("*.*")]
 
-    def download(repository, allow_patterns):
-        (local / "onnx").mkdir(parents=True, exist_ok=True)
-        for name in {name for pattern in allow_patterns for name in fnmatch.filter(files, pattern)}:
+    def files(repository):
+        return [path.relative_to(remote).as_posix() for path in {"owner/small": remote}[repository].rglob("*.*")]
+
+    def download(repository, allow_patterns, local_files_only=False):
+        for name in {name for pattern in allow_patterns for name in fnmatch.filter(files(repository), pattern)}:
+            (local / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(remote / name, local / name)
         return str(local)
 
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repository: {"owner/small": files}[repository])
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", files)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(
-        huggingface_hub,
-        "try_to_load_from_cache",
-        lambda _, name: str(local / name) if (local / name).exists() else None,
-    )
     monkeypatch.chdir(tmp_path)
     return local
 
@@ -70,6 +72,28 @@ def test_a_hub_name_downloads_one_variant_and_then_works_offline(hub, monkeypatc
     assert names == {f"{model}.onnx", "config.json", "tokenizer.json", "tokenizer_config.json"}
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repository: open(hub / "no connection"))  # noqa: SIM115
     assert sx.Generator(f"owner/small{inside}").generate("Hi", 5) == text != ""
+
+
+def test_a_repository_whose_only_model_lies_deeper(hub, generator):
+    shutil.rmtree(hub.with_name("remote") / "onnx")
+    write_genai(hub.with_name("remote") / "cpu/int4")
+    assert sx.Generator("owner/small").generate("Hi", 5) == generator.generate("Hi", 5)
+
+
+def test_an_unfinished_download_reports_the_hubs_error(hub, monkeypatch):
+    write_optimum(hub, {})
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repository: (hub / "no connection").read_text())
+    with pytest.raises(sx.Error, match=r"the hub did not give it.*no connection"):
+        sx.Generator("owner/small")
+
+
+@pytest.mark.parametrize("inside", ["", "onnx", "onnx/model.onnx"])
+def test_settings_are_found_beside_the_model_or_above_it(tmp_path, inside):
+    write_genai(tmp_path / "beside/onnx")
+    assert open_folder(tmp_path / "beside" / inside).path == tmp_path / "beside/onnx"
+    write_optimum(tmp_path / "above", {})
+    (write_optimum(tmp_path / "above/onnx", {"model": spelled_out()}) / "tokenizer.json").unlink()
+    assert open_folder(tmp_path / "above" / inside).path == tmp_path / "above"
 
 
 def test_a_name_that_the_hub_lacks(hub):

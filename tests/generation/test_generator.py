@@ -52,6 +52,21 @@ def test_a_stream_ends_before_a_stop_token(generator, tmp_path):
     assert tokens(stopping) == free
 
 
+def test_the_folders_bans_hold(generator, tmp_path):
+    def under(name, **search):
+        return tokens(sx.Generator(write_genai(tmp_path / name, search=search)), stop_tokens=None)
+
+    free = tokens(generator)
+    assert under("stops", eos_token_id=free[0]) == []
+    assert len(under("longer", eos_token_id=free[0], min_length=len(PROMPT) + 5)) >= 5
+    assert free[0] not in under("suppressed", suppress_tokens=[free[0]])
+    changed = under("phrase", bad_words_ids=[free[:2]])
+    assert changed[0] == free[0] and changed[1] != free[1]
+    assert len({*PROMPT, *under("no repeats", no_repeat_ngram_size=1)}) == len({*PROMPT}) + 16
+    with pytest.raises(sx.Error, match="bad_words_ids must be"):
+        under("bad", bad_words_ids=[3])
+
+
 def test_a_stream_ends_when_the_context_is_full(generator):
     assert len(tokens(generator, random_tokens(CONTEXT - 3), 100)) == 3
 
@@ -231,5 +246,5 @@ def test_damaged_settings_give_our_own_errors(folder, tmp_path):
 def test_the_manuals_example_runs(tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/generating.md").read_text(encoding="utf-8")
     monkeypatch.chdir(write_genai(tmp_path / "smollm2").parent)
-    exec(page.split("```py\n")[1].split("```")[0], scope := {"sx": sx})
+    exec(page.split("```py\n")[1].split("```")[0], scope := {})
     assert scope["answer"] and scope["story"]

@@ -43,6 +43,15 @@ def test_a_continuation_keeps_its_leading_space(tmp_path):
     assert list(tokenizer.decode_stream([1, 0])) == ["b", " a"]
 
 
+def test_a_continuation_keeps_its_leading_space_after_characters_that_are_spelled_in_bytes(tmp_path):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": 256}
+    pieces, steps = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])), tokenizers.decoders
+    pieces.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    pieces.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(ModelFolder(tmp_path, tmp_path))
+    assert list(tokenizer.decode_stream([256, *"語\n".encode()], after=[*"日本語".encode()])) == [" a", "語", "\n"]
+
+
 def test_answers_are_found_with_the_token_that_ends_them(make):
     tokenizer = make()
     tokens, answers = tokenizer.encode_chat(CHAT)

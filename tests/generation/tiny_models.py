@@ -22,6 +22,18 @@ _DECODER = {
 }
 _GEMMA = {**_DECODER, "head_dim": 32, "sliding_window": 16, "query_pre_attn_scalar": 32}
 _LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [1.0 + n / 2 for n in range(16)]}
+_MULTIMODAL_ROPE = {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+_HYBRID = {
+    **_DECODER,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, **_MULTIMODAL_ROPE},
+}
+_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
 _SEQUENCES = {**_TOKENS, "d_model": 32, "decoder_start_token_id": PAD}
 
 #: The name of a configuration class without "Config", and its arguments.
@@ -35,6 +47,8 @@ CONFIGURATIONS = {
     "mistral": ("Mistral", _DECODER),
     "gemma2": ("Gemma2", _GEMMA),
     "gemma3": ("Gemma3Text", {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"]}),
+    "lfm2": ("Lfm2", {**_DECODER, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "qwen3.5": ("Qwen3_5", {"text_config": _HYBRID, "vision_config": _VISION}),
     "gpt2": ("GPT2", {**_TOKENS, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.3}),
     "t5": ("T5", {**_SEQUENCES, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2, "initializer_factor": 2.0}),
     "bart": (
@@ -50,6 +64,8 @@ def save_pretrained(name, folder):
     kind, arguments = CONFIGURATIONS[name]
     config = getattr(transformers, f"{kind}Config")(**arguments)
     auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    if "vision_config" in arguments:
+        auto = transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
     model = auto.from_config(config).eval()
     model.save_pretrained(folder)

@@ -114,8 +114,11 @@ class _Dialogue:
             print(flush=True)
             if self.messages is not None and pieces:
                 self.messages += [question, {"role": "assistant", "content": "".join(pieces)}]
-        is_full = not generator.has_encoder and len(prompt) + len(times) - 1 == generator.context_length
-        print(_speed(len(prompt), times) + "; the context is full" * is_full, file=sys.stderr)
+        start, *arrivals = times
+        report = _speed(len(prompt), start, arrivals)
+        if not generator.has_encoder and len(prompt) + len(arrivals) == generator.context_length:
+            report += "; the context is full"
+        print(report, file=sys.stderr)
 
 
 def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
@@ -126,13 +129,12 @@ def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
         yield token
 
 
-def _speed(prompt_length: int, times: Sequence[float]) -> str:
-    """The first token's time includes the prompt, and the second's includes loading the plan for decoding."""
-    start, *arrivals = times
+def _speed(prompt_length: int, start: float, arrivals: Sequence[float]) -> str:
     text = f"{prompt_length:,} tokens of prompt, {len(arrivals):,} generated"
     if arrivals:
         text += f"; the first after {arrivals[0] - start:.2f} s"
-    if len(steady := arrivals[1:] if len(arrivals) > 2 else [start, *arrivals]) > 1:
+        # The first token waits for the prompt, and the second for the decoding plan, so later ones tell the speed.
+        steady = arrivals[1:] if len(arrivals) > 2 else [start, *arrivals]
         text += f"; {(len(steady) - 1) / (steady[-1] - steady[0]):,.1f} tokens/s"
     return text
 

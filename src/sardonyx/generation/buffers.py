@@ -15,7 +15,7 @@ from sardonyx.generation.editing import Editor, is_standard
 from sardonyx.generation.interface import Interface, State
 from sardonyx.ir.builder import Value
 from sardonyx.ir.dims import UNREACHABLE
-from sardonyx.ir.dtypes import INT32
+from sardonyx.ir.dtypes import INT32, to_code
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.order import needed_nodes
 
@@ -38,10 +38,11 @@ def find_appenders(graph: Graph, states: Collection[State]) -> dict[State, Node]
 def needs_only_lengths(graph: Graph, interface: Interface, appenders: Mapping[State, Node]) -> bool:
     """Whether no shape in the graph depends on the number of earlier tokens, once it works on buffers.
 
-    That holds if GroupQueryAttention keeps all states, and the mask is only ever summed.
+    That holds if GroupQueryAttention keeps all states that grow, and the mask is only ever summed.
     """
     attentions = set(appenders.values())
-    if len(appenders) < len(interface.states) or not all(map(_is_grouped_query, attentions)):
+    growing = {state for state in interface.states if state.axis is not None}
+    if growing != appenders.keys() or not all(map(_is_grouped_query, attentions)):
         return False
     if any(any(node.inputs[_BIAS : _BIAS + 1]) for node in attentions):
         return False
@@ -89,6 +90,8 @@ def _appender(b: Editor, state: State) -> Node | None:
         return None
     node, present = readers[0], b.source(state.present)
     if is_standard(node, "Concat"):
+        if (cast := b.made_by(present, "Cast")) and cast.attributes["to"] == to_code(state.dtype):
+            present = cast.inputs[0]  # GPT-J and GPT-Neo cast their keys to the type that they already have.
         is_append = node.inputs[0] == state.past and len(node.inputs) == 2 and node.outputs[0] == present
         return node if is_append and node.attributes["axis"] % len(state.shape) == state.axis else None
     if not _is_grouped_query(node) or state.axis != 2:

@@ -125,13 +125,22 @@ def open_folder(source: str | os.PathLike[str]) -> ModelFolder:
         genai = _section(_read_json(folder / "genai_config.json"), "model")
         chosen = _section(genai, "decoder").get("filename")
     files = [each.relative_to(folder).as_posix() for each in (*folder.glob("*"), *folder.glob("onnx/*"))]
-    models = [folder / name if name else None for name in find_layout(files, str(source), chosen)]
-    # Repositories on the hub keep their ONNX files in a subfolder, and the settings above it.
-    if folder.absolute().name == "onnx" and not any(folder.glob("*config.json")):
-        folder, models = folder.absolute().parent, [each and each.absolute() for each in models]
-    decoder, first_decoder, encoder = models
-    assert decoder is not None
-    return ModelFolder(folder, decoder, first_decoder, encoder)
+    layout = find_layout(files, str(source), chosen)
+    settings = _settings_folder(folder, (folder / layout.decoder).parent)
+    if settings not in (folder, folder / "onnx"):
+        folder = folder.absolute()  # The models' paths must start with that of the settings.
+    first_decoder, encoder = (folder / name if name else None for name in (layout.first_decoder, layout.encoder))
+    return ModelFolder(settings, folder / layout.decoder, first_decoder, encoder)
+
+
+def _settings_folder(given: Path, models: Path) -> Path:
+    """Repositories on the hub keep their ONNX files in `onnx/`, and the settings there, above it, or in both."""
+    above = [given.absolute().parent] if given.absolute().name == "onnx" else []
+    for pattern in ("genai_config.json", "tokenizer.json", "*config.json"):
+        for folder in (given, models, *above):
+            if any(folder.glob(pattern)) and any(folder.glob("*config.json")):
+                return folder
+    return given
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from sardonyx.generation.folder import open_folder
 from sardonyx.generation.language_model import LanguageModel
 from sardonyx.generation.sampling import Sampler
 from sardonyx.generation.session import Session
-from sardonyx.generation.settings import checked_count, checked_tokens, new_token_limit, sampling_from
+from sardonyx.generation.settings import bans_from, checked_count, checked_tokens, new_token_limit, sampling_from
 from sardonyx.generation.tokenizer import Message, Tokenizer
 from sardonyx.limits import exhausted
 
@@ -29,6 +29,7 @@ class Generator:
     def __init__(self, folder: str | os.PathLike[str], threads: int | None = None) -> None:
         self._folder = open_folder(folder)
         self._model = LanguageModel(self._folder, threads)
+        #: Each thread's `session`, while no stream uses it.
         self._idle = threading.local()
 
     @cached_property
@@ -79,7 +80,9 @@ class Generator:
         if self.has_encoder:
             tokens, source = self._decoder_start(), tokens
         limit = new_token_limit(search, max_new_tokens, len(tokens), self.context_length)
-        sampler = Sampler(sampling, None if seed is None else checked_count("seed", seed), tokens)
+        # Exports with a cut-down vocabulary keep stop tokens that lie beyond it.
+        bans = bans_from(search, [token for token in stops if 0 <= token < size], len(tokens), size)
+        sampler = Sampler(sampling, None if seed is None else checked_count("seed", seed), tokens, bans)
         return self._continue(tokens, tuple(source), limit, sampler, frozenset(stops))
 
     def generate(
@@ -121,13 +124,12 @@ class Generator:
         return self.tokenizer.decode(list(stream))
 
     def _prompt_tokens(self, prompt: str | Sequence[int]) -> list[int]:
-        if isinstance(prompt, str):
-            tokens = checked_tokens("the tokenized prompt", self.tokenizer.encode(prompt), self._model.vocabulary_size)
-        else:
-            tokens = checked_tokens("a prompt that is no text", prompt, self._model.vocabulary_size)
+        given = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        tokens = checked_tokens("the prompt", given, self._model.vocabulary_size)
         if not tokens:
             raise InputError("the prompt is empty")
-        if self.context_length is not None and len(tokens) + (not self.has_encoder) > self.context_length:
+        needed = len(tokens) if self.has_encoder else len(tokens) + 1
+        if self.context_length is not None and needed > self.context_length:
             raise InputError(
                 f"the prompt has {len(tokens):,} tokens, which leaves no room in the model's context of "
                 f"{self.context_length:,}"
@@ -139,8 +141,7 @@ class Generator:
         start = search.get("decoder_start_token_id", search.get("bos_token_id"))
         if start is None:
             raise ModelError(f"the settings in {str(self._folder.path)!r} give no decoder_start_token_id")
-        forced = [search["forced_bos_token_id"]] if "forced_bos_token_id" in search else []
-        return checked_tokens("the decoder's start", [start, *forced], self._model.vocabulary_size)
+        return checked_tokens("decoder_start_token_id", [start], self._model.vocabulary_size)
 
     def _continue(
         self, prompt: list[int], source: Sequence[int], limit: int, sampler: Sampler, stops: Collection[int]

@@ -48,6 +48,8 @@ class Interface:
     logits_to_keep: str | None
     #: In a merged Optimum export, whether this is a later step and not the first.
     switch: str | None
+    #: A decoder that can also read pictures takes several positions for each token. For text they are all the same.
+    position_axes: int | None
     states: tuple[State, ...]
     #: The keys and values of the encoder's output. The first step computes them, and they never change.
     cross_attention: tuple[State, ...]
@@ -60,11 +62,13 @@ def describe(graph: Graph, folder: ModelFolder) -> Interface:
     settings = folder.genai_decoder
     renamed = {**settings.get("inputs", {}), **settings.get("outputs", {})}
     inputs = [name for name in graph.inputs if name not in graph.initializers]
-    unexplained = dict.fromkeys(inputs)
+    unexplained = set(inputs)
 
     def take(role: str) -> str | None:
-        name = renamed.get(role, role)
-        return name if unexplained.pop(name, role) is None else None
+        """The name of the input for `role`, if there is one. It then counts as explained."""
+        name: str = renamed.get(role, role)
+        unexplained.discard(name)
+        return name if name in inputs else None
 
     tokens, logits = take("input_ids"), renamed.get("logits", "logits")
     what = f"{str(folder.decoder)!r} is no decoder of text"
@@ -80,23 +84,32 @@ def describe(graph: Graph, folder: ModelFolder) -> Interface:
     architectures = " or ".join(map(str, folder.config.get("architectures") or ["model of unknown architecture"]))
     if not (own or folder.encoder or folder.first_decoder or _CAUSAL_ARCHITECTURE.search(architectures)):
         raise InputError(f"{what}: it is a {architectures}, and takes no past keys and values")
+    positions = take("position_ids")
     interface = Interface(
         tokens,
         logits,
         mask=take("attention_mask") or take("decoder_attention_mask"),
-        positions=take("position_ids"),
+        positions=positions,
         cache_positions=take("cache_position"),
         logits_to_keep=take("num_logits_to_keep") or take("logits_to_keep"),
         switch=take("use_cache_branch"),
+        position_axes=_position_axes(graph, positions),
         states=tuple(_state(graph, folder, name, pairs[name]) for name in own if take(name)),
         cross_attention=tuple(_state(graph, folder, name, pairs[name]) for name in cross if take(name)),
         encoder_inputs=tuple(filter(take, (ENCODER_OUTPUT, ENCODER_MASK))),
     )
     if unexplained:
-        raise UnsupportedError(f"the decoder takes {list(unexplained)[:6]}, which cannot be made from a text")
+        raise UnsupportedError(f"the decoder takes {sorted(unexplained)[:6]}, which cannot be made from a text")
     if (cross or interface.encoder_inputs) and not folder.encoder:
         raise InputError(f"{str(folder.decoder)!r} reads an encoder's output, but has no encoder_model.onnx beside it")
     return interface
+
+
+def _position_axes(graph: Graph, positions: str | None) -> int | None:
+    match graph.types.get(positions or ""):
+        case TensorType(shape=(int(count), _, _)):
+            return count
+    return None
 
 
 def _present_of(name: str, renamed: dict[str, str]) -> str | None:

@@ -106,20 +106,21 @@ class LanguageModel:
 
     def chunk_bounds(self, start: int, end: int) -> Sequence[int]:
         """Where the runs that take a cache from `start` to `end` tokens begin and end. The first may begin at 0."""
+        one_by_one, from_scratch, count = range(start, end + 1), (0, end), end - start
         if self.has_first_step:
-            return range(start, end + 1) if start and end - start <= _FEW and self.interface.states else (0, end)
-        if end - start == 1 or self._later.declared_size(self.interface.tokens) == 1:
-            return range(start, end + 1)
+            return one_by_one if start and count <= _FEW and self.interface.states else from_scratch
+        if count == 1 or self._later.declared_size(self.interface.tokens) == 1:
+            return one_by_one
         # A graph with a hidden threshold must see that the sequence is long in every run.
         least = self.regime(end) if self._hidden_threshold else 0
-        if end - start < _SHORTEST_CHUNK and start >= least:
-            return range(start, end + 1)
+        if count < _SHORTEST_CHUNK and start >= least:
+            return one_by_one
         if not start and end <= CHUNK:
-            return 0, end
+            return from_scratch
         if not self._takes_chunks:
-            return range(start, end + 1) if end - start <= _FEW and start >= least else (0, end)
-        count = math.ceil((end - start) / CHUNK)  # The chunks are even, so that none is tiny.
-        stops = (start + (end - start) * index // count for index in range(1, count + 1))
+            return one_by_one if count <= _FEW and start >= least else from_scratch
+        chunks = math.ceil(count / CHUNK)  # They are even, so that none is tiny.
+        stops = (start + count * index // chunks for index in range(1, chunks + 1))
         return [start, *(stop for stop in stops if stop > least)]
 
     @cached_property
@@ -144,8 +145,8 @@ class LanguageModel:
         first, cross, states = self._first, self.interface.cross_attention, (*self._passed, *self._buffered)
         if self._first_step is None:
             presents = [state.present for state in (*states, *cross)]
-            for name in set(presents) - set(first.graph.outputs):
-                raise ModelError(f"the decoder's first step does not give {name!r}, which its later steps need")
+            if missing := sorted(set(presents) - set(first.graph.outputs)):
+                raise ModelError(f"the decoder's first step does not give {missing[0]!r}, which its later steps need")
             graph = first_step(first.branch(has_past=False), first.interface, presents)
             self._first_step = first.device.compile(graph)
         from_encoder = [encoded[name] for name in first.interface.encoder_inputs]
@@ -154,6 +155,7 @@ class LanguageModel:
         return results[: 1 + len(states)]
 
     def encode(self, tokens: Sequence[int]) -> dict[str, Array]:
+        """What the decoder reads of the encoder's run on `tokens`, by the names of its inputs."""
         assert self._encoder is not None
         given = {"input_ids": np.array([tokens], np.int64), "attention_mask": np.ones((1, len(tokens)), np.int64)}
         feeds = {name: given[name] for name in self._encoder.input_names}

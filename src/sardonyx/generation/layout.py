@@ -55,4 +55,8 @@ def _around(name: str, models: Collection[str]) -> Layout:
         sibling if (sibling := str(path.with_name(f"{stem}{match[2]}.onnx"))) in models else None
         for stem in (*_DECODERS[:3], "encoder_model")
     )
-    return Layout(merged, None, encoder) if merged else Layout(later or name, later and first, encoder)
+    if encoder is None and (plain := str(path.with_name("encoder_model.onnx"))) in models:
+        encoder = plain  # Often only the decoder is quantized.
+    if merged:
+        return Layout(merged, None, encoder)
+    return Layout(later, first, encoder) if later else Layout(name, None, encoder)

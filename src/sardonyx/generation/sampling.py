@@ -1,4 +1,4 @@
-"""Choosing the next token from its logits: repetition penalty, temperature, top-k and top-p, in that order."""
+"""Choosing the next token from its logits: repetition penalty, bans, temperature, top-k and top-p, in that order."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sardonyx.errors import RunError
+from sardonyx.generation.bans import Bans
 from sardonyx.ir.dtypes import Array
 
 #: Long vectors are searched and summed in this many groups, since NumPy is slow to partition or accumulate them whole.
@@ -26,16 +27,19 @@ class Sampling:
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling, seed: int | None, earlier: Iterable[int]) -> None:
-        self._sampling = sampling
-        self._is_greedy = sampling.temperature == 0 or sampling.top_k == 1
-        self._random = None if self._is_greedy else np.random.default_rng(seed)
-        self._seen = None if sampling.repetition_penalty == 1 else np.unique(np.fromiter(earlier, np.intp))
+    """Chooses the tokens of one sequence, which starts with `prompt`."""
+
+    def __init__(self, sampling: Sampling, seed: int | None, prompt: Iterable[int], bans: Bans | None = None) -> None:
+        self._sampling, self._bans, self._tokens = sampling, bans or Bans(), list(prompt)
+        is_greedy = sampling.temperature == 0 or sampling.top_k == 1
+        self._random = None if is_greedy else np.random.default_rng(seed)
+        self._seen = None if sampling.repetition_penalty == 1 else np.unique(np.array(self._tokens, np.intp))
 
     def choose(self, logits: Array) -> int:
         if self._seen is not None:
             logits = penalized(logits, self._seen, self._sampling.repetition_penalty)
-        token = int(logits.argmax())  # It finds a NaN, too.
+        logits = self._bans.apply(logits, self._tokens)
+        token = int(logits.argmax())  # If there is a NaN, this is its position.
         if not math.isfinite(largest := logits[token]):
             raise RunError(f"the model gives a logit of {largest}")
         if self._random is not None:
@@ -44,6 +48,7 @@ class Sampler:
             token = index if tokens is None else int(tokens[index])
         if self._seen is not None and token not in self._seen:
             self._seen = np.append(self._seen, token)
+        self._tokens.append(token)
         return token
 
 

@@ -20,13 +20,14 @@ class Session:
         self._model, self._cache = model, model.new_cache()
         #: The cache holds the first `filled.length` of these.
         self._tokens: list[int] = []
+        #: See `LanguageModel.regime`.
         self._regime = 0
         #: The encoder's input, and what the decoder reads of it.
         self._source: Sequence[int] = ()
         self._encoded: dict[str, Array] = {}
         #: The last prompt and its logits, so that the same prompt gives the same bits again.
         self._last: tuple[list[int], Array] | None = None
-        #: By whether it takes one token: a step with the buffers held, and whether its length is a value.
+        #: For one token (True) and for several: a step with the buffers held, and whether its length is a value.
         self._runs: dict[bool, tuple[Callable[[Sequence[Any]], list[Any]], bool]] = {}
 
     def read(self, prompt: Sequence[int], source: Sequence[int] = ()) -> Array:
@@ -34,15 +35,16 @@ class Session:
         prompt, cache = list(prompt), self._cache
         if source != self._source:
             self._forget()
-            self._source = ()
+            self._source = ()  # In case Ctrl-C stops the encoder.
             self._encoded, self._source = self._model.encode(source), source
         self._enter(self._model.regime(len(prompt)))
-        pairs = enumerate(zip(self._tokens, prompt, strict=False))
-        shared = next((index for index, (old, new) in pairs if old != new), min(len(prompt), len(self._tokens)))
+        shared = _shared_length(self._tokens, prompt)
         last, self._last = self._last, None
-        cache.rewind(shared if last and last[0] == prompt else min(shared, len(prompt) - 1))
+        known = last[1] if last and last[0] == prompt else None
+        # Unless its logits are known, the last token has to run again.
+        cache.rewind(min(shared, len(prompt) - 1) if known is None else shared)
         self._tokens = prompt.copy()
-        logits = last[1] if last and cache.filled.length == len(prompt) else self._catch_up()
+        logits = self._catch_up() if known is None or cache.filled.length < len(prompt) else known
         self._last = prompt, logits
         return logits
 
@@ -90,3 +92,8 @@ class Session:
         cache.filled = Filled(end, results[1 : 1 + len(passed)])
         logits: Array = results[0]
         return logits
+
+
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

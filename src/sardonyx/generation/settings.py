@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from sardonyx.errors import InputError
+from sardonyx.generation.bans import Bans
 from sardonyx.generation.sampling import Sampling
 
 #: Where nothing else limits the length of a result.
@@ -40,12 +41,32 @@ def sampling_from(
     return Sampling(float(temperature), checked_count("top_k", top_k), float(top_p), float(repetition_penalty))
 
 
+def bans_from(search: Mapping[str, Any], stops: list[int], length: int, vocabulary_size: int) -> Bans:
+    """The folder's bans, after a prompt of `length` tokens."""
+
+    def count(key: str) -> int:
+        return checked_count(key, search.get(key, 0))
+
+    def tokens(key: str, given: Any) -> list[int]:
+        return checked_tokens(key, given, vocabulary_size)
+
+    if not isinstance(bad_words := search.get("bad_words_ids", []), list):
+        raise InputError(f"bad_words_ids must be a list of lists of token ids, not {bad_words!r:.80}")
+    phrases = [tokens("bad_words_ids", each) for each in bad_words]
+    phrases = [each for each in phrases if each and (len(each) > 1 or each[0] not in stops)]
+    phrases += ([token] for token in tokens("suppress_tokens", search.get("suppress_tokens", [])))
+    shortest = length + count("min_new_tokens") if "min_new_tokens" in search else count("min_length")
+    forced = search.get("forced_bos_token_id")
+    second = None if forced is None else tokens("forced_bos_token_id", [forced])[0]
+    return Bans(phrases, count("no_repeat_ngram_size"), stops, shortest, second)
+
+
 def new_token_limit(search: Mapping[str, Any], given: int | None, length: int, context: int | None) -> int:
     """How many tokens may follow `length` of them."""
     room = None if context is None else context - length
     if given is None:
         given = search.get("max_new_tokens")
-    if given is None:
+    if given is None:  # A prompt that is already longer than the folder's `max_length` is still continued.
         total = checked_count("max_length", search.get("max_length", 0))
         given = total - length if total > length else room or _MOST_NEW_TOKENS
     limit = checked_count("max_new_tokens", given)

@@ -116,12 +116,13 @@ def _define_inputs(
 ) -> None:
     """Computes the decoder's own inputs for `tokens`, whose positions are `start` to `end`."""
     positions = start + b.Range(0, b.Squeeze(b.size(tokens, 1)), 1)
+    position_shape = [1, 1] if interface.position_axes is None else [interface.position_axes, 1, 1]
     # A mask that is only summed may as well hold its sum.
     mask = b.Unsqueeze(end, [0]) if length_is_value else b.Expand([1], [1, end])
     for name, value in (
         (interface.tokens, tokens),
         (interface.mask, mask),
-        (interface.positions, b.Unsqueeze(positions, [0])),
+        (interface.positions, b.Expand(positions, position_shape)),
         (interface.cache_positions, positions),
         (interface.logits_to_keep, b.constant(1, INT64)),
     ):

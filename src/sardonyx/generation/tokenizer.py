@@ -21,6 +21,8 @@ Message: TypeAlias = Mapping[str, Any]
 #: the template: where a special token's name is broken up, and where an answer starts and ends.
 _BREAK, _START, _END = "\ufdd0", "\ufdd1", "\ufdd2"
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+#: A character has at most four bytes, and so four tokens. Special tokens, which have no text, may follow it.
+_MOST_LOOKED_BACK = 8
 
 
 class EncodedChat(NamedTuple):
@@ -57,9 +59,8 @@ class Tokenizer:
 
         A token's text can depend on those before it, as its leading space does, so `after` gives what came before.
         """
-        window = list(after[-8:])
-        while window and self.decode(window).endswith(_UNFINISHED):
-            window.pop()
+        window = self._last_characters(after)
+        # The window holds the last piece's tokens, whose text is `shown`, and then those that wait.
         settled, shown = len(window), self.decode(window)
         text = shown
         for token in tokens:
@@ -72,6 +73,13 @@ class Tokenizer:
                 text = shown
         if len(text) > len(shown):
             yield text[len(shown) :]
+
+    def _last_characters(self, tokens: Sequence[int]) -> list[int]:
+        """The fewest of the last `tokens` that decode to whole characters by themselves, or none."""
+        for count in range(1, _MOST_LOOKED_BACK + 1):
+            if (text := self.decode(tokens[-count:])) and _UNFINISHED not in text:
+                return list(tokens[-count:])
+        return []
 
     @property
     def has_chat_template(self) -> bool:
