@@ -225,3 +225,12 @@ def test_adapters_alone_fit_another_export_of_the_model(name, tmp_path):
 def test_bad_settings_are_refused(make, message):
     with pytest.raises(sx.Error, match=message):
         make()
+
+
+def test_a_convolutions_adapter_states_its_kernels(tmp_path):
+    """Otherwise each adapter doubles the formula of a symbolic size, and a deep quantized network never compiles."""
+    text = "(float[n, 3, 6, 5] x) => (float[n, 4, 4, 4] y) { w = DequantizeLinear(codes, scale) y = Conv(x, w) }"
+    model = text_model(text, codes=np.ones((4, 3, 3, 2), np.int8), scale=np.float32(0.1))
+    sx.Trainer(model, "mse", lora=LORA).export(path := tmp_path / "m.onnx")
+    nodes = onnx.load(path).graph.node
+    assert [each.ints for node in nodes for each in node.attribute if each.name == "kernel_shape"] == [[3, 2], [1, 1]]

@@ -119,7 +119,10 @@ class _Writer:
             groups = layer.product.attributes.get("group", 1)
             if groups > 1:  # All groups share A, so that the change to the weight is still B @ A.
                 a = self._op("Tile", a, self._constant(np.array([groups] + [1] * (len(layer.shape) - 1), INT64)))
-            change = self._op("Conv", self._op("Conv", layer.input, a, **layer.product.attributes), b, group=groups)
+            # With the kernels' sizes stated, both sides of the Add have one shape even where the inputs' are unknown.
+            kernel = layer.shape[2:]
+            narrow = self._op("Conv", layer.input, a, **{**layer.product.attributes, "kernel_shape": kernel})
+            change = self._op("Conv", narrow, b, group=groups, kernel_shape=(1,) * len(kernel))
         else:
             a, b = (self._op("Transpose", each, perm=(1, 0)) for each in (a, b))
             change = self._op("MatMul", self._op("MatMul", layer.input, a), b)
