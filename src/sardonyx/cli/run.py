@@ -60,7 +60,7 @@ def run(
 
     examples, outline = list(filter(holds_examples, inputs or ())), None
     if examples or texts or model.is_dir():
-        from sardonyx.cli import predictions
+        from sardonyx.cli import example_batches, predictions
         from sardonyx.training.data.model import outline_of
 
         outline = outline_of(model)
@@ -86,8 +86,8 @@ def run(
         if random or sizes:
             raise InputError("--random and --size do not go with a table, pictures or --text")
         table = TableOptions(decimal, header, sheet, encoding)
-        selection = predictions.Selection(columns or (), drop or (), keep or (), batch_size, table)
-        batches = predictions.read_examples(outline, inputs or (), texts or (), selection)
+        selection = example_batches.Selection(columns or (), drop or (), keep or (), batch_size, table)
+        batches = example_batches.read_batches(outline, inputs or (), texts or (), selection)
         if predictions.go_in_a_table(outline, examples, save):
             predictions.predict(outline, batches, results_of, save, names_classes=not outputs)
             return

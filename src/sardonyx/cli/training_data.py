@@ -23,6 +23,7 @@ from sardonyx.shapes.interface import describe_outputs
 from sardonyx.training.data import Examples, metadata, read_chats, read_pictures, read_table
 from sardonyx.training.data.classes import head_classes
 from sardonyx.training.data.model import ModelOutline
+from sardonyx.training.decoder import has_cache
 from sardonyx.training.heads import with_new_head
 from sardonyx.training.heads.batch_axis import with_open_batch_axis
 from sardonyx.transforms.pruning import prune
@@ -118,10 +119,11 @@ def _refuse(request: Request, kind: str, *names: str) -> None:
 
 
 def _is_language_model(model: ModelOutline) -> bool:
+    if has_cache(model.model.graph):
+        return True
     architectures = str(model.folder.config.get("architectures"))
     is_causal = "CausalLM" in architectures or "LMHead" in architectures
-    has_cache = any("past" in name for name in model.inputs)
-    return "input_ids" in model.inputs and (has_cache or (is_causal and not metadata.stored_preprocessing(model)))
+    return is_causal and "input_ids" in model.inputs and not metadata.stored_preprocessing(model)
 
 
 def _arrays(path: Path, model: ModelOutline, request: Request) -> Job:
