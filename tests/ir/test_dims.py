@@ -135,3 +135,10 @@ def test_sizes_that_cannot_agree_are_refused():
         dims.agree(n, n + 1)
     with pytest.raises(ShapeError, match="do not broadcast"):
         dims.broadcast(n + 2, n + 3)
+
+
+def test_the_formula_of_a_size_stays_short_through_many_residual_connections():
+    size = n
+    for layer in range(60):
+        size = dims.broadcast(size + layer, size + m)
+    assert len(str(size)) < 2000

@@ -34,6 +34,8 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 #: No tensor has an axis this long, so a bound beyond it (exporters write 2**63 - 1) is no bound.
 UNREACHABLE = 2**62
+#: Each residual connection can double the formula of a size. One that would have more characters is taken as unknown.
+_LONGEST_BROADCAST = 1000
 #: The symbol for the bytes that are set aside for a result whose size depends on data. If a run traps for lack of room,
 #: it is repeated with a larger value. No guard depends on it.
 CAPACITY = "?capacity"
@@ -155,6 +157,8 @@ def broadcast(left: Dim, right: Dim) -> Dim:
         return left
     if right_is_one is False or _absorbs(right, left):
         return right
+    if len(str(left)) + len(str(right)) > _LONGEST_BROADCAST:
+        return unknown("a broadcast")
     return call("broadcast", left, right)
 
 
