@@ -16,7 +16,9 @@ _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 #: Each with the instruction that its GEMM of bytes must compile to.
 PROCESSORS = {
     "AVX-512 VNNI": (
-        Target(_X86, "znver4", "+avx2,+f16c,+avx512bw,+avx512vnni,+avx512bf16,+sse4a,-prefer-256-bit", 64, 32),
+        Target(
+            _X86, "znver4", "+avx2,+f16c,+avx512bw,+avx512vnni,+avx512vbmi,+avx512bf16,+sse4a,-prefer-256-bit", 64, 32
+        ),
         r"vpdpbusd\s.*zmm",
     ),
     "AVX-VNNI": (Target(_X86, "alderlake", "+avx2,+f16c,+avxvnni", 32, 16), r"\{vex\}\s+vpdpbusd\s.*ymm"),
@@ -98,6 +100,12 @@ def _pshufb(table, indices):
     return code.vector([code.emit(table.type.times(1), f"extractelement {table}, {each}") for each in picks])
 
 
+def _vpermi2b(first, indices, second):
+    code, table = first.code, first.shuffle(range(128), second)
+    picks = (indices.lane(lane) & 127 for lane in range(64))
+    return code.vector([code.emit(table.type.times(1), f"extractelement {table}, {each}") for each in picks])
+
+
 def _vdpbf16ps(sums, *operands):
     a, b = ((each.convert("bitcast", I16).convert("zext", I32) << 16).convert("bitcast", FLOAT) for each in operands)
     products, lanes = a * b, a.type.lanes
@@ -106,6 +114,7 @@ def _vdpbf16ps(sums, *operands):
 
 _STAND_INS = {
     ".pshuf.b": _pshufb,
+    ".vpermi2var.qi.": _vpermi2b,
     ".dpbf16ps.": _vdpbf16ps,
     ".vpdpbusd.": partial(_dot, "zext"),
     ".usdot.": partial(_dot, "zext"),

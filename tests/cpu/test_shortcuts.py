@@ -8,6 +8,7 @@ import pytest
 
 import sardonyx as sx
 from tests.cpu.plans import assert_as_reference, compiled, fallbacks, floats, kinds, model_of, optimized_plan
+from tests.cpu.stand_ins import recorded_kernels
 from tests.support.matching import assert_same, relative_error
 from tests.support.oracle import onnxruntime_results
 
@@ -183,6 +184,20 @@ def test_a_depthwise_convolution_sums_several_pixels_at_once(channels, kernel, s
     for width in (7, 16, 17, 18, 19, 91):
         feeds = {"x": floats(2, channels, 23, width)}
         assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_overlapping_windows_share_their_loads(seed, monkeypatch):
+    random, kernels = np.random.default_rng(seed), recorded_kernels(monkeypatch)
+    channels, taps, width = (int(random.integers(*each)) for each in ((8, 40), (3, 8), (20, 40)))
+    stride, dilation = [(1, 1), (2, 1), (1, 2)][seed % 3]
+    text = f"""(float[2, {channels}, 5, {width}] x) => (y) {{
+      sums = Conv<group = {channels}, strides = [1, {stride}], dilations = [1, {dilation}], pads = [1, 2, 0, 1]>(x, w)
+      y = {("Relu", "Mish")[seed % 2]}(sums)
+    }}"""
+    model, feeds = model_of(text, w=floats(channels, 1, 2, taps)), {"x": floats(2, channels, 5, width)}
+    assert_same(compiled(model, cache=False).run(None, feeds), onnxruntime_results(model, feeds), 1e-5, 1e-5)
+    assert (stride, dilation) in {each.slide for kernel in kernels for each in getattr(kernel, "operands", ())}
 
 
 @pytest.mark.parametrize("sizes", ["7, 5", "H, W"])

@@ -31,6 +31,10 @@ class ScheduleTuning:
     short_row: int = 48
     #: How many rows of a sum of products share their loads.
     rows_at_once: int = 4
+    #: If its windows overlap and its body costs no more than this, it takes more rows, each one vector wide.
+    max_tall_tile_cost: int = 24
+    #: The costliest loop body that takes four vectors at a time, to hide its latency. Costlier ones would spill.
+    max_wide_loop_cost: int = 40
     #: The costliest loop body that transposes in registers. That replicates the body, and costlier ones gain little.
     max_transposing_cost: int = 48
     #: The most columns in a task with a transposed operand, so that its cache lines are still there for the next row.

@@ -13,6 +13,8 @@ def look_up(table: IRValue, indices: IRValue) -> IRValue:
     code, lanes = table.code, indices.type.lanes
     if not code.target.has_integer_dot_products or lanes == 1:
         return code.vector([code.load(table + indices.lane(lane).convert("zext", I64), I8) for lane in range(lanes)])
+    if code.target.has("avx512vbmi") and lanes <= 64:
+        return _permute_bytes(table, indices.shuffle([lane % lanes for lane in range(64)])).shuffle(range(lanes))
     width = min(each for each in _PSHUFB if each >= lanes)
     indices = indices.shuffle([lane % lanes for lane in range(width)])
     # The low four bits pick from each row of 16 bytes. Each of the other bits then halves the candidates.
@@ -24,6 +26,17 @@ def look_up(table: IRValue, indices: IRValue) -> IRValue:
             code.select(is_set, odd, even) for even, odd in zip(candidates[::2], candidates[1::2], strict=True)
         ]
     return candidates[0].shuffle(range(lanes))
+
+
+def _permute_bytes(table: IRValue, indices: IRValue) -> IRValue:
+    """AVX-512 VBMI picks from two vectors by the low seven bits of each index."""
+    code = table.code
+    parts = [code.load(table + start, indices.type) for start in range(0, 256, 64)]
+    low, high = (
+        code.call("llvm.x86.avx512.vpermi2var.qi.512", indices.type, first, indices, second)
+        for first, second in (parts[:2], parts[2:])
+    )
+    return code.select(indices < 0, high, low)
 
 
 def narrow_multiply(a: IRValue, b: IRValue) -> IRValue:

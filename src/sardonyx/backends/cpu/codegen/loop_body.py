@@ -56,8 +56,10 @@ class Write(NamedTuple):
 class LoopBody:
     """Emits instructions at points of the loop nest. The result of a "reduce" must already be in the point's values."""
 
-    def __init__(self, instructions: Sequence[Instruction], memory: LoopMemory, parameters: IRValue) -> None:
-        """`parameters` is the address of the "parameter" values in the argument buffer."""
+    def __init__(
+        self, instructions: Sequence[Instruction], memory: LoopMemory, parameters: IRValue, widths: Iterable[int]
+    ) -> None:
+        """`parameters` is the address of the "parameter" values in the argument buffer. `widths` are in lanes."""
         self.instructions, self.memory = instructions, memory
         self.code = code = memory.code
         traps = {_TRAPS[each.operation] for each in instructions if each.operation in _TRAPS}
@@ -66,6 +68,13 @@ class LoopBody:
             position: code.load(parameters + position * WORD, elements.register_type(dtype))
             for operation, dtype, _, position in instructions
             if operation == "parameter" and isinstance(position, int)
+        }
+        # Left to itself, LLVM repeats these broadcasts in the innermost loop as soon as registers run short.
+        self._broadcasts = {
+            (value.name, lanes): value.splat(lanes)
+            for lanes in widths
+            for value in self._parameters.values()
+            if value.type.is_float
         }
 
     def evaluate(self, roots: Iterable[int], point: Point) -> list[IRValue]:
@@ -107,7 +116,7 @@ class LoopBody:
     def _compute(self, instruction: Instruction, point: Point) -> IRValue:
         code, dtype = self.code, instruction.dtype
         detail: Any = instruction.detail
-        inputs = [point.values[index] for index in instruction.inputs]
+        inputs = self._operands(instruction.inputs, point)
         match instruction.operation:
             case "constant":
                 return elements.constant(code, detail, dtype)
@@ -120,7 +129,7 @@ class LoopBody:
             case "add" | "subtract" if (
                 dtype.kind == "f" and self.instructions[instruction.inputs[0]].detail == "unrounded"
             ):
-                factors = (point.values[index] for index in self.instructions[instruction.inputs[0]].inputs)
+                factors = self._operands(self.instructions[instruction.inputs[0]].inputs, point)
                 return code.intrinsic("fmuladd", *factors, inputs[1] if instruction.operation == "add" else -inputs[1])
             case "multiply" if detail == "narrow":
                 return integers.narrow_multiply(*inputs)
@@ -151,6 +160,11 @@ class LoopBody:
                 if np.can_cast(dtype, np.int32) and self.instructions[instruction.inputs[1]].operation != "constant":
                     return elements.divide_as_floats(instruction.operation, dtype, *inputs)
         return elements.apply(instruction.operation, self.instructions[instruction.inputs[-1]].dtype, *inputs)
+
+    def _operands(self, indices: Sequence[int], point: Point) -> list[IRValue]:
+        values = [point.values[index] for index in indices]
+        lanes = max((each.type.lanes for each in values), default=1)
+        return [self._broadcasts.get((each.name, lanes), each) for each in values]
 
     def _trap_if(self, instruction: Instruction, condition: IRValue, point: Point) -> IRValue:
         self._trapped[_TRAPS[instruction.operation]].value |= self.code.any(point.unless_masked(condition))

@@ -38,6 +38,9 @@ class Operand(NamedTuple):
     moves_by_row: bool = True
     #: True if the kernel takes several rows at once, or interleaves, and their elements are adjacent in memory.
     is_transposed: bool = False
+    #: For a window that slides over it: how far it moves from row to row, and from tap to tap along the last middle
+    #: axis, in a common unit. Rows that are computed together then share loads.
+    slide: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,8 @@ class _NestWriter:
 
         prefetch_strides = self.axis_strides[-1] if kernel.prefetches else None
         self.memory = LoopMemory(self.code, kernel.operands, self.column_strides, prefetch_strides)
-        self.body = LoopBody(kernel.instructions, self.memory, arguments.nested("parameters").start)
+        widths = filter(None, (kernel.main_lanes, kernel.tail_lanes))
+        self.body = LoopBody(kernel.instructions, self.memory, arguments.nested("parameters").start, widths)
         self.reductions = [index for index, each in enumerate(self.instructions) if each.operation == "reduce"]
 
     def write(self) -> None:
@@ -198,8 +199,13 @@ class _NestWriter:
             column.value += lanes
             continues.value = column.value < self.end_column
 
-    def reduced_axes(self, point: Point, depth: int = 0, *, is_cold: bool = False) -> Iterator[Point]:
-        """Writes the loops of one pass. Cold ones are not unrolled."""
+    def reduced_axes(
+        self, point: Point, depth: int = 0, *, until: int | None = None, is_cold: bool = False
+    ) -> Iterator[Point]:
+        """Writes the loops of one pass, or those before the middle axis `until`. Cold ones are not unrolled."""
+        if depth == until:
+            yield point
+            return
         if depth == len(self.kernel.middle):
             for inner in self.columns(point, is_cold=is_cold) if self.kernel.reduces_columns else [point]:
                 self.poll()
@@ -208,7 +214,9 @@ class _NestWriter:
         axis, unrolled = self.kernel.outer_rank + depth, None if is_cold else self.kernel.middle[depth]
         indices: Iterable[IRValue | int] = range(unrolled) if unrolled else self.code.loop(0, self.sizes[axis])
         for index in indices:
-            yield from self.reduced_axes(point.moved(self.axis_strides[axis], index), depth + 1, is_cold=is_cold)
+            yield from self.reduced_axes(
+                point.moved(self.axis_strides[axis], index), depth + 1, until=until, is_cold=is_cold
+            )
 
     # What runs at one point of the axes that are not reduced
 
@@ -226,12 +234,36 @@ class _NestWriter:
         """As `compute`, for one reduction on several rows. Their sums are independent, and they share common loads."""
         (index,) = self.reductions
         accumulators = [accumulator_for(self.body, index, point.lanes, across_lanes=False) for _ in range(rows)]
-        for inner in self.reduced_axes(point):
-            for row, accumulator in enumerate(accumulators):
-                accumulator.add(inner.moved(self.to_next_row, row))
+        if any(operand.slide for operand in self.kernel.operands):
+            for line in self.reduced_axes(point, until=len(self.kernel.middle) - 1):
+                self.slide_windows(line, accumulators)
+        else:
+            for inner in self.reduced_axes(point):
+                for row, accumulator in enumerate(accumulators):
+                    accumulator.add(inner.moved(self.to_next_row, row))
         for row, accumulator in enumerate(accumulators):
             self.finish(accumulator, row_point := point.moved(self.to_next_row, row))
             self.body.store(self.kernel.writes, row_point)
+
+    def slide_windows(self, line: Point, accumulators: Sequence[Accumulator]) -> None:
+        """Adds one line of each row's window. The windows overlap, and each element is loaded once for all of them."""
+        operands, taps = self.kernel.operands, self.kernel.middle[-1]
+        by_row, by_tap = next(operand.slide for operand in operands if operand.slide)
+        assert taps is not None
+        loads = {
+            index: operands[each.detail[0]]  # type: ignore[index]
+            for index, each in enumerate(self.instructions)
+            if each.operation == "load" and not each.inputs
+        }
+        loaded: dict[tuple[int, int], IRValue] = {}
+        terms = itertools.product(range(len(accumulators)), range(taps))
+        for position, row, tap in sorted((row * by_row + tap * by_tap, row, tap) for row, tap in terms):
+            keys = [(index, position) for index, operand in loads.items() if operand.slide]
+            keys += [(index, tap) for index, operand in loads.items() if not operand.moves_by_row]
+            point = line.moved(self.axis_strides[-1], tap).moved(self.to_next_row, row)
+            point.values.update((key[0], loaded[key]) for key in keys if key in loaded)
+            accumulators[row].add(point)
+            loaded.update((key, point.values[key[0]]) for key in keys if key[0] in point.values)
 
     def compute_transposing(self, point: Point, rows: int) -> None:
         """As `compute`, without reductions. Transposed operands go through registers in square blocks."""

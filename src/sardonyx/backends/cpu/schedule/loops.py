@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from sardonyx.backends.cpu.schedule.axes import Axis, arrange, contiguous_across
 from sardonyx.backends.cpu.schedule.blocking import LoopBlocks, loop_blocks
 from sardonyx.backends.cpu.schedule.calls import KernelAddress, KernelCall, address
 from sardonyx.backends.cpu.schedule.context import Context
+from sardonyx.backends.cpu.schedule.register_tiles import RegisterTile, register_tile
 from sardonyx.compiler.loop_ir.steps import LoopNest, Store, has_divisor
 from sardonyx.compiler.loop_ir.tensors import COUNTING, Tensor, nominal
 from sardonyx.ir import dims
@@ -32,7 +33,7 @@ from sardonyx.runtime.sizes import minimum
 
 #: Rough costs, in vector operations.
 _COSTS = {"constant": 0, "divide": 4, "sqrt": 6, **dict.fromkeys(transcendental.INLINE, 20)}
-_LIBRARY_CALL = 100
+_LIBRARY_CALL, _TABLE_LOOKUP = 100, 8
 #: Numbers that are compiled into a kernel. Others are its arguments, so that one kernel serves for all.
 _LITERALS = frozenset((1, -1, 2, -2, 0.5, math.inf, -math.inf))
 
@@ -91,11 +92,11 @@ def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next
 
     transposed, interleaves = _transposed_operands(loop, tensors, outer[-1], inner, cost, tuning)
     if interleaves:
-        outer, middle, rows_at_once = outer[:-1] or [Axis(1, (0,) * len(tensors))], outer[-1:], 1
+        outer, middle, tile = outer[:-1] or [Axis(1, (0,) * len(tensors))], outer[-1:], RegisterTile()
     elif transposed:
-        rows_at_once = _transposing_rows(loop, outer[-1], cost, tuning)
+        tile = RegisterTile(_transposing_rows(loop, outer[-1], cost, tuning), 2)
     else:
-        rows_at_once = _rows_at_once(loop, outer, middle, inner, context)
+        tile = register_tile(loop, outer[-1], middle, inner, cost, context)
 
     only_loaded = plainly_loaded(loop)
     operands, operand_arguments = [], []
@@ -106,10 +107,9 @@ def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next
         if inner.strides[index] == 2 and index not in transposed and tensor.buffer in only_loaded:
             column_stride = 2 * unit
         moves = any(axis.strides[index] != 0 for axis in middle)
-        moves_by_row = rows_at_once == 1 or outer[-1].strides[index] != 0
-        operands.append(
-            Operand("count" if is_count else "memory", column_stride, moves, moves_by_row, index in transposed)
-        )
+        moves_by_row = tile.rows == 1 or outer[-1].strides[index] != 0
+        kind: Literal["count", "memory"] = "count" if is_count else "memory"
+        operands.append(Operand(kind, column_stride, moves, moves_by_row, index in transposed, tile.slides.get(index)))
         strides = (axis.strides[index] * unit for axis in (*outer, *middle, inner))
         operand_arguments.append((tensor.offset if is_count else address(tensor), *strides))
     gemm_result, next_a = len(operands), len(operands) + 1
@@ -145,25 +145,22 @@ def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next
         widths = 1, 0, False
     else:
         is_plain = all(operand.column_stride is not None for operand in operands) and cost < _LIBRARY_CALL
-        widths = _widths(
-            inner.size,
-            lanes,
-            granule,
-            1 if not is_plain else 4 if cost < 16 and rows_at_once == 1 else 2,
-            inner.is_reduced,
-            tuning,
-        )
+        vectors = 1 if not is_plain else tile.vectors or (4 if cost <= tuning.max_wide_loop_cost else 2)
+        widths = _widths(inner.size, lanes, granule, vectors, inner.is_reduced, tuning)
+    unrolled = _unrolled([axis.size for axis in middle], cost, inner.is_reduced)
+    if tile.slides:
+        unrolled = (*[None] * (len(middle) - 1), nominal(middle[-1].size))
     indivisible = loop.space if loop.scatters else [loop.space[axis] for axis in loop.reduced]
     kernel = LoopKernel(
         tuple(operands),
         tuple(instructions),
         writes,
         len(outer),
-        _unrolled([axis.size for axis in middle], cost, inner.is_reduced),
+        unrolled,
         inner.is_reduced,
         *widths,
         _should_prefetch(loop, middle, inner, tuning),
-        rows_at_once,
+        tile.rows,
         not loop.gemm and context.exceeds(dims.product(indivisible), tuning.max_uninterrupted_work // cost),
         nominal(middle[0].size) if interleaves else 0,
     )
@@ -273,22 +270,6 @@ def _unrolled(sizes: Sequence[Dim], cost: int, reduces_columns: bool) -> tuple[i
     return tuple(reversed(result))
 
 
-def _rows_at_once(loop: LoopNest, outer: Sequence[Axis], middle: Sequence[Axis], inner: Axis, context: Context) -> int:
-    """How many rows of a sum of products to compute together.
-
-    A single row needs two loads for each multiply-add, and if it is short, it is also bound by their latency.
-    """
-    sums = [each for each in loop.expressions() if each.operation == "reduce"]
-    is_one_sum = len(sums) == 1 and sums[0].operands[0].detail in ("unrounded", "narrow") and not inner.is_reduced
-    if not is_one_sum or any(store.tensor.strides[axis] != 0 for store in loop.stores for axis in loop.reduced):
-        return 1
-    gains = nominal(dims.product(axis.size for axis in middle)) > 9 or nominal(inner.size) < 4 * context.machine.lanes
-    together = context.tuning.rows_at_once
-    if sums[0].operands[0].detail == "narrow":  # The weights are four times as wide as the bytes that they multiply.
-        return together if nominal(outer[-1].size) >= together else 1
-    return together if gains and nominal(outer[-1].size) >= 2 * together else 1
-
-
 def _should_prefetch(loop: LoopNest, middle: Sequence[Axis], inner: Axis, tuning: ScheduleTuning) -> bool:
     is_long = bool(middle) and not inner.is_reduced and nominal(middle[-1].size) >= tuning.prefetch_rows
     return is_long and nominal(dims.product(loop.space)) >= tuning.prefetch_elements
@@ -317,4 +298,9 @@ def _cost(expression: Scalar) -> int:
         # Work on one number, such as an optimizer's bias correction, is done once for a whole row.
         varies = any(any(each.detail.strides) for each in ordered([expression]) if isinstance(each.detail, Tensor))
         return _LIBRARY_CALL if varies else 0
-    return _COSTS.get(operation, 1)
+    return _TABLE_LOOKUP if _is_table_lookup(expression) else _COSTS.get(operation, 1)
+
+
+def _is_table_lookup(expression: Scalar) -> bool:
+    """Whether it loads from a table of 256 bytes. That takes as long for a whole vector of bytes as for a few."""
+    return expression.operation == "load" and any(each.dtype == np.uint8 for each in expression.operands)
