@@ -186,6 +186,20 @@ def test_a_depthwise_convolution_sums_several_pixels_at_once(channels, kernel, s
         assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-4)
 
 
+@pytest.mark.parametrize("sizes", ["2, 128, 9, 7", "N, 128, H, W"])
+@pytest.mark.parametrize(
+    ("dilations", "pads", "gemms"),
+    [([6, 6], [6, 6, 6, 6], 9), ([8, 8], [8, 8, 8, 8], 3), ([12, 4], [3, 9, 20, 0], 2), ([30, 30], [9, 9, 45, 45], 0)],
+)
+def test_a_dilated_convolution_skips_the_taps_in_its_padding(dilations, pads, gemms, sizes):
+    text = f"(float[{sizes}] x) => (y) {{ y = Conv<dilations = {dilations}, pads = {pads}>(x, w, b) }}"
+    model = model_of(text, w=floats(20, 128, 3, 3), b=floats(20))
+    evaluator, feeds = compiled(model), {"x": floats(2, 128, 9, 7)}
+    assert kinds(evaluator, feeds).count("gemm") == gemms
+    for each in (feeds, {"x": floats(1, 128, 13, 31)})[: 1 + ("N" in sizes)]:
+        assert_same(evaluator.run(None, each), onnxruntime_results(model, each), 1e-4, 1e-3)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_overlapping_windows_share_their_loads(seed, monkeypatch):
     random, kernels = np.random.default_rng(seed), recorded_kernels(monkeypatch)

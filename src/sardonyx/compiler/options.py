@@ -65,6 +65,11 @@ class Tuning:
     min_tap_depth: int = 32
     #: With fewer output channels a transposed convolution computes the phases of its last axis together.
     narrow_phase: int = 16
+    #: From this dilation and so many input channels on, a convolution may skip the taps that lie in its padding.
+    #: It does if at most this share of them lie inside: where it would be direct, and where it would be Winograd's.
+    min_skipping_dilation: int = 4
+    min_skipping_channels: int = 128
+    max_shares_inside: tuple[float, float] = (0.85, 0.5)
     #: A pooling window that is at least this many strides long is reduced one axis at a time.
     long_window: int = 4
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from sardonyx.compiler.loop_ir.steps import GemmOp, load, reduce
 from sardonyx.compiler.loop_ir.tensors import Tensor, nominal
-from sardonyx.compiler.lowering import winograd
+from sardonyx.compiler.lowering import dilated, winograd
 from sardonyx.compiler.lowering.emitter import Emitter, require
 from sardonyx.compiler.lowering.images import (
     along_channels,
@@ -32,7 +32,10 @@ def convolve(
 ) -> Tensor:
     channels = weights.shape[1]
     require(dims.equal(data.shape[1], channels * primitive.groups), "the channels of a convolution")
-    if tile := winograd.best_tile(emitter, primitive, weights, shape):
+    tile = winograd.best_tile(emitter, primitive, weights, shape)
+    if dilated.pays(emitter, primitive, weights, shape, emitter.tuning.max_shares_inside[bool(tile)]):
+        return dilated.convolve(emitter, primitive.window, data, weights, bias, shape)
+    if tile:
         return winograd.convolve(emitter, tile, primitive.window, data, weights, bias, shape)
     result = Tensor.fresh(data.dtype, shape, channels_last(len(shape)))
     window = replace(primitive.window, kernel=weights.shape[2:])

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from sardonyx.ir import dims
-from sardonyx.ir.dims import Dim
+from sardonyx.ir.dims import Dim, Shape
+from sardonyx.ir.types import static
 
 Choice = TypeVar("Choice")
 
@@ -29,3 +30,15 @@ def choose_by_size(size: Dim, choose: Callable[[int], Choice]) -> Choice:
                 break
             choice = larger
     return choice
+
+
+def typical_pixels(pixels: Shape, open_size: int) -> list[float]:
+    """A batch and an image's sides, whose symbolic members multiply to `open_size`. Square images are assumed."""
+    batch, *sides = pixels
+    if open_sides := sum(not isinstance(side, int) for side in sides):
+        side_length = open_size ** (1 / open_sides)
+        return [
+            batch if isinstance(batch, int) else 1,
+            *(each if isinstance(each, int) else side_length for each in sides),
+        ]
+    return [batch if isinstance(batch, int) else open_size, *map(static, sides)]

@@ -24,7 +24,7 @@ from sardonyx.compiler.loop_ir.steps import GemmOp, LoopNest, RoutineStep, Store
 from sardonyx.compiler.loop_ir.tensors import Tensor, nominal
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast
 from sardonyx.compiler.lowering.images import channels_last
-from sardonyx.compiler.lowering.size_classes import choose_by_size
+from sardonyx.compiler.lowering.size_classes import choose_by_size, typical_pixels
 from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim, Shape
 from sardonyx.ir.dtypes import FLOAT32, Array
@@ -66,24 +66,12 @@ def best_tile(emitter: Emitter, primitive: Convolution, weights: Tensor, shape: 
         return (tile + 2) ** 2 * (products + tiles * (inputs + outputs) * tuning.transform_cost)
 
     def cheapest(open_size: int) -> int | None:
-        return min((None, *_POINTS), key=partial(cost, _typical(pixels, open_size)))
+        return min((None, *_POINTS), key=partial(cost, typical_pixels(pixels, open_size)))
 
     tile = choose_by_size(dims.product(each for each in pixels if not isinstance(each, int)), cheapest)
     if tile and weights.is_constant and not _channel_peaks(weights.evaluate()).max() < _LARGEST_WEIGHT:
         return None
     return tile
-
-
-def _typical(pixels: Shape, open_size: int) -> list[float]:
-    """A batch, height and width whose symbolic members multiply to `open_size`. Square images are assumed."""
-    batch, *sides = pixels
-    if open_sides := sum(not isinstance(side, int) for side in sides):
-        side_length = open_size ** (1 / open_sides)
-        return [
-            batch if isinstance(batch, int) else 1,
-            *(each if isinstance(each, int) else side_length for each in sides),
-        ]
-    return [batch if isinstance(batch, int) else open_size, *map(static, sides)]
 
 
 def convolve(

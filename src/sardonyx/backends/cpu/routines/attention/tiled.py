@@ -101,12 +101,14 @@ class _Panel:
                     code.store(self.queries + ((feature + index) * self.row_bytes + column * 4), each * operands.scale)
 
     def multiply_keys(self, first_key: IRValue, count: IRValue) -> None:
-        code, key, value = self.code, self.operands.key, self.operands.value
+        code, key, value, bias = self.code, self.operands.key, self.operands.value, self.operands.bias
         block = key.at(self.batch, self.key_head, first_key)
         for top in code.loop(0, count, self.height):
             rows = [block + code.minimum(top + row, count - 1) * key.strides[2] for row in range(self.height)]
             for row in range(self.height):
                 self.prefetch(value.at(self.batch, self.key_head, first_key + top + row), self.config.value_size)
+                if bias and self.config.bias_varies:
+                    self.prefetch(bias.at(self.batch, self.head, self.first, first_key + top + row), self.width + 1)
             tile = [[code.variable(code.constant(0, self.vector)) for _ in self.columns] for _ in rows]
             for feature in code.loop(0, self.config.size, _UNROLL):
                 for step in range(_UNROLL):
