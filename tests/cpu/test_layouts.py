@@ -58,6 +58,17 @@ def test_upsampling_keeps_the_channels_last():
     assert not transposing(model, x=(2, 7, 9, 48))
 
 
+@pytest.mark.parametrize("last", ["Sigmoid", "Softmax<axis = 1>"])
+def test_a_segmenters_scores_are_transposed_before_they_are_enlarged(last):
+    text = f"""(float[N, 9, 7, 48] x) => (y) {{
+      image = Transpose<perm = [0, 3, 1, 2]>(x)  scores = Conv(image, w)
+      large = Resize<mode = "linear">(scores, , scales)  y = {last}(large)
+    }}"""
+    model = model_of(text, w=floats(21, 48, 1, 1) / 7, scales=np.float32([1, 1, 4, 4]))
+    assert_as_onnxruntime(model, {"x": floats(2, 9, 7, 48)})
+    assert not transposing(model, x=(2, 9, 7, 48)), "the convolution's epilogue should have done it"
+
+
 def test_a_transposed_operand_with_many_reads_is_transposed_once():
     model = parse("""(float[50, 60] a, float[50, 60] b, float[60, 50] shared) => (y, z) {
       t = Transpose(shared)  p = Add(a, t)  y = Softmax(p)  q = Mul(b, t)  z = Softmax<axis = 0>(q)

@@ -65,7 +65,7 @@ class Emitter:
         #: Whether a GEMM with bfloat16 weights may round its activations to that type too.
         self.may_round_to_bfloat16 = may_round_to_bfloat16
         self.steps: list[Step] = []
-        #: Whether the node that is being lowered gives one of the graph's outputs, which leave in C order.
+        #: Whether the result of the node that is being lowered will leave the graph, and so must end up in C order.
         self.is_delivering = False
         #: For reshaped copies, the same elements as a view of their source.
         self.finer: dict[Tensor, Finer] = {}

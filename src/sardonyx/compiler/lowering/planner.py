@@ -22,6 +22,7 @@ from sardonyx.compiler.lowering.dispatch import lower
 from sardonyx.compiler.lowering.emitter import Emitter, require
 from sardonyx.compiler.lowering.fallbacks import fallback_step, gives_only_strings, has_nothing_to_do, obstacle
 from sardonyx.compiler.lowering.graph_break import GraphBreak
+from sardonyx.compiler.lowering.layout_hints import leaving_in_c_order
 from sardonyx.compiler.lowering.narrow_floats import is_narrow_float, lower_narrow_floats, widened, widened_weight
 from sardonyx.compiler.lowering.operands import Operands
 from sardonyx.compiler.lowering.selections import lower_selection
@@ -71,7 +72,7 @@ class Planner:
         self._builder = TypedBuilder(host.inference, taken=(*graph.defined, *graph.captures))
         self._values = Values(self._builder, emitter.capabilities.element_types, sizes)
         self._break = GraphBreak(self._values, sizes, self._builder.fresh_name)
-        self._rewrite, self._wanted, self._is_repeated = rewrite, set(graph.outputs), False
+        self._rewrite, self._wanted, self._is_repeated = rewrite, leaving_in_c_order(graph), False
         self._steps: list[Step] = []
         self._bounded: dict[str, Bounded] = {}
 
