@@ -17,7 +17,7 @@ def _sardonyx(threads, device="cpu", precision="float32"):
     import sardonyx.evaluator
     from sardonyx.ops.registry import built_ins
 
-    built_ins()  # The operators' modules are imported on first use.
+    built_ins()  # The operators and the compiler are imported on first use.
     return lambda model: partial(sardonyx.Evaluator(model, device, threads, precision=precision).run, None)
 
 

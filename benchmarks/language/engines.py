@@ -15,9 +15,6 @@ def _sardonyx():
 
     from sardonyx import Generator
     from sardonyx.backends.cpu import device  # noqa: F401
-    from sardonyx.ops.registry import built_ins
-
-    built_ins()  # The operators' modules are imported on first use.
 
     def load(folder, threads):
         generator = Generator(folder, threads)

@@ -22,6 +22,7 @@ SHAPES = [(1 + index % 4, 7 + 3 * (index * 17 % 40)) for index in range(40)]
 #: The model and its first input.
 START_UP = {"minilm": CORE["minilm-1x128"], "resnet50": CORE["resnet50"], "deep-bert": DEEP_BERT}
 PACKAGES = {OURS: "sardonyx", JUDGE: "onnxruntime"}
+SESSIONS = {OURS: "Evaluator", JUDGE: "InferenceSession"}
 
 
 def new_shapes(name, settings):
@@ -35,24 +36,27 @@ def start_up(model, state, name, settings):
 
 def imports(name, settings):
     """Sardonyx imports its parts on first use, so the second row is the one to compare."""
-    samples = [
-        {
-            engine: [_time_import(package), _time_import("benchmarks.engines", engine)]
+    run = f"({models.path_of('mlp')!r}).run(None, {{'x': numpy.ones((1, 64), 'float32')}})"
+    programs = {
+        name: {engine: f"import {package}" for engine, package in PACKAGES.items()},
+        f"{name}, and one run of the MLP with cached code": {
+            engine: f"import numpy, {package}; {package}.{SESSIONS[engine]}{run}"
             for engine, package in PACKAGES.items()
-        }
-        for _ in range(settings.rounds)
-    ]
-    return [
-        Row(label, {engine: statistics.median(each[engine][column] for each in samples) for engine in PACKAGES})
-        for column, label in enumerate((name, f"{name}, with all that a run needs"))
-    ]
+        },
+    }
+    rows = []
+    for label, by_engine in programs.items():
+        _, *samples = (
+            {engine: _time(program) for engine, program in by_engine.items()} for _ in range(1 + settings.rounds)
+        )
+        rows.append(Row(label, {engine: statistics.median(each[engine] for each in samples) for engine in PACKAGES}))
+    return rows
 
 
-def _time_import(module, engine=None):
+def _time(program):
     """In an interpreter that has imported nothing else, not even NumPy."""
-    use = f"{module}.ENGINES[{engine!r}](1)" if engine else "pass"
-    program = f"import time; start = time.perf_counter(); import {module}; {use}; print(time.perf_counter() - start)"
-    return float(subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2]))
+    timed = f"import time; start = time.perf_counter(); {program}; print(time.perf_counter() - start)"
+    return float(subprocess.check_output([sys.executable, "-c", timed]))
 
 
 def time_new_shapes(engine, threads, model, saved):
