@@ -200,6 +200,19 @@ def test_a_dilated_convolution_skips_the_taps_in_its_padding(dilations, pads, ge
         assert_same(evaluator.run(None, each), onnxruntime_results(model, each), 1e-4, 1e-3)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_planar_image_is_max_pooled_without_a_padded_copy(seed):
+    random = np.random.default_rng(seed)
+    strides, dilations, sizes = (random.integers(*each, 2).tolist() for each in ((1, 3), (1, 3), (40, 50)))
+    pads = [1, 1, *random.integers(0, 2, 2).tolist()]
+    model = model_of(f"""(float[2, 3, {sizes[0]}, {sizes[1]}] x) => (y) {{
+      y = MaxPool<kernel_shape = [2, 3], strides = {strides}, dilations = {dilations}, pads = {pads}>(x)
+    }}""")
+    evaluator, feeds = compiled(model), {"x": floats(2, 3, *sizes) - 9}
+    assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 0, 0)
+    assert not any(step.arena_bytes > feeds["x"].nbytes // 8 for step in evaluator.plan(feeds))
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_overlapping_windows_share_their_loads(seed, monkeypatch):
     random, kernels = np.random.default_rng(seed), recorded_kernels(monkeypatch)

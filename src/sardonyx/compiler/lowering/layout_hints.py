@@ -12,7 +12,7 @@ _OPAQUE = frozenset(("ArgMax", "ArgMin", "Transpose"))
 
 def leaving_in_c_order(graph: Graph) -> set[str]:
     """The outputs, and the values that only lead to one through nodes with a single operand, such as a Softmax."""
-    leaving, needed_otherwise = set(graph.outputs), set()
+    leaving, needed_otherwise = set(graph.outputs), set[str]()
     constants = Initializers.of(graph.initializers).constants
     for node in reversed(graph.nodes):
         operands = {name for name in node.reads if name not in constants or constants[name].size > SMALL}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from sardonyx import scalar
 from sardonyx.compiler.loop_ir.steps import as_float, identity, load, mean, reduce, root_mean_square, size
@@ -26,6 +28,8 @@ from sardonyx.ir.types import static
 _LONG_ROW = 16
 #: A window with this many taps along an axis is worth a guard that tells whether the image is shorter.
 _MANY_TAPS = 16
+#: Bounds on the time to compile a pooling by regions.
+_MAX_REGIONS, _LONGEST_SIDE = 9, 1 << 12
 
 
 def pool(emitter: Emitter, primitive: Pooling, data: Tensor, shape: Shape) -> Tensor:
@@ -34,6 +38,8 @@ def pool(emitter: Emitter, primitive: Pooling, data: Tensor, shape: Shape) -> Te
     fill = identity("maximum" if statistic == "maximum" else "add", data.dtype)
     # An image whose rows are contiguous is pooled along them, if they are long. That saves transposing it.
     is_planar = data.strides[-1] == 1 and window.strides[-1] <= 2 and nominal(shape[-1]) >= _LONG_ROW
+    if is_planar and statistic == "maximum" and (regions := _regions(window, data.shape[2:], shape[2:])):
+        return _maximum_by_regions(emitter, window, data, regions, shape)
     image = padded_image(emitter, data, window.before, extent_of(window, shape), fill, is_planar=is_planar)
     order = range(len(shape)) if is_planar else channels_last(len(shape))
 
@@ -52,6 +58,47 @@ def pool(emitter: Emitter, primitive: Pooling, data: Tensor, shape: Shape) -> Te
     taps = windows_of(image, window, shape)
     divisor = _product(emitter, [count(axis, shape[2:], axis) for axis in remaining], taps)
     return _reduce_taps(emitter, statistic, taps, order, divisor)
+
+
+class _Run(NamedTuple):
+    """Adjacent windows along one axis, in which the same taps lie inside the image."""
+
+    start: int
+    length: int
+    taps: range
+
+
+def _regions(window: Window, image: Shape, result: Shape) -> list[tuple[_Run, ...]]:
+    """The interior and the borders of the result, as a run along each axis. Empty unless they are few and known."""
+    runs = []
+    for sizes in zip(image, result, window.kernel, window.strides, window.dilations, window.before, strict=True):
+        if not all(isinstance(each, int) for each in sizes) or static(sizes[1]) > _LONGEST_SIDE:
+            return []
+        length, count, taps, stride, dilation, before = map(static, sizes)
+        inside = [
+            range(max(-(start // dilation), 0), min(-((start - length) // dilation), taps))
+            for start in range(-before, count * stride - before, stride)
+        ]
+        if not all(inside):
+            return []
+        runs.append([_Run(inside.index(each), inside.count(each), each) for each in dict.fromkeys(inside)])
+    return list(itertools.product(*runs)) if 1 < math.prod(map(len, runs)) <= _MAX_REGIONS else []
+
+
+def _maximum_by_regions(
+    emitter: Emitter, window: Window, data: Tensor, regions: Sequence[Sequence[_Run]], shape: Shape
+) -> Tensor:
+    """Needs no padded copy. For a planar image, which is mostly an input, no earlier step could write that for free."""
+    result = Tensor.fresh(data.dtype, shape)
+    for region in regions:
+        into, source = result, data
+        for axis, (start, count, taps) in enumerate(region):
+            first = start * window.strides[axis] + taps.start * window.dilations[axis] - window.before[axis]
+            into = into.sliced(axis + 2, start, count)
+            source = source.sliced(axis + 2, first, data.shape[axis + 2] - first)
+        windows = windows_of(source, replace(window, kernel=tuple(len(run.taps) for run in region)), into.shape)
+        emitter.write_reduced(into, windows.shape, reduce("maximum", load(windows)))
+    return result
 
 
 def _clipped(window: Window, image: Shape) -> Window:
