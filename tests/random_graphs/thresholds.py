@@ -9,6 +9,7 @@ AS_LARGE = {
         large_reduction=8,
         max_column_rows=4,
         staged_row=2,
+        symbolic_row=2,
         deep_sum=8,
         min_tap_depth=1,
         min_skipping_dilation=2,

@@ -51,6 +51,8 @@ class Tuning:
     short_row: int = 40
     #: A matrix that is reduced to a scalar is first reduced along its rows, if they are at least this long.
     staged_row: int = 16
+    #: The same for a tensor of unknown size, whose rows may span several axes.
+    symbolic_row: int = 128
 
     # GEMM and convolution
     #: The least N for a GEMM. With fewer columns a tile would be mostly padding, and a plain loop is faster.

@@ -58,6 +58,11 @@ def reduce_in_stages(source: Tensor, axes: Collection[int], first: Stage, later:
         length = next((length for length in lengths if total % length == 0), None)
         if length and (rows := source.permuted(source.memory_order()).reshaped((total // length, length))):
             return later(first(rows, [1]), [0])
+    if reduced == order and not isinstance(total, int):
+        # Rows again: the fewest inner axes that fill several vectors. Threads share those, however many there are.
+        for split in range(len(order) - 1, 0, -1):
+            if math.prod(nominal(source.shape[axis]) for axis in order[split:]) >= tuning.symbolic_row:
+                return later(first(source, order[split:]), order[:split])
     outer = [axis for axis in reduced if any(inner not in axes for inner in order[order.index(axis) :])]
     if (
         outer
