@@ -83,3 +83,12 @@ def test_fused_arithmetic_is_neither_reordered_nor_contracted():
 def test_an_outer_product_is_rounded_before_softmax_subtracts_its_maximum():
     model = parse("(float[n, 3, 1] a, float[n, 1, 3] b) => (y) { scores = MatMul(a, b)  y = Softmax(scores) }")
     assert_as_reference(compiled(model), model, {"a": floats(20, 3, 1) * 1e19, "b": floats(20, 1, 3)})
+
+
+def test_a_minimum_and_a_maximum_read_their_tensor_once():
+    model = parse(
+        "(float[n, 37] x) => (low, high) { low = ReduceMin<axes = [1]>(x) high = ReduceMax<axes = [1]>(x) }", 17
+    )
+    evaluator, feeds = compiled(model), {"x": floats(5, 37)}
+    assert kinds(evaluator, feeds) == ["reduction"]
+    assert_as_reference(evaluator, model, feeds)

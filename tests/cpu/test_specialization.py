@@ -179,3 +179,11 @@ def test_an_input_that_a_branch_returns_is_copied():
     for result in evaluator.run(None, feeds):
         result[:] = 7
     assert_same(evaluator.run(None, feeds), [np.ones(2, np.float16), np.array([1, 2], np.float32)])
+
+
+def test_dynamic_quantization_of_images_of_any_size_is_planned_once(specializations):
+    model = parse("(float[n, 16, h, w] x) => (y, scale, zero) { y, scale, zero = DynamicQuantizeLinear(x) }")
+    evaluator = compiled(model)
+    for height, width in ((5, 7), (100, 90), (400, 300)):
+        assert_as_reference(evaluator, model, {"x": floats(2, 16, height, width)})
+    assert specializations() == 1

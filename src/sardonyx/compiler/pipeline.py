@@ -78,6 +78,7 @@ PASSES: Sequence[Callable[[Plan, Tuning], None]] = (
     fusion.fuse_into_reductions,
     fusion.fuse_into_producers,
     fusion.fuse_into_consumers,
+    fusion.fuse_sibling_reductions,
     fusion.fuse_loop_bodies_again,
     shared_heads.read_keys_and_values_in_place,
     requantization.simplify_requantization,

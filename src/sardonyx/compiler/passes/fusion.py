@@ -7,7 +7,7 @@ same rows. Bias, activation and residual become an epilogue because they read a 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 
 from sardonyx.compiler.loop_ir.plan import Plan
@@ -37,6 +37,11 @@ def fuse_into_producers(plan: Plan, tuning: Tuning) -> None:
 def fuse_into_consumers(plan: Plan, tuning: Tuning) -> None:
     """Each element-wise loop that is left, and has one reader, moves down into that."""
     plan.rewrite_blocks(partial(sink_maps, tuning, lambda loop, consumer: True))
+
+
+def fuse_sibling_reductions(plan: Plan, tuning: Tuning) -> None:
+    """Reductions of the same elements, such as a tensor's minimum and maximum, read them once."""
+    plan.rewrite_blocks(partial(_join_siblings, tuning))
 
 
 def fuse_loop_bodies_again(plan: Plan, tuning: Tuning) -> None:
@@ -113,6 +118,27 @@ def _can_reduce(producer: LoopNest, axes: frozenset[int], tuning: Tuning) -> boo
     # In a weight's gradient K is the batch, which may turn out to be of any size.
     is_bounded = gemm.batch_rank > 0 or all(isinstance(size, int) for size in gemm.b.shape[:-1])
     return axes == {len(producer.space) - 1} and is_bounded and suits_whole_rows(gemm, tuning)
+
+
+def _join_siblings(tuning: Tuning, steps: Sequence[Step], live_out: Collection[Buffer]) -> list[Step]:
+    uses, result = Uses(steps), []
+    latest: dict[Hashable, LoopNest] = {}
+    for step in steps:
+        if isinstance(step, LoopNest) and step.reduced and not (step.gemm or step.scatters):
+            key = step.space, step.reduced, frozenset(tensor for _, tensor in step.loads())
+            first = latest.get(key)
+            if (
+                first
+                and _fit_together(first, step, tuning)
+                and all(len(uses.writers[buffer]) == 1 for buffer in step.writes())
+                and all(uses.position[each] < uses.position[first] for at in step.reads() for each in uses.writers[at])
+            ):
+                first.stores += step.stores
+                first.nodes += step.nodes
+                continue
+            latest[key] = step
+        result.append(step)
+    return result
 
 
 def sink_maps(
