@@ -101,6 +101,16 @@ def test_any_float_casts_to_one_integer(source, target, device):
     assert [evaluator.run(None, {"x0": number})[0].item() for number in x] == expected
 
 
+@pytest.mark.parametrize("source", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("target", ["int2", "uint2", "int4", "uint4"])
+def test_floats_cast_to_the_narrowest_integers_as_in_ml_dtypes(source, target, device):
+    dtype = np.dtype(getattr(ml_dtypes, target))
+    x = np.array([*np.arange(-40, 40, 0.75), np.inf, -np.inf, np.nan], source)
+    with np.errstate(invalid="ignore"):
+        expected = x.astype(dtype)
+    assert run("Cast", x, to=dtypes.to_code(dtype), device=device).tolist() == expected.tolist()
+
+
 def test_operators_with_integer_results_truncate_as_cast_does(device):
     three = np.uint64([[3]])
     assert run("Gemm", three, three, alpha=-0.5, device=device).item() == 2**64 - 4

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import numpy_helper
@@ -28,7 +29,8 @@ class NodeCase(NamedTuple):
 @cache
 def node_cases():
     """By name. Generating them takes onnx a while, so they are kept under build/."""
-    store = Path(__file__).parents[2] / "build" / f"node-cases-{onnx.__version__}-{np.__version__}.pickle"
+    versions = "-".join(library.__version__ for library in (onnx, np, ml_dtypes))  # All three compute expected values.
+    store = Path(__file__).parents[2] / "build" / f"node-cases-{versions}.pickle"
     if not store.exists():
         store.parent.mkdir(exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=store.parent, delete=False) as file:

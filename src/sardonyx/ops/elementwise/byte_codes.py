@@ -12,7 +12,7 @@ from sardonyx.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
 from sardonyx.ir.narrow import INT8, UINT8
 from sardonyx.ir.scalar import bitcast
 from sardonyx.ir.types import Unknown
-from sardonyx.ops.elementwise.conversion import E8M0, E8M0_BIAS, E8M0_NAN, bit_width, limits
+from sardonyx.ops.elementwise.conversion import E8M0, E8M0_BIAS, E8M0_NAN, bit_width, limits, truncation_bounds
 from sardonyx.scalar import Scalar
 
 
@@ -40,10 +40,10 @@ def decode(x: Scalar) -> Scalar:
 def encode(x: Scalar, target: DType, *, saturate: bool, round_mode: str) -> Scalar:
     """`x` is of one of NumPy's own types, but not float16."""
     if dtypes.is_integer(target):
-        kind = limits(target)
         if dtypes.is_float(x.dtype):
-            x = scalar.where((x > kind.min - 1) & (x < kind.max + 1), x, 0).astype(INT32)
-        code = x.astype(UINT8) & ((1 << kind.bits) - 1)
+            below, above = truncation_bounds(target)
+            x = scalar.where((x > below) & (x < above), x, 0).astype(INT32)
+        code = x.astype(UINT8) & ((1 << bit_width(target)) - 1)
     elif target == E8M0:
         if dtypes.is_integer(x.dtype) and x.dtype.itemsize == 8:
             raise Unknown("integers that float64 would round")

@@ -31,6 +31,18 @@ def bit_width(dtype: DType) -> int:
     return int(limits(dtype).bits) if dtypes.is_integer(dtype) or dtypes.is_float(dtype) else 8 * dtype.itemsize
 
 
+def truncation_bounds(target: DType) -> tuple[float, float]:
+    """A float between these is truncated and wrapped into `target`, an integer type narrower than a byte.
+
+    Any other gives zero. ONNX leaves floats out of range undefined, but its test cases have them, and expect what the
+    installed ml_dtypes gives. That wraps them before version 0.7, and gives zero from then on.
+    """
+    kind = limits(target)
+    with np.errstate(invalid="ignore"):
+        wraps = np.array(kind.max + 2, np.float32).astype(target) != 0
+    return (-(2.0**31), 2.0**31) if wraps else (kind.min - 1.0, kind.max + 1.0)
+
+
 def convert(x: Array, target: DType, *, saturate: bool = True, round_mode: str = "up") -> Array:
     """`x` as `target`. Floats round once, to nearest even; integers truncate and wrap."""
     if x.dtype == target:
@@ -44,9 +56,10 @@ def convert(x: Array, target: DType, *, saturate: bool = True, round_mode: str =
         if _is_native(target):
             is_truncated = dtypes.is_float(x.dtype) and dtypes.is_integer(target)
             return truncate_array(x, target) if is_truncated else x.astype(target, copy=False)
-        if dtypes.is_integer(target):  # Narrower than a byte. A float out of range gives zero.
+        if dtypes.is_integer(target):  # Narrower than a byte.
             if dtypes.is_float(x.dtype):
-                x = np.where((x > limits(target).min - 1) & (x < limits(target).max + 1), x, 0)
+                below, above = truncation_bounds(target)
+                x = np.where((x > below) & (x < above), x, 0)
             return x.astype(INT64).astype(target)
         x = x if dtypes.is_float(x.dtype) else _to_roundable(x)
         if saturate and target.itemsize == 1:
