@@ -227,6 +227,32 @@ def test_an_activation_function_is_a_table(name, length, monkeypatch):
     assert {each.operation for each in loop.expressions()}.isdisjoint(("tanh", "index"))
 
 
+#: As exporters spell them out. The quantizer rounds after each node, and also rounds the constants.
+FORMULAS = {
+    "GELU": ["Div(v0, root)", "Erf(v1)", "Add(v2, one)", "Mul(v0, v3)", "Mul(v4, half)"],
+    "hard swish": ["Add(v0, one)", "Relu(v1)", "Mul(v0, v2)", "Mul(v3, half)"],
+}
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_a_formula_with_quantized_constants_is_one_table(formula, dtype):
+    random, lines = np.random.default_rng(0), []
+    weights = {"c_root": np.float32(2**0.5), "c_one": np.float32(1), "c_half": np.float32(0.5)}
+    values = {name: f"Identity(c_{name})" for name in ("root", "one", "half")}
+    values |= {f"v{index}": each for index, each in enumerate(["Identity(x)", *FORMULAS[formula]])}
+    for name, value in values.items():
+        weights[f"s_{name}"] = np.float32(random.uniform(0.02, 0.04))
+        weights[f"z_{name}"] = np.array(np.iinfo(dtype).min + random.integers(90, 150), dtype)
+        lines.append(f"f_{name} = {value}  q_{name} = QuantizeLinear(f_{name}, s_{name}, z_{name})")
+        lines.append(f"{name} = DequantizeLinear(q_{name}, s_{name}, z_{name})")
+    model = model_of(f"g (float[2000] x) => (q_{name}) {{ {'  '.join(lines)} }}", **weights)
+    feeds = {"x": np.linspace(-6, 6, 2000, dtype="f")}
+    np.testing.assert_equal(compiled(model).run(None, feeds), onnxruntime_results(model, feeds))
+    (loop,) = optimized_plan(model, x=(2000,)).steps
+    assert "multiply" not in {each.operation for each in loop.expressions()}
+
+
 def test_no_float_is_stored_between_layers():
     plan = optimized_plan(block("int8", "q7"), x=(1, 8, 6, 6))
     assert {buffer.dtype.kind for loop in plan.loop_nests() for buffer in loop.writes()} <= {"i", "u"}

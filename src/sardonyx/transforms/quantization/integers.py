@@ -4,7 +4,7 @@
     MaxPool(DQ(x))              DQ(MaxPool(x)), and likewise for all operators that only move elements
     Q(Concat(a, b))             Concat(Q(a), Q(b))
     Q(y) of any of those        Q(y / scale), with the division folded into the constants that y is computed from
-    Q(Sigmoid(DQ(x)))           a lookup in a table, and likewise for any costly function of one tensor of bytes
+    Q(Sigmoid(DQ(x)))           a lookup in a table, and likewise for any costly chain of nodes on one tensor of bytes
     int8 activations            uint8, which x86's dot products take
 
 Every value of the graph is still defined, with its meaning. Those that nothing reads any more are removed later. Only
@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from sardonyx.ir.builder import Value
-from sardonyx.ir.dtypes import FLOAT32, INT32
+from sardonyx.ir.dtypes import FLOAT32, INT32, Array
 from sardonyx.ir.graph import Graph, Node
 from sardonyx.ir.narrow import INT8, UINT8
 from sardonyx.ir.types import Unknown, normalize_axis
@@ -30,7 +30,7 @@ from sardonyx.ops.registry import Registry
 from sardonyx.transforms.patterns.identities import remove_identities
 from sardonyx.transforms.quantization.layers import Quantized, ScaledSums, integer_layer
 from sardonyx.transforms.quantization.rewriter import Rewriter
-from sardonyx.transforms.quantization.tables import Table, tabulate
+from sardonyx.transforms.quantization.tables import Table, dequantize, is_known_scalar, quantize, tabulate
 
 _MOVING = frozenset(
     (
@@ -92,6 +92,8 @@ class _IntegerRewriter(Rewriter):
             return None
         zero = self.constant(0, dtype) if zero is None else zero
         zero = as_scalar(self, zero) if is_single(zero.tensor) else zero
+        if all(map(is_known_scalar, (x, scale, zero))):
+            return [self._folded(name, dequantize(np.array(_number(x)), _scale_of(scale), _number(zero)))]
         if is_single(scale.tensor) and not zero.rank:
             codes, zero = self._preferably_unsigned(x, zero)
             quantized = Quantized(codes, self.constant(_scale_of(scale), FLOAT32), zero)
@@ -110,6 +112,12 @@ class _IntegerRewriter(Rewriter):
         if axis is None and zero.dtype == UINT8 and zero.constant is not None and codes.name not in self.fixed:
             table = self._tables.get(codes.name) or Table.identity(codes)
             self._tables[name] = table.dequantized(_number(scale), _number(zero))
+        return result
+
+    def _folded(self, name: str, scalar: Array) -> Value:
+        """A quantizer also quantizes the constants of a formula, such as GELU's. Tables need their values."""
+        result = self.constant(scalar)
+        self.types[name] = result.tensor
         return result
 
     def _preferably_unsigned(self, codes: Value, zero: Value) -> tuple[Value, Value]:
@@ -158,10 +166,16 @@ class _IntegerRewriter(Rewriter):
     def _quantize(self, operator: Any, y: Value, scale: Value, zero: Value | None = None) -> list[Value] | None:
         name = operator.node.outputs[0]
         dtype = self.value(name).dtype
-        if dtype not in (INT8, UINT8) or y.name in self.fixed or operator.precision or y.dtype != FLOAT32:
+        if dtype not in (INT8, UINT8) or operator.precision or y.dtype != FLOAT32:
             return None
-        zero_point = 0 if zero is None else _number(zero)
-        codes = self._codes(y, _scale_of(scale), self.constant(zero_point + 128 * (dtype == INT8), UINT8))
+        shift = 128 * (dtype == INT8)
+        zero_point = shift + (0 if zero is None else _number(zero))
+        if is_known_scalar(y):
+            code = quantize(np.array(_number(y), FLOAT32), _scale_of(scale), zero_point)
+            return [self._folded(name, np.array(int(code) - shift, dtype))]
+        if y.name in self.fixed:
+            return None
+        codes = self._codes(y, _scale_of(scale), self.constant(zero_point, UINT8))
         if codes.name in self._tables and dtype == UINT8:
             self._tables[name] = self._tables[codes.name]
         return [self._signed(name, codes) if dtype == INT8 else codes]
@@ -174,11 +188,14 @@ class _IntegerRewriter(Rewriter):
             is_same = (_number(source.scale), source.zero.dtype) == (scale, UINT8)
             if is_same and source.zero.constant is not None and _number(source.zero) == _number(zero):
                 return source.codes
-        if (table := self._tables.get(y.name)) and table.is_costly:
+        if table := self._tables.get(y.name):
             table = table.quantized(scale, _number(zero))
-            codes = table.looked_up(self)
+            codes = table.looked_up(self) if table.is_costly else self._computed_codes(y, node, scale, zero)
             self._tables[codes.name] = table
             return codes
+        return self._computed_codes(y, node, scale, zero)
+
+    def _computed_codes(self, y: Value, node: Node, scale: float, zero: Value) -> Value:
         if node.op_type == "Concat" and self._uses[y.name] == 1:
             parts = [self.value(name) for name in node.inputs]
             if all(self._per_tensor(part.name) for part in parts):

@@ -12,8 +12,9 @@ from sardonyx.ir.dtypes import FLOAT32, INT32, Array
 from sardonyx.ops.operator import Operator
 
 _CHEAP = frozenset(("Abs", "Add", "Clip", "Div", "HardSigmoid", "HardSwish", "LeakyRelu", "Mul", "Neg", "Relu", "Sub"))
-#: A lookup is faster than these, and slower than the others.
 _COSTLY = frozenset(("Elu", "Erf", "Exp", "Gelu", "Mish", "Selu", "Sigmoid", "Softplus", "Tanh"))
+#: Rough costs, in vector operations. A cheap operator costs 1, and a costly one as much as a lookup.
+_LOOKUP_COST, _QUANTIZATION_COST = 20, 7
 
 
 class Table(NamedTuple):
@@ -21,22 +22,40 @@ class Table(NamedTuple):
 
     codes: Value
     values: Array
-    is_costly: bool = False
+    #: What it takes to compute the values from the codes, without a table.
+    cost: int = 0
+
+    @property
+    def is_costly(self) -> bool:
+        return self.cost >= _LOOKUP_COST
 
     @staticmethod
     def identity(codes: Value) -> Table:
         return Table(codes, np.arange(256, dtype=np.uint8))
 
     def dequantized(self, scale: float, zero: float) -> Table:
-        return self._replace(values=(self.values.astype(FLOAT32) - zero) * np.float32(scale))
+        return self._replace(values=dequantize(self.values, scale, zero))
 
     def quantized(self, scale: float, zero: float) -> Table:
-        with np.errstate(over="ignore"):
-            rounded = np.rint(self.values / np.float32(scale)) + zero
-        return self._replace(values=np.fmax(rounded, 0).clip(max=255).astype(np.uint8))
+        return Table(self.codes, quantize(self.values, scale, zero), self.cost + _QUANTIZATION_COST)
 
     def looked_up(self, b: Builder) -> Value:
         return b.Gather(self.values, b.cast(self.codes, INT32))
+
+
+def dequantize(codes: Array, scale: float, zero: float) -> Array:
+    return np.asarray((codes.astype(FLOAT32) - zero) * np.float32(scale))
+
+
+def quantize(values: Array, scale: float, zero: float) -> Array:
+    """To uint8. A NaN gives 0."""
+    with np.errstate(over="ignore"):
+        rounded = np.rint(values / np.float32(scale)) + zero
+    return np.asarray(np.fmax(rounded, 0).clip(max=255), np.uint8)
+
+
+def is_known_scalar(value: Value) -> bool:
+    return value.tensor.shape == () and value.constant is not None
 
 
 def tabulate(operator: Operator, inputs: Sequence[Value | None], tables: Mapping[str, Table]) -> Table | None:
@@ -47,7 +66,7 @@ def tabulate(operator: Operator, inputs: Sequence[Value | None], tables: Mapping
     others = [each for each in inputs if each is not None and each.name not in tables]
     if len({each.codes.name for each in sources}) != 1 or any(each.values.dtype != FLOAT32 for each in sources):
         return None
-    if any(each.tensor.shape != () or each.constant is None for each in others):
+    if not all(map(is_known_scalar, others)):
         return None
     if operator.op_type == "Clip" and any(name in tables for name in operator.node.inputs[1:]):
         return None
@@ -56,4 +75,5 @@ def tabulate(operator: Operator, inputs: Sequence[Value | None], tables: Mapping
     ]
     with np.errstate(all="ignore"):
         (values,) = operator.compute(arrays)
-    return Table(sources[0].codes, values, operator.op_type in _COSTLY or any(each.is_costly for each in sources))
+    cost = max(each.cost for each in sources) + (_LOOKUP_COST if operator.op_type in _COSTLY else 1)
+    return Table(sources[0].codes, values, cost)
