@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from sardonyx.backends.cpu.codegen.loops import LoopKernel
+from sardonyx.compiler.options import Tuning
 from tests.cpu.plans import compiled, floats, model_of, steps
+from tests.cpu.stand_ins import recorded_kernels
 from tests.random_graphs.thresholds import AS_LARGE
 from tests.support.matching import assert_same, relative_error
 from tests.support.oracle import onnxruntime_results
@@ -44,6 +47,23 @@ def test_a_large_input_goes_in_bands(shape):
         feeds = {"x": floats(*size)}
         assert relative_error(evaluator.run(None, feeds)[0], onnxruntime_results(model, feeds)[0]) < 5e-6
     assert points(evaluator, {"x": shape}).count(36) > 2
+
+
+def test_a_huge_input_gets_more_bands_to_stay_in_cache():
+    model, _ = layer(32)
+    counts = [len(points(compiled(model, cache=False), {"x": (1, 32, side, side)})) for side in (128, 1024)]
+    assert counts[0] <= Tuning().cheap_bands < counts[1] <= Tuning().max_bands
+
+
+@pytest.mark.parametrize("groups", [1, 64], ids=["Winograd", "depthwise"])
+@pytest.mark.parametrize(("side", "is_prefetched"), [(28, False), (100, True)])
+def test_only_an_image_beyond_the_cache_is_prefetched(groups, side, is_prefetched, monkeypatch):
+    text = f"g (float[1, 64, {side}, {side}] x) => (y) {{ y = Conv<group = {groups}, pads = [1, 1, 1, 1]>(x, w) }}"
+    model, feeds = model_of(text, w=floats(64, 64 // groups, 3, 3)), {"x": floats(1, 64, side, side)}
+    kernels = recorded_kernels(monkeypatch)
+    assert relative_error(compiled(model, cache=False).run(None, feeds)[0], onnxruntime_results(model, feeds)[0]) < 5e-6
+    operands = [operand for kernel in kernels if isinstance(kernel, LoopKernel) for operand in kernel.operands]
+    assert any(operand.prefetch == "rows" for operand in operands) == is_prefetched
 
 
 def test_the_first_input_does_not_fix_the_algorithm():

@@ -29,6 +29,7 @@ AS_LARGE = {
         max_task_cycles=2000,
         max_uninterrupted_work=200,
         prefetch_elements=1,
+        prefetch_bytes=1,
         prefetch_rows=2,
         rows_at_once=2,
         max_k_block=16,

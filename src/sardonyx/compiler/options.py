@@ -90,7 +90,10 @@ class Tuning:
     #: An image is cut into bands of this many bytes. Each reads all the weights again, so it needs enough tiles.
     band_bytes: int = 2 << 20
     min_band_tiles: int = 96
-    max_bands: int = 8
+    #: Each band is compiled by itself. So there are more than `cheap_bands` only to keep them within `max_band_bytes`.
+    cheap_bands: int = 8
+    max_band_bytes: int = 6 << 20
+    max_bands: int = 24
 
     # Attention
     #: With fewer queries, each is multiplied by the keys alone, and threads split the keys.

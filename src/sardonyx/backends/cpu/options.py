@@ -27,6 +27,8 @@ class ScheduleTuning:
     #: A column reduction prefetches if it has at least this many elements, and this many rows.
     prefetch_elements: int = 1 << 17
     prefetch_rows: int = 40
+    #: A small window, or one of Winograd's transforms, prefetches a buffer of at least this size.
+    prefetch_bytes: int = 3 << 19
     #: A shorter row gets a tail vector of its exact length. A mask would be slow, and the tail is much of the work.
     short_row: int = 48
     #: How many rows of a sum of products share their loads.

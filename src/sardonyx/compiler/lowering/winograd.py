@@ -118,9 +118,9 @@ def _bands(emitter: Emitter, tiles: Tensor, outputs: Dim) -> list[tuple[int, Dim
     tile_bytes = 4 * static(points) ** 2 * nominal(inputs + outputs)
 
     def band_count(tile_count: int) -> int:
-        return max(
-            min(tile_count * tile_bytes // tuning.band_bytes, tile_count // tuning.min_band_tiles, tuning.max_bands), 1
-        )
+        size = tile_count * tile_bytes
+        wanted = max(min(size // tuning.band_bytes, tuning.cheap_bands), size // tuning.max_band_bytes)
+        return max(min(wanted, tile_count // tuning.min_band_tiles, tuning.max_bands), 1)
 
     count = choose_by_size(batch * dims.product(grid), band_count)
     axis = 2 if dims.at_most(count, batch) else 3

@@ -16,9 +16,6 @@ Location: TypeAlias = tuple[int, int]
 #: A stride in bytes for each operand.
 Strides: TypeAlias = Sequence[IRValue | int]
 
-#: How many iterations ahead a prefetch reaches.
-_PREFETCH_DISTANCE = 16
-
 
 class Operand(NamedTuple):
     """Something whose address is an affine function of the loop's indices. Its `kind` is one of:
@@ -41,6 +38,8 @@ class Operand(NamedTuple):
     #: For a window that slides over it: how far it moves from row to row, and from tap to tap along the last middle
     #: axis, in a common unit. Rows that are computed together then share loads.
     slide: tuple[int, int] | None = None
+    #: What to prefetch, if anything: later steps along the last middle axis, or later rows.
+    prefetch: Literal["steps", "rows"] | None = None
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,8 @@ class LoopMemory:
     code: Code
     operands: Sequence[Operand]
     column_strides: Strides
-    #: The strides of the axis along which to prefetch, if there is one.
-    prefetch_strides: Strides | None
+    #: How far ahead to prefetch each operand.
+    prefetch_offsets: Strides
 
     def address(self, location: Location, point: Point, offset: IRValue | None = None, *, contiguous: int) -> IRValue:
         """One address if the lanes lie `contiguous` bytes apart or coincide; otherwise a vector of addresses."""
@@ -141,6 +140,6 @@ class LoopMemory:
         return low.shuffle([each if each < lanes else each + 1 for each in range(0, 2 * lanes, 2)], high)
 
     def _prefetch(self, operand: int, address: IRValue, size: int) -> None:
-        if self.prefetch_strides and address.type.lanes == 1 and self.operands[operand].moves_in_middle:
+        if address.type.lanes == 1 and self.operands[operand].prefetch:
             for line in range(0, size, CACHE_LINE):
-                self.code.prefetch(address + (self.prefetch_strides[operand] * _PREFETCH_DISTANCE + line), level=2)
+                self.code.prefetch(address + (self.prefetch_offsets[operand] + line), level=2)

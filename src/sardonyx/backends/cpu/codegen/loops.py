@@ -20,7 +20,7 @@ from sardonyx.backends.cpu.codegen.accumulators import Accumulator, accumulator_
 from sardonyx.backends.cpu.codegen.arguments import ArgumentBuffer, should_stop
 from sardonyx.backends.cpu.codegen.builder import BIT, I64, POINTER, IRValue, Module
 from sardonyx.backends.cpu.codegen.loop_body import Instruction, LoopBody, Write
-from sardonyx.backends.cpu.codegen.loop_memory import LoopMemory, Operand, Point
+from sardonyx.backends.cpu.codegen.loop_memory import LoopMemory, Operand, Point, Strides
 from sardonyx.backends.cpu.codegen.transposing import SIDE
 
 #: The kernel's parameters: argument buffer, frame, first row, end row, first column, end column; and for an epilogue
@@ -28,6 +28,8 @@ from sardonyx.backends.cpu.codegen.transposing import SIDE
 _SIGNATURE = (POINTER, POINTER, I64, I64, I64, I64, POINTER, POINTER, I64)
 
 _VECTORS_PER_POLL = 4096
+#: How far ahead a prefetch reaches, in the steps of a pass and in rows.
+_PREFETCHED_STEPS, _PREFETCHED_ROWS = 16, 2
 _COSTLY = frozenset(("exp", "expm1", "log", "log1p", "erf", "tanh", "sin", "cos", "power"))
 
 
@@ -53,8 +55,6 @@ class LoopKernel:
     main_lanes: int
     tail_lanes: int
     masks_tail: bool
-    #: Whether a pass walks down so many rows that it should prefetch them, which the hardware prefetcher would not.
-    prefetches: bool = False
     #: If above 1, this many adjacent rows are computed together (unroll and jam): to share one pass, as in a depthwise
     #: convolution, or to transpose operands in registers.
     rows_at_once: int = 1
@@ -113,8 +113,8 @@ class _NestWriter:
         self.row_strides, *self.axis_strides, self.column_strides = zip(*strides, strict=True)
         self.to_next_row = [each[0] + each[kernel.outer_rank] for each in strides]
 
-        prefetch_strides = self.axis_strides[-1] if kernel.prefetches else None
-        self.memory = LoopMemory(self.code, kernel.operands, self.column_strides, prefetch_strides)
+        prefetch_offsets = [*map(self.prefetch_offset, range(len(kernel.operands)))]
+        self.memory = LoopMemory(self.code, kernel.operands, self.column_strides, prefetch_offsets)
         widths = filter(None, (kernel.main_lanes, kernel.tail_lanes))
         self.body = LoopBody(kernel.instructions, self.memory, arguments.nested("parameters").start, widths)
         self.reductions = [index for index, each in enumerate(self.instructions) if each.operation == "reduce"]
@@ -136,6 +136,12 @@ class _NestWriter:
                     self.poll()
                     self.compute(columns)
         self.body.raise_traps(self.frame)
+
+    def prefetch_offset(self, operand: int) -> IRValue | int:
+        prefetch = self.kernel.operands[operand].prefetch
+        strides: Strides = self.axis_strides[-1] if prefetch == "steps" else self.to_next_row
+        ahead = _PREFETCHED_STEPS if prefetch == "steps" else max(self.kernel.rows_at_once, _PREFETCHED_ROWS)
+        return strides[operand] * ahead if prefetch else 0
 
     def poll(self) -> None:
         if self.kernel.polls:

@@ -12,6 +12,7 @@ import numpy as np
 
 from sardonyx.backends.cpu.codegen import transcendental
 from sardonyx.backends.cpu.codegen.arguments import C_BYTES, WORD
+from sardonyx.backends.cpu.codegen.builder import CACHE_LINE
 from sardonyx.backends.cpu.codegen.loop_body import Instruction, Write
 from sardonyx.backends.cpu.codegen.loop_memory import Operand
 from sardonyx.backends.cpu.codegen.loops import LoopArguments, LoopKernel
@@ -34,6 +35,8 @@ from sardonyx.runtime.sizes import minimum
 #: Rough costs, in vector operations.
 _COSTS = {"constant": 0, "divide": 4, "sqrt": 6, **dict.fromkeys(transcendental.INLINE, 20)}
 _LIBRARY_CALL, _TABLE_LOOKUP = 100, 8
+#: The fewest places at which a loop must access an operand at once for prefetching its rows to pay.
+_MIN_STREAMS = 4
 #: Numbers that are compiled into a kernel. Others are its arguments, so that one kernel serves for all.
 _LITERALS = frozenset((1, -1, 2, -2, 0.5, math.inf, -math.inf))
 
@@ -88,7 +91,8 @@ def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next
     displaced = _common_bases([*stored, *(each.detail for each in expressions if isinstance(each.detail, Tensor))])
     tensors = list(dict.fromkeys(tensor for tensor, _ in displaced.values()))
     cost = sum(map(_cost, expressions)) + len(loop.stores)
-    outer, middle, inner = arrange(loop, Counter(base for base, _ in displaced.values()), lanes, cost)
+    accesses = Counter(base for base, _ in displaced.values())
+    outer, middle, inner = arrange(loop, accesses, lanes, cost)
 
     transposed, interleaves = _transposed_operands(loop, tensors, outer[-1], inner, cost, tuning)
     if interleaves:
@@ -109,7 +113,9 @@ def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next
         moves = any(axis.strides[index] != 0 for axis in middle)
         moves_by_row = tile.rows == 1 or outer[-1].strides[index] != 0
         kind: Literal["count", "memory"] = "count" if is_count else "memory"
-        operands.append(Operand(kind, column_stride, moves, moves_by_row, index in transposed, tile.slides.get(index)))
+        prefetch = _prefetch(loop, tensor, accesses[tensor], moves, middle, inner, tuning) if column_stride else None
+        slide = tile.slides.get(index)
+        operands.append(Operand(kind, column_stride, moves, moves_by_row, index in transposed, slide, prefetch))
         strides = (axis.strides[index] * unit for axis in (*outer, *middle, inner))
         operand_arguments.append((tensor.offset if is_count else address(tensor), *strides))
     gemm_result, next_a = len(operands), len(operands) + 1
@@ -159,7 +165,6 @@ def schedule_loop(loop: LoopNest, context: Context, granule: int, *, writes_next
         unrolled,
         inner.is_reduced,
         *widths,
-        _should_prefetch(loop, middle, inner, tuning),
         tile.rows,
         not loop.gemm and context.exceeds(dims.product(indivisible), tuning.max_uninterrupted_work // cost),
         nominal(middle[0].size) if interleaves else 0,
@@ -270,9 +275,24 @@ def _unrolled(sizes: Sequence[Dim], cost: int, reduces_columns: bool) -> tuple[i
     return tuple(reversed(result))
 
 
-def _should_prefetch(loop: LoopNest, middle: Sequence[Axis], inner: Axis, tuning: ScheduleTuning) -> bool:
-    is_long = bool(middle) and not inner.is_reduced and nominal(middle[-1].size) >= tuning.prefetch_rows
-    return is_long and nominal(dims.product(loop.space)) >= tuning.prefetch_elements
+def _prefetch(
+    loop: LoopNest, tensor: Tensor, taps: int, moves: bool, middle: Sequence[Axis], inner: Axis, tuning: ScheduleTuning
+) -> Literal["steps", "rows"] | None:
+    """What to prefetch of an operand, where the hardware would not: it follows only a few ascending streams.
+
+    The loop accesses the operand at so many `taps`, which a pass `moves` or not.
+    """
+    if inner.is_reduced:
+        return None
+    if moves and nominal(middle[-1].size) >= tuning.prefetch_rows:
+        return "steps" if nominal(dims.product(loop.space)) >= tuning.prefetch_elements else None
+    if moves:  # A large window finds nearly all its elements in the cache, and so does one over narrow pixels.
+        is_wide = nominal(inner.size) * tensor.dtype.itemsize >= 2 * CACHE_LINE
+        has_many_streams = is_wide and _MIN_STREAMS <= nominal(dims.product(axis.size for axis in middle)) <= 9
+    else:
+        has_many_streams = taps >= _MIN_STREAMS
+    is_large = nominal(tensor.buffer.size) * tensor.dtype.itemsize >= tuning.prefetch_bytes
+    return "rows" if has_many_streams and is_large else None
 
 
 def _can_scatter_vectors(loop: LoopNest, locations: dict[Tensor, tuple[int, int]], inner: Axis) -> bool:
