@@ -126,6 +126,8 @@ SUITES = {
         "From a file of trees to the first result, imports aside",
         {f"lightgbm-{trees}-trees": partial(first_result, f"lightgbm-{trees}") for trees in (100, 1000)},
     ),
+    "trees-tl2cgen": (
+        "Trees beside a compiler of trees",
+        _races(beside_tl2cgen, ["lightgbm"], "-scores") if importlib.util.find_spec("tl2cgen") else {},
+    ),
 }
-if importlib.util.find_spec("tl2cgen"):
-    SUITES["trees-tl2cgen"] = ("Trees beside a compiler of trees", _races(beside_tl2cgen, ["lightgbm"], "-scores"))

@@ -8,6 +8,7 @@ import pytest
 from benchmarks import operations, page, results
 from benchmarks.measuring import WrongResult, check
 from benchmarks.results import Row, Table
+from benchmarks.suites import SUITES
 from tests.support.models import parse
 
 
@@ -40,3 +41,7 @@ def test_results_accumulate_and_the_page_shows_losses(tmp_path):
     assert all(part in text for part in ("2.00x", "0.25x (loss)", "WrongResult", "hardware"))
     labels = [each.text for each in ElementTree.parse(tmp_path / "page.svg").findall("{*}text")]
     assert labels[-6:] == ["ahead", "2.00x", "behind", "0.25x", "broken", "no result"]
+
+
+def test_every_recorded_suite_has_a_place_on_the_page_even_without_its_peer():
+    assert {name.split()[0] for name in results.read(results.FILE)} <= SUITES.keys()

@@ -280,7 +280,7 @@ def _prefetch(
 ) -> Literal["steps", "rows"] | None:
     """What to prefetch of an operand, where the hardware would not: it follows only a few ascending streams.
 
-    The loop accesses the operand at so many `taps`, which a pass `moves` or not.
+    `taps` counts the loop's accesses to the operand, and `moves` says whether its address changes within a pass.
     """
     if inner.is_reduced:
         return None
