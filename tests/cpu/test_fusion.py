@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.cpu.plans import assert_as_reference, compiled, floats, kinds, steps
+from tests.cpu.plans import assert_as_reference, compiled, floats, kinds, model_of, steps
 from tests.operators.samples import optimizers
+from tests.support.matching import assert_same
 from tests.support.models import parse
+from tests.support.oracle import onnxruntime_results
 
 ROWS = {"x": (3, 7, 37)}
 HEADS = {"q": (2, 3, 13, 10), "k": (2, 3, 19, 10), "v": (2, 3, 19, 12)}
@@ -92,3 +94,16 @@ def test_a_minimum_and_a_maximum_read_their_tensor_once():
     evaluator, feeds = compiled(model), {"x": floats(5, 37)}
     assert kinds(evaluator, feeds) == ["reduction"]
     assert_as_reference(evaluator, model, feeds)
+
+
+def test_queries_and_keys_from_one_gemm_are_scaled_without_a_copy():
+    text = """g (float[N, S, 32] x) => (y) <int64[5] heads = {0, 0, 3, 4, 8}, int64[1] one = {0}, float c = {0.6}> {
+      all = MatMul(x, w)  split = Reshape(all, heads)  moved = Transpose<perm = [2, 0, 3, 1, 4]>(split)
+      q0, k0, v0 = Split<num_outputs = 3>(moved)  q1 = Squeeze(q0, one)  k1 = Squeeze(k0, one)  v = Squeeze(v0, one)
+      k2 = Transpose<perm = [0, 1, 3, 2]>(k1)  q = Mul(q1, c)  k = Mul(k2, c)
+      s = MatMul(q, k)  p = Softmax(s)  a = MatMul(p, v)  y = Transpose<perm = [0, 2, 1, 3]>(a)
+    }"""
+    model, feeds = model_of(text, w=floats(32, 96) / 4), {"x": floats(2, 19, 32)}
+    evaluator = compiled(model)
+    assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 1e-4, 1e-5)
+    assert kinds(evaluator, feeds) == ["gemm", "attention"]

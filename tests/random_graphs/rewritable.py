@@ -44,6 +44,13 @@ def transpose_pair(g):
     permute(g, permute(g, x, first.tolist()), second.tolist())
 
 
+def one_row(g):
+    """What computes the other rows is dead, unless something else reads them."""
+    x = g.operand(least_rank=2)
+    axis = g.between(0, x.rank - 2)
+    g.add("Gather", [x, g.ints(g.pick((0, -1)))], [*x.shape[:axis], *x.shape[axis + 1 :]], axis=axis)
+
+
 def padded_convolution(g):
     """Only zeros around the image may become the convolution's own padding."""
     x = image(g)
@@ -104,4 +111,4 @@ def _linked(g, nodes):
 
 
 #: Each step with its weight.
-STEPS = {identity: 2, duplicate: 5, transpose_pair: 2, padded_convolution: 2, function: 4}
+STEPS = {identity: 2, duplicate: 5, transpose_pair: 2, one_row: 4, padded_convolution: 2, function: 4}

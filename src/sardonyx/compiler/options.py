@@ -116,6 +116,8 @@ class Tuning:
     #: readers.
     max_recomputed_operations: int = 24
     max_inlined_operations: int = 8
+    #: A step is narrowed to the rows that are read if they are at most this share of all.
+    max_live_share: float = 0.75
     #: A tensor with fewer elements stays in a core's own caches, where storing it costs less than computing it twice.
     large_tensor: int = 1 << 16
 

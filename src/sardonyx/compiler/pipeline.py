@@ -18,15 +18,16 @@ from sardonyx.compiler.lowering.emitter import Emitter
 from sardonyx.compiler.lowering.planner import Planner
 from sardonyx.compiler.options import Capabilities, Options, Precision, Tuning
 from sardonyx.compiler.passes import (
+    attention_operands,
     back_to_back,
     dead_code,
+    dead_rows,
     fusion,
     in_place,
     numerics,
     rematerialization,
     reordering,
     requantization,
-    shared_heads,
 )
 from sardonyx.errors import InputError
 from sardonyx.ir import dims
@@ -36,7 +37,7 @@ from sardonyx.ir.printer import format_graph
 from sardonyx.ir.types import ValueType
 from sardonyx.limits import check_time
 from sardonyx.ops.registry import Registry
-from sardonyx.transforms import common_subexpressions, folding, inlining, pruning
+from sardonyx.transforms import common_subexpressions, folding, inlining, pointwise_convolutions, pruning
 from sardonyx.transforms.patterns import attention, identities, padded_convolution, text_vectorizer, transposes
 from sardonyx.transforms.quantization import blocks, integers, precision, qoperators
 
@@ -49,6 +50,7 @@ REWRITES: Sequence[Callable[[Graph, Registry], Graph]] = (
     transposes.merge_transposes,
     padded_convolution.merge_padding_into_convolutions,
     common_subexpressions.eliminate_common_subexpressions,
+    pointwise_convolutions.convolve_at_lower_resolution,
     integers.compute_in_integers,
     blocks.pack_block_quantized_weights,
     pruning.remove_dead_nodes,
@@ -80,13 +82,14 @@ PASSES: Sequence[Callable[[Plan, Tuning], None]] = (
     fusion.fuse_into_consumers,
     fusion.fuse_sibling_reductions,
     fusion.fuse_loop_bodies_again,
-    shared_heads.read_keys_and_values_in_place,
+    attention_operands.read_attention_operands_in_place,
     requantization.simplify_requantization,
     requantization.look_up_bytes_in_registers,
     numerics.multiply_by_reciprocals,
     numerics.widen_means,
     numerics.shorten_exponentials,
     back_to_back.fuse_back_to_back_gemms,
+    dead_rows.eliminate_dead_rows,
     reordering.hoist_reductions,
     reordering.group_independent_scans,
     rematerialization.rematerialize_cheap_values,

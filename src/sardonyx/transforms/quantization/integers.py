@@ -29,8 +29,8 @@ from sardonyx.ops.quantization.linear import as_scalar, is_single
 from sardonyx.ops.registry import Registry
 from sardonyx.transforms.patterns.identities import remove_identities
 from sardonyx.transforms.quantization.layers import Quantized, ScaledSums, integer_layer
-from sardonyx.transforms.quantization.rewriter import Rewriter
 from sardonyx.transforms.quantization.tables import Table, dequantize, is_known_scalar, quantize, tabulate
+from sardonyx.transforms.rewriter import Rewriter
 
 _MOVING = frozenset(
     (

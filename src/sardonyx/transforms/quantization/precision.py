@@ -13,7 +13,7 @@ from sardonyx.ir.narrow import BFLOAT16, INT8, UINT8
 from sardonyx.ops.operator import Operator
 from sardonyx.ops.registry import Registry
 from sardonyx.transforms.quantization.layers import Quantized, integer_layer, weight_axes
-from sardonyx.transforms.quantization.rewriter import Rewriter
+from sardonyx.transforms.rewriter import Rewriter
 
 #: Shorter sums, as in a depthwise convolution or in a network's first, gain nothing and lose the most accuracy.
 _MIN_K = 32

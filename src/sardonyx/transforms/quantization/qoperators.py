@@ -10,7 +10,7 @@ from sardonyx.ops.operator import Operator
 from sardonyx.ops.quantization.products import QLinearConv, QLinearMatMul
 from sardonyx.ops.quantization.qoperator import QOperator
 from sardonyx.ops.registry import Registry, built_in
-from sardonyx.transforms.quantization.rewriter import Rewriter
+from sardonyx.transforms.rewriter import Rewriter
 
 _EXPANDED = QOperator, QLinearConv, QLinearMatMul
 

@@ -1,4 +1,4 @@
-"""A walk that rebuilds a graph node by node, for rewrites that need element types and the shapes of weights."""
+"""A walk that rebuilds a graph node by node, for rewrites that need the types of values."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from sardonyx.transforms.inference import Inference, TypedBuilder
 
 
 class Rewriter(TypedBuilder):
-    """The inputs' shapes are taken as unknown, so the result holds for all of them.
+    """A node that is invalid stays as it is, and fails when it runs."""
 
-    A node that is invalid stays as it is, and fails when it runs.
-    """
+    #: Whether to infer from the shapes that the inputs declare. Otherwise they are unknown, which is quicker.
+    uses_input_shapes = False
 
     def __init__(self, graph: Graph, registry: Registry) -> None:
         names = {name for each in graph.walk() for name in (*each.defined, *each.captures)}
@@ -37,7 +37,7 @@ class Rewriter(TypedBuilder):
             self.types[name] = type_of(each.evaluate()) if each.size <= SMALL else TensorType(each.dtype, each.shape)
         for name in graph.inputs:
             if isinstance(declared := graph.types.get(name), TensorType):
-                self.types[name] = TensorType(declared.dtype)
+                self.types[name] = declared if self.uses_input_shapes else TensorType(declared.dtype)
 
     @abstractmethod
     def rewrite(self, operator: Operator, *inputs: Value | None) -> Sequence[Value | None] | None:

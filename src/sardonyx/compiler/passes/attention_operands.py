@@ -1,6 +1,7 @@
-"""Exporters spell grouped heads by repeating the keys and values, which copies a decoder's whole cache for each token.
+"""Attention reads the source of an operand that is only a copy. A factor in the copy goes to the scores.
 
-Attention reads the source of such a copy instead. If the copy also scales the keys, the scale goes to the scores.
+Exporters spell grouped heads by repeating the keys and values, which copies a decoder's whole cache for each token. And
+they scale queries and keys apart, after slicing both from the result of one GEMM.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from sardonyx.ir.routines.attention import Attention
 from sardonyx.ir.scalar import Scalar
 
 
-def read_keys_and_values_in_place(plan: Plan, tuning: Tuning) -> None:
+def read_attention_operands_in_place(plan: Plan, tuning: Tuning) -> None:
     plan.rewrite_blocks(_with_sources)
 
 
@@ -26,14 +27,26 @@ def _with_sources(steps: list[Step], live_out: Collection[Buffer]) -> list[Step]
     uses = Uses(steps if attentions else ())
     for step in attentions:
         query, key, value, *rest = step.inputs
-        assert key and value and isinstance(step.routine, Attention)
-        (keys, scale), (values, factor) = _source(key, uses), _source(value, uses)
-        if factor != 1:
+        routine = step.routine
+        assert query and key and value and isinstance(routine, Attention)
+        (queries, query_factor), (keys, key_factor), (values, value_factor) = (
+            _source(each, uses) for each in (query, key, value)
+        )
+        if queries.shape != query.shape:
+            queries, query_factor = query, 1
+        if value_factor != 1 or not _gains(values, value, routine):
             values = value
-        if keys.shape[1] == values.shape[1] and (step.routine.is_decoding or keys.shape[1] != key.shape[1]):
-            step.inputs = query, keys, values, *rest
-            step.routine = replace(step.routine, scale=step.routine.scale * scale)
+        if keys.shape[1] != values.shape[1] or not _gains(keys, key, routine):
+            keys, key_factor, values = key, 1, value
+        step.inputs = queries, keys, values, *rest
+        step.routine = replace(routine, scale=routine.scale * query_factor * key_factor)
     return steps
+
+
+def _gains(source: Tensor, copy: Tensor, routine: Attention) -> bool:
+    """A copy that only brings a head's rows together is there on purpose, since many queries will read them."""
+    is_gathered = copy.strides[2] == copy.shape[3] != source.strides[2]
+    return routine.is_decoding or source.shape != copy.shape or not is_gathered
 
 
 def _source(tensor: Tensor, uses: Uses) -> tuple[Tensor, float]:
