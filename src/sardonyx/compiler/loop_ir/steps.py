@@ -10,12 +10,15 @@ with these further operations:
     index      its first operand as an index into an axis as long as the second; it traps if that is out of range
     finite     its operand; it traps unless that is finite
     low_bits   the lowest 8 or 16 bits of a float32
+    sigmoid    1 / (1 + exp(-x)) of a float32
 
 The operand of a "load" is int64, or uint8 if the tensor is the start of a table of 256 bytes and has no strides.
 
 A "multiply" whose `detail` is "unrounded" may be contracted into a fused multiply-add, with the sum over it, or with
 an addition or a subtraction that has it as its first operand. No other multiplication may. One of int32 whose `detail`
 is "narrow" has a first operand in 0..32767, and a second that fits in int16.
+
+An "exp" of float32 whose `detail` is "not positive" has such an operand.
 
 Two kinds of "reduce" are statistics of floats, and have further operands, which are constant along the reduced axes:
 

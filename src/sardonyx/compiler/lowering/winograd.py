@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sardonyx import scalar
-from sardonyx.compiler.loop_ir.steps import GemmOp, LoopNest, RoutineStep, Store, load
+from sardonyx.compiler.loop_ir.steps import GemmOp, LoopNest, RoutineStep, Store, fusable_multiply, load
 from sardonyx.compiler.loop_ir.tensors import Tensor, nominal
 from sardonyx.compiler.lowering.emitter import Emitter, broadcast
 from sardonyx.compiler.lowering.images import channels_last
@@ -233,8 +233,12 @@ def _apply(matrix: Array, vector: Sequence[Scalar]) -> list[Scalar]:
 
 
 def _combination(terms: Sequence[tuple[float, Scalar]]) -> Scalar:
-    first, *rest = (value if factor == 1 else value * factor for factor, value in terms if factor != 0)
-    return sum(rest, start=first)
+    """A chain of fused multiply-adds. It starts from a term whose factor is 1, if there is one."""
+    (factor, first), *rest = sorted((term for term in terms if term[0] != 0), key=lambda term: term[0] != 1)
+    total = first if factor == 1 else first * factor
+    for factor, value in rest:
+        total = (value if factor == 1 else fusable_multiply(value, scalar.constant(factor, FLOAT32))) + total
+    return total
 
 
 def _entry(square: Tensor, row: int, column: int) -> Tensor:

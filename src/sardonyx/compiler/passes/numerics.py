@@ -70,10 +70,7 @@ def _has_reduction(value: Scalar) -> bool:
 
 @_for_each_loop
 def shorten_exponentials(loop: LoopNest) -> None:
-    """Marks each exp that may use cheaper code.
-
-    exp(x - max(x)) cannot overflow, and in 1 / (1 + exp(x)) an underflow makes no difference.
-    """
+    """Finds each exp that may use cheaper code: exp(x - max(x)) cannot overflow, and 1 / (1 + exp(x)) is a sigmoid."""
 
     def marked(each: Scalar) -> Scalar:
         match each:
@@ -82,7 +79,7 @@ def shorten_exponentials(loop: LoopNest) -> None:
                     return replace(each, detail="not positive")
             case Scalar("divide", _, (Scalar("constant", detail=1), Scalar("add", _, (one, Scalar("exp") as power)))):
                 if (one.operation, one.detail) == ("constant", 1):
-                    return one / (one + replace(power, detail="in a sigmoid"))
+                    return Scalar("sigmoid", FLOAT32, (-power.operands[0],))
         return each
 
     if any(each.operation == "exp" for each in loop.expressions()):

@@ -26,8 +26,6 @@ class Instruction(NamedTuple):
 
     The `detail` of a "load" or a "count" is a `Location`. A "parameter" is a constant, never NaN, that comes from the
     argument buffer at the position in `detail`.
-
-    An "exp" of float32 may have one of `transcendental.EXPONENTIALS` as its `detail`.
     """
 
     operation: str
@@ -152,8 +150,8 @@ class LoopBody:
             case "finite":
                 self._trap_if(instruction, elements.is_not_finite(inputs[0]), point)
                 return inputs[0]
-            case "exp" if detail:
-                return transcendental.EXPONENTIALS[detail](inputs[0])
+            case "exp" if detail == "not positive":
+                return transcendental.exp_of_negative(inputs[0])
             case "divide" | "remainder" if dtype.kind != "f":
                 inputs[1] = code.select(self._trap_if(instruction, inputs[1].equals(0), point), 1, inputs[1])
                 # LLVM turns a division by a constant into a multiplication.

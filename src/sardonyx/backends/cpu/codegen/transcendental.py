@@ -1,4 +1,4 @@
-"""exp, log, erf, tanh, sin and cos of float32 vectors, inline. NaN and infinities come out as from the C library.
+"""exp, log, erf, tanh, sigmoid, sin and cos of float32 vectors, inline. NaN and infinities come out as in C.
 
 The listed coefficients are minimax fits of the relative error. Each function is within 1e-6 of the true value,
 relatively, with or without fused multiply-add. A subnormal result may be off by one more unit in its last place.
@@ -15,6 +15,8 @@ from sardonyx.backends.cpu.codegen.builder import DOUBLE, FLOAT, I32, I64, IRVal
 
 #: exp(r) for |r| <= ln(2) / 2, lowest power first.
 _EXP = (1, 1, 0.50000001, 0.166665189, 0.0416662058, 0.00836888791, 0.00139504884)
+#: r coth(r / 2) on the same range, in powers of r^2.
+_R_COTH = (2, 0.166666248, -0.00276680917)
 #: f(x) / x as a ratio of polynomials in x^2, and the point from which f is 1 in float32.
 _ERF = (
     (1.12837915, 0.187899849, 0.0524799819, 0.00367401954, 0.000285676279, 2.10825771e-06),
@@ -68,10 +70,15 @@ def exp_of_negative(x: IRValue) -> IRValue:
     return x.code.select(underflows, 0, _polynomial(rest, [each / 2**step for each in _EXP]) * power)
 
 
-def exp_in_sigmoid(x: IRValue) -> IRValue:
-    """For 1 / (1 + exp(x)). It does not underflow, and overflows from 88.4 and not 88.7; the sigmoid hides both."""
-    exponent, rest = _reduced(x.code.minimum(x.code.maximum(x, -80), 89), _BIAS)
-    return _polynomial(rest, _EXP) * (exponent << 23).convert("bitcast", FLOAT)
+def sigmoid(x: IRValue) -> IRValue:
+    """1 / (1 + exp(-x)), for exp(r) = (c + r) / (c - r) with c = r coth(r / 2). One division serves both fractions.
+
+    c is even, so it takes half the terms of exp. A result under 1e-38 is zero.
+    """
+    code = x.code
+    exponent, rest = _reduced(code.minimum(code.maximum(-x, -80), 89), _BIAS)
+    even, power = _horner(rest * rest, _R_COTH), (exponent << 23).convert("bitcast", FLOAT)
+    return (even - rest) / code.intrinsic("fmuladd", even + rest, power, even - rest)
 
 
 def _reduced(x: IRValue, bias: int) -> tuple[IRValue, IRValue]:
@@ -129,11 +136,9 @@ def cos(x: IRValue) -> IRValue:
 
 
 INLINE: dict[str, Callable[[IRValue], IRValue]] = {
-    function.__name__: function for function in (exp, expm1, log, log1p, erf, tanh, sin, cos)
+    function.__name__: function for function in (exp, expm1, log, log1p, erf, tanh, sigmoid, sin, cos)
 }
 INLINE_IN_DOUBLE = frozenset(("exp", "expm1", "tanh", "sin", "cos"))
-#: Cheaper versions of exp, by the `detail` with which `passes.numerics` marks where they are valid.
-EXPONENTIALS = {"not positive": exp_of_negative, "in a sigmoid": exp_in_sigmoid}
 
 
 def _wide_exp(x: IRValue) -> IRValue:
@@ -195,11 +200,16 @@ def from_library(name: str, *operands: IRValue) -> IRValue:
 
 def _saturating_odd(x: IRValue, numerator: Sequence[float], denominator: Sequence[float], limit: float) -> IRValue:
     """Exactly 1 beyond `limit` and nowhere before it, so that GELU's `1 + erf(x)` is zero just where it should be."""
-    code = x.code
-    square = x * x
-    ratio = x * _polynomial(square, numerator) / _polynomial(square, denominator)
-    inside = code.maximum(code.minimum(ratio, _BELOW_ONE), -_BELOW_ONE)
-    return code.select(square > limit * limit, code.intrinsic("copysign", 1, x), inside)
+    code, square = x.code, x * x
+    ratio = code.intrinsic("fabs", x) * _horner(square, numerator) / _horner(square, denominator)
+    return code.intrinsic("copysign", code.select(square > limit * limit, 1, code.minimum(ratio, _BELOW_ONE)), x)
+
+
+def _horner(x: IRValue, coefficients: Sequence[float]) -> IRValue:
+    total = x.code.constant(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.code.intrinsic("fmuladd", total, x, coefficient)
+    return total
 
 
 def _polynomial(x: IRValue, coefficients: Sequence[float]) -> IRValue:

@@ -238,8 +238,8 @@ class GemmScheduler:
         if not isinstance(columns, int):
             return widest
         needed = -(-columns // self._target.lanes)
-        # Even with sixteen registers, one panel of three vectors beats three narrow panels or two padded ones.
-        if needed == 3 and weight_format.types == FLOAT32_GEMM:
+        # One panel with a vector more, and so fewer rows in a tile, beats several narrow panels or two padded ones.
+        if needed == widest + 1 and weight_format.types == FLOAT32_GEMM:
             return needed
         return min(range(widest, 0, -1), key=lambda vectors: -(-needed // vectors) * (vectors + 0.4))
 
