@@ -107,7 +107,7 @@ def block_gemm(
         split = minimum(ceil(wanted, m_for_b), panels // tuning.min_prefetch_panels)
         n_for_b = maximum(n_for_b, split * (block_k < k))
     # The same, if A stays in cache.
-    m_for_a = ceil(tiles, maximum(cache // 2 // (block_k * a_bytes) // height, 1))
+    m_for_a = ceil(tiles, maximum(minimum(cache // 2 // (block_k * a_bytes), MAX_ROWS) // height, 1))
     max_panels = cache // 8 // (ceil(tiles, m_for_a) * height * width * C_BYTES)
     if packs_b:
         max_panels = minimum(max_panels, cache // 4 // (block_k * width * b_bytes))
