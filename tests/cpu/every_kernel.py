@@ -22,7 +22,7 @@ def bytes_of(*shape, dtype=np.uint8):
 
 def graph(body, weights=None, **feeds):
     """Its outputs are the values whose names start with y."""
-    opsets = '"" : 24, "ai.onnx.ml" : 3, "com.microsoft" : 1'
+    opsets = '"" : 24, "ai.onnx.ml" : 3, "com.microsoft" : 1, "sardonyx.internal" : 1'
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{opsets}]> g () => () {{ {body} }}")
     for name, array in feeds.items():
         code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -60,6 +60,7 @@ GRAPHS = [
         k=floats(1, 1, 40, 8),
         at=np.array([3]),
     ),
+    graph("y1, y2, y3 = sardonyx.internal.AttendGradient<scale = 0.5>(x, x, x, , , , , x)", x=floats(1, 1, 20, 8)),
     graph(
         """y1 = If(c) <then_branch = t () => (a) { a = Neg(x) }, else_branch = e () => (b) { b = Identity(x) }>
         y2 = Loop(n, "", x) <body = l (i, go, v) => (on, w) { on = Identity(go)  w = Neg(v) }>""",

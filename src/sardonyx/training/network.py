@@ -29,6 +29,7 @@ from sardonyx.training.parameters.stored import stored_tensors
 from sardonyx.transforms.autodiff.recording import alias, builder_for
 from sardonyx.transforms.inference import Inference, TypedBuilder
 from sardonyx.transforms.lora.packing import keep_int8_weights_packed
+from sardonyx.transforms.patterns.attention import fuse_attention
 from sardonyx.transforms.pruning import prune
 from sardonyx.transforms.scopes import rewrite_scopes
 
@@ -114,7 +115,8 @@ class Network:
         }
         graph = without_tensors(graph, {*trained, *running, *self.views, *inheritance.frozen, *parameters.packable})
         initializers = {**graph.initializers, **self._as_stored(inheritance.frozen)}
-        self._graph = replace(graph, inputs=tuple(self.inputs), initializers=initializers)
+        graph = replace(graph, inputs=tuple(self.inputs), initializers=initializers)
+        self._graph = fuse_attention(graph, inference.registry)
         #: The trained weights that a body stores. A batch may take another branch, and leave them out.
         self.nested = self.weights.keys() & parameters.nested.values()
         if decoder:

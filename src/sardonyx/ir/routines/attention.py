@@ -39,6 +39,19 @@ class Attention(Routine):
 
 
 @dataclass(frozen=True)
+class AttentionGradient(Routine):
+    """The gradients of Q, K and V, for attention in float32 with no soft cap and no sinks.
+
+    The inputs are those of `Attention`, and then the gradient of its output. The gradients of K and V have a head for
+    each head of Q, so those of a group are still to be summed.
+    """
+
+    name = "attention gradient"
+
+    forward: Attention
+
+
+@dataclass(frozen=True)
 class CacheUpdate(Routine):
     """A cache with new rows written into it. Inputs are the optional past, the new rows, and where they start.
 

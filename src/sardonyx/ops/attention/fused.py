@@ -9,12 +9,12 @@ from typing import Any
 from sardonyx.ir import dims, dtypes
 from sardonyx.ir.builder import Builder, Value
 from sardonyx.ir.dims import Dim
-from sardonyx.ir.routines.attention import Attention, CacheUpdate, ZeroRows
-from sardonyx.ir.types import TensorType, static
+from sardonyx.ir.routines.attention import Attention, AttentionGradient, CacheUpdate, ZeroRows
+from sardonyx.ir.types import TensorType, Unknown, static
 from sardonyx.ops.attention.heads import per_batch
 from sardonyx.ops.attention.scores import Scores
-from sardonyx.ops.building import along, count_up, indices_along
-from sardonyx.ops.operator import Operator
+from sardonyx.ops.building import along, count_up, indices_along, reshape
+from sardonyx.ops.operator import Backward, Operator
 from sardonyx.ops.registry import register
 from sardonyx.ops.statistics.graphs import DOMAIN
 
@@ -82,6 +82,62 @@ class Attend(Operator):
         else:
             scores.softmax_with_sink(b.Unsqueeze(sinks, [1, 2]))
         return scores.mix(value)
+
+    def gradient(
+        self, b: Builder, back: Backward, query: Value, key: Value, value: Value, *rest: Value | None
+    ) -> tuple[Value, ...]:
+        """Other forms are differentiated through their decomposition, which keeps the weights."""
+        bias, offsets, ends, sinks = (*rest, *[None] * 4)[:4]
+        is_float32 = all(each.dtype == dtypes.FLOAT32 for each in (query, key, value))
+        if not is_float32 or self.softcap > 0 or sinks is not None or any(back.needed[3:]):
+            raise Unknown("attention without a routine for its gradient")
+        inputs, attributes = (query, key, value, bias, offsets, ends, None, back.grad), self.attributes
+        attributes = {**attributes, "scale": self.lower(query.tensor).scale}
+        query_grad, *grads = b.multi("AttendGradient", *inputs, outputs=3, domain=DOMAIN, **attributes)
+        if not dims.equal(query.dims[1], key.dims[1]):
+            groups = b.shape(key, 0, 2), b.size(query, 1) / b.size(key, 1)
+            grads = [b.ReduceSum(reshape(b, each, *groups, b.shape(each, 2)), [2], keepdims=0) for each in grads]
+        return query_grad, *grads
+
+
+@register
+class AttendGradient(Operator):
+    """The `AttentionGradient` routine."""
+
+    domain = DOMAIN
+    scale: float
+    before: int | None = None
+    after: int | None = None
+    zero_rows: ZeroRows = "none"
+
+    def infer(
+        self, query: TensorType, key: TensorType, value: TensorType, *rest: TensorType | None
+    ) -> tuple[TensorType, ...]:
+        return query.plain(), *(each.with_shape((*query.dims[:2], *each.dims[2:])) for each in (key, value))
+
+    def lower(self, *inputs: TensorType | None) -> AttentionGradient:
+        return AttentionGradient(Attention(self.scale, 0, self.before, self.after, self.zero_rows))
+
+    def decompose(
+        self,
+        b: Builder,
+        query: Value,
+        key: Value,
+        value: Value,
+        bias: Value | None,
+        offsets: Value | None,
+        ends: Value | None,
+        sinks: None,
+        grad: Value,
+    ) -> tuple[Value, ...]:
+        scores = Scores(b, query, key, self.scale)
+        scores.mask(bias, offsets, ends, self.before, self.after)
+        scores.softmax(self.zero_rows)
+        weights, slopes = scores.read(), Scores(b, grad, value, 1.0).read()
+        slopes = weights * (slopes - b.ReduceSum(weights * slopes, [-1])) * self.scale
+        scores.write(slopes)
+        slopes, weights = (b.Transpose(each, perm=[0, 1, 3, 2]) for each in (slopes, weights))
+        return scores.mix(key), slopes @ query, weights @ grad
 
 
 @register

@@ -16,7 +16,7 @@ from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64
 from sardonyx.ir.narrow import NARROW_FLOATS
-from sardonyx.ir.routines.attention import Attention, CacheUpdate
+from sardonyx.ir.routines.attention import Attention, AttentionGradient, CacheUpdate
 
 #: Kernels are unrolled over a head's features, and transpose them four at a time. They count keys in 32 bits.
 _MAX_HEAD_SIZE, _MAX_KEYS = 512, 1 << 29
@@ -25,6 +25,27 @@ _POSITIONS_OUTERMOST, _QUERIES_INNERMOST = (0, 2, 1, 3), (0, 1, 3, 2)
 
 @lower_routine.register
 def _attention(routine: Attention, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    routine, inputs = _prepared(routine, emitter, operands, may_decode=True)
+    result = Tensor.fresh(FLOAT32, (*operands[0].shape[:3], operands[2].shape[3]), _POSITIONS_OUTERMOST)
+    emitter.steps.append(RoutineStep(routine, inputs, [result]))
+    return [result]
+
+
+@lower_routine.register
+def _gradient(routine: AttentionGradient, emitter: Emitter, operands: Operands) -> Sequence[Tensor | None]:
+    forward, inputs = _prepared(routine.forward, emitter, operands, may_decode=False)
+    (batch, heads, queries, size), keys, value_size = operands[0].shape, operands[1].shape[2], operands[2].shape[3]
+    gradient = _with_whole_rows(emitter, broadcast(operands[7], (batch, heads, queries, value_size)))
+    shapes = (queries, size), (keys, size), (keys, value_size)
+    results = [Tensor.fresh(FLOAT32, (batch, heads, *shape), _POSITIONS_OUTERMOST) for shape in shapes]
+    emitter.steps.append(RoutineStep(AttentionGradient(forward), [*inputs, gradient], results))
+    return results
+
+
+def _prepared(
+    routine: Attention, emitter: Emitter, operands: Operands, *, may_decode: bool
+) -> tuple[Attention, Sequence[Tensor | None]]:
+    """The routine and its inputs, as the kernels take them."""
     query, key, value = (operands[index] for index in range(3))
     (batch, heads, queries, size), (_, key_heads, keys, _), value_size = query.shape, key.shape, value.shape[3]
     require(query.dtype == FLOAT32 == operands.output.dtype, "attention that is not in float32")
@@ -39,9 +60,8 @@ def _attention(routine: Attention, emitter: Emitter, operands: Operands) -> Sequ
     require(isinstance(heads, int) and isinstance(key_heads, int) and not heads % key_heads, "the numbers of heads")
     require(dims.at_most(keys + queries, _MAX_KEYS), "the number of keys")
     # Where the keys are as few as the queries, the choice matters too little for a guard.
-    is_decoding = (keys != queries or isinstance(queries, int)) and not dims.at_most(
-        emitter.tuning.min_tiled_queries, queries
-    )
+    may_decode = may_decode and (keys != queries or isinstance(queries, int))
+    is_decoding = may_decode and not dims.at_most(emitter.tuning.min_tiled_queries, queries)
     query = _with_whole_rows(emitter, query)
     if key.dtype != FLOAT32 and not is_decoding:
         key, value = (emitter.mapped(each, lambda element: element.astype(FLOAT32)) for each in (key, value))
@@ -62,10 +82,7 @@ def _attention(routine: Attention, emitter: Emitter, operands: Operands) -> Sequ
     )
     require(all(each.dtype == INT64 for each in (offsets, ends) if each), "the type of the lengths")
     require(sinks is None or sinks.dtype == FLOAT32, "the type of the sinks")
-    result = Tensor.fresh(FLOAT32, (batch, heads, queries, value_size), _POSITIONS_OUTERMOST)
-    inputs = query, key, value, bias, offsets, ends, sinks
-    emitter.steps.append(RoutineStep(replace(routine, is_decoding=is_decoding), inputs, [result]))
-    return [result]
+    return replace(routine, is_decoding=is_decoding), (query, key, value, bias, offsets, ends, sinks)
 
 
 @lower_routine.register

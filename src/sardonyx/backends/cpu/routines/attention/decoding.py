@@ -176,7 +176,7 @@ class CombiningTask:
                 share = weight(code.load(partial + size * 4, FLOAT), peak.value)
                 sums.value = code.intrinsic("fmuladd", code.load(partial, row), share, sums.value)
                 total.value += code.load(partial + (size + 1) * 4, FLOAT) * share
-            code.store(operands.result.at(batch, head, query), operands.normalized(sums.value, total.value))
+            code.store(operands.result.at(batch, head, query), operands.normalizer(total.value)(sums.value))
 
 
 def _load(address: IRValue, dtype: DType, count: int) -> IRValue:

@@ -1,9 +1,9 @@
-"""What both attention kernels know of their operands, and do to their scores."""
+"""What all attention kernels know of their operands, and do to their scores."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,11 +46,15 @@ class AttentionArguments(NamedTuple):
     #: When decoding: into how many parts the keys are split, and where the results of those parts go.
     splits: Any = 0
     partials: Any = 0
+    #: In the backward pass, which reads the output's gradient from `result`: its three outputs.
+    query_gradient: Any = 0
+    key_gradient: Any = 0
+    value_gradient: Any = 0
 
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    """The compile-time parameters of both kernels."""
+    """The compile-time parameters of all the kernels."""
 
     size: int
     value_size: int
@@ -105,12 +109,13 @@ class AttentionOperands:
         terms = code.load(bias, scores.type, mask) if self.config.bias_varies else code.load(bias, FLOAT)
         return code.select(terms.equals(-math.inf), terms, scores + terms) if self.config.bias_hides else scores + terms
 
-    def normalized(self, sums: IRValue, total: IRValue) -> IRValue:
-        """The result, from the weighted sums of the values and the total of the weights."""
+    def normalizer(self, total: IRValue) -> Callable[[IRValue], IRValue]:
+        """What divides weights, or weighted sums, by the `total` of the weights."""
+        share = 1 / total
         if self.config.zero_rows == "none":
-            return sums * (1 / total)
+            return lambda sums: sums * share
         is_zero = total.equals(0) if self.config.zero_rows == "hidden" else ~(total > 0)
-        return self.code.select(is_zero, 0, sums * (1 / total))
+        return lambda sums: self.code.select(is_zero, 0, sums * share)
 
     def _element(self, field: str, index: IRValue, default: IRValue) -> IRValue:
         element = self.code.variable(default)
