@@ -238,3 +238,12 @@ def test_a_window_far_larger_than_the_image_is_clipped(node, sizes):
     evaluator, feeds = compiled(model), {"x": floats(2, 9, 7, 5)}
     assert_as_reference(evaluator, model, feeds)
     assert max(step.arena_bytes for step in evaluator.plan(feeds)) < 20_000
+
+
+@pytest.mark.parametrize("op_type", ["ReduceMax", "ReduceMean", "ReduceL2"])
+@pytest.mark.parametrize(("rows", "stages"), [(2048, 2), (1500, 2), (2053, 1)])
+def test_long_columns_are_reduced_in_bands(op_type, rows, stages):
+    model = model_of(f"g (float[2, {rows}, 400] x) => (y) {{ y = {op_type}(x, axes) }}", axes=np.array([1]))
+    feeds, evaluator = {"x": floats(2, rows, 400)}, compiled(model)
+    assert_same(evaluator.run(None, feeds), onnxruntime_results(model, feeds), 1e-5, 1e-6)
+    assert kinds(evaluator, feeds) == ["reduction"] * stages

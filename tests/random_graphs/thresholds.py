@@ -8,6 +8,7 @@ AS_LARGE = {
         small_operand_reuse=2,
         large_reduction=8,
         max_column_rows=4,
+        banded_reduction=8,
         staged_row=2,
         symbolic_row=2,
         deep_sum=8,

@@ -47,6 +47,8 @@ class Tuning:
     #: The most rows in one stage of a column reduction. With more, a row's cache lines are evicted before they are
     #: reused.
     max_column_rows: int = 256
+    #: From this many elements on, even a single long axis is cut into bands for that.
+    banded_reduction: int = 1 << 20
     #: If both rows and columns are reduced, and rows are shorter than this, the columns are reduced first.
     short_row: int = 40
     #: A matrix that is reduced to a scalar is first reduced along its rows, if they are at least this long.

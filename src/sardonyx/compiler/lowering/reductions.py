@@ -13,6 +13,9 @@ from sardonyx.ir import dims
 from sardonyx.ir.dims import Dim
 from sardonyx.ir.scalar import Scalar
 
+#: The heights of a band of a column reduction, best first.
+_BAND_ROWS = (*range(16, 33), *range(15, 7, -1))
+
 #: Emits the loop that reduces some axes of a tensor, and returns its result, in which they have length 1.
 Stage = Callable[[Tensor, list[int]], Tensor]
 
@@ -81,4 +84,10 @@ def reduce_in_stages(source: Tensor, axes: Collection[int], first: Stage, later:
     )
     if sums_columns and len(reduced) > 1 and terms[-1] >= 4:
         return later(first(source, reduced[-1:]), reduced[:-1])
+    (axis, *others), length = reduced, source.shape[reduced[0]]
+    if sums_columns and not others and isinstance(length, int) and nominal(total) >= tuning.banded_reduction:
+        # A pass down all rows would read a cache line of each page. Down a band, it reads them side by side.
+        rows = next((each for each in _BAND_ROWS if length % each == 0 and length > each), None)
+        if bands := rows and source.reshaped((*source.shape[:axis], length // rows, rows, *source.shape[axis + 1 :])):
+            return later(first(bands, [axis + 1]), [axis])
     return first(source, reduced)

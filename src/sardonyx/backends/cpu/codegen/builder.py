@@ -264,7 +264,7 @@ class Code:
         return self.call(f"llvm.{name}.{values[0].type.suffix}", values[0].type, *values)
 
     def opaque(self, value: IRValue) -> IRValue:
-        """An optimization barrier: passes an integer or an x86 vector through empty inline assembly."""
+        """An optimization barrier: passes an integer, a pointer or an x86 vector through empty inline assembly."""
         register = "r" if value.type.lanes == 1 else "v"
         return self.emit(value.type, f'call {value.type} asm "", "={register},0"({value})')
 

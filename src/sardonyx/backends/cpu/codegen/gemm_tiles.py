@@ -62,6 +62,11 @@ class TileLoopArguments(NamedTuple):
     prefetch_per_tile: IRValue
     prefetch_per_iteration: IRValue
 
+    def a_rows(self, offset: IRValue | int, top: IRValue, rows: int) -> list[IRValue]:
+        """Each row's address in A, `offset` bytes along K. If LLVM saw through them, it would spill several forms."""
+        code, start, table = top.code, self.a + offset, self.row_offsets + top * WORD
+        return [code.opaque(start + code.load(table + row * WORD)) for row in range(rows)]
+
 
 _POINTERS = {"a", "row_offsets", "segment_offsets", "b", "c", "next_b", "prefetch_start", "operands"}
 
@@ -184,17 +189,15 @@ class TileConfig:
     ) -> Iterator[tuple[int, list[IRValue]]]:
         """Writes the loops over K. Yields each step's unroll index, and each row's address in A at that step."""
         code = top.code
-        offsets = [code.load(arguments.row_offsets + (top + row) * WORD) for row in range(rows)]
         if self.unrolled_length:
-            a_rows = [arguments.a + offset for offset in offsets]
+            a_rows = arguments.a_rows(0, top, rows)
             for segment in code.loop(0, arguments.segments):
                 start = code.load(arguments.segment_offsets + segment * WORD)
                 for step in range(self.unrolled_length):
                     yield step, [a + start + step * self.weight_format.a_bytes for a in a_rows]
             return
         for segment in code.loop(0, arguments.segments):
-            start = arguments.a + code.load(arguments.segment_offsets + segment * WORD)
-            a_rows = [start + offset for offset in offsets]
+            a_rows = arguments.a_rows(code.load(arguments.segment_offsets + segment * WORD), top, rows)
             unrolled, k_offset = arguments.segment_length & -UNROLL, code.variable(0)
             for first, stop, count in ((0, unrolled, UNROLL), (unrolled, arguments.segment_length, 1)):
                 for k in code.loop(first, stop, count):

@@ -65,14 +65,11 @@ class SaturatingTileConfig(TileConfig):
         prefetches: int,
     ) -> None:
         code, length, stride = top.code, arguments.segment_length, self.k_stride or arguments.k_stride
-        row_bytes = self.vectors * code.target.vector_bytes
-        offsets = [code.load(arguments.row_offsets + (top + row) * WORD) for row in range(len(sums[0]) // self.vectors)]
+        rows, row_bytes = len(sums[0]) // self.vectors, self.vectors * code.target.vector_bytes
         first = arguments.hazards + b.value.convert("ptrtoint", I64) // row_bytes
         hazards = code.variable(first.convert("inttoptr", POINTER))
         for segment in code.loop(0, arguments.segments):
-            start = arguments.a + code.load(arguments.segment_offsets + segment * WORD)
-            a_rows = [start + offset for offset in offsets]
-
+            a_rows = arguments.a_rows(code.load(arguments.segment_offsets + segment * WORD), top, rows)
             multiply = partial(self._steps, sums[0], a_rows, stride, b.value)
             for k in code.loop(0, length - 1, 2):
                 found = code.load(hazards.value + k, I8)
