@@ -10,6 +10,7 @@ from onnx import helper
 import sardonyx as sx
 from sardonyx.backends.cpu import jit
 from sardonyx.backends.cpu.device import CpuDevice
+from sardonyx.backends.cpu.routines.attention.tiled import TiledAttentionTask
 from sardonyx.backends.cpu.target import host_target
 from sardonyx.transforms.autodiff.loading import load_checked
 from tests.cpu.plans import compiled, floats, kinds
@@ -101,6 +102,17 @@ def test_the_result_does_not_depend_on_the_threads(queries):
         "Attention", {"q": floats(1, 6, queries, 64), "k": floats(1, 2, 900, 64), "v": floats(1, 2, 900, 64)}
     )
     assert_same(compiled(model, 1).run(None, feeds), compiled(model, 2).run(None, feeds), 0, 0)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float32])
+@pytest.mark.parametrize("is_neutral", [True, False])
+def test_a_constant_mask_that_changes_nothing_is_not_read(dtype, is_neutral, monkeypatch):
+    mask, kernels = np.full((9, 9), dtype is bool, dtype), recorded_kernels(monkeypatch)
+    mask[8, 7] = (dtype is bool) == is_neutral
+    feeds = {name: floats(1, 2, 9, 8, seed=seed) for seed, name in enumerate("qkv")}
+    assert_as_reference(*model_of("Attention", {**feeds, "mask": mask}, constants=["mask"]), cache=False)
+    (config,) = (kernel.config for kernel in kernels if isinstance(kernel, TiledAttentionTask))
+    assert (config.bias_varies is None) == is_neutral
 
 
 def decoder_step(new, length, past_key, past_value, total, **attributes):

@@ -71,7 +71,9 @@ def _prepared(
         )
         for each, features in ((key, size), (value, value_size))
     )
-    if bias := operands.optional(3):
+    bias = operands.optional(3)
+    bias = None if bias is None or _changes_nothing(bias) else bias
+    if bias:
         if bias.dtype == BOOL:
             routine, bias = replace(routine, bias_hides=True), _as_bias(emitter, bias)
         require(bias.dtype == FLOAT32, "the type of a bias")
@@ -111,6 +113,12 @@ def _with_whole_rows(emitter: Emitter, tensor: Tensor, reads: Dim = 1) -> Tensor
         return tensor
     distinct = tensor.with_axes([*tensor.distinct().axes[:2], *tensor.axes[2:]])
     return emitter.shared_copy(distinct, range(4))._replace(shape=tensor.shape)
+
+
+def _changes_nothing(bias: Tensor) -> bool:
+    """Exporters write a mask even where the caller gave none."""
+    distinct, neutral = bias.distinct(), True if bias.dtype == BOOL else 0
+    return distinct.is_constant and bool((distinct.evaluate() == neutral).all())
 
 
 def _as_bias(emitter: Emitter, mask: Tensor) -> Tensor:

@@ -84,8 +84,8 @@ class _Split:
                         row = self.keys + code.minimum(top + lane, self.count - 1) * operands.key.strides[2]
                         products.append(_sum_of_products(query, self.load_row(row, self.config.stored)))
                     used = code.first_lanes(self.count - top, lanes)
-                    place = self.batch, head, self.query, self.first + top
-                    scores = operands.adjusted(_sums_across_lanes(products) * operands.scale, place, used)
+                    bias = operands.bias.at(self.batch, head, self.query, self.first + top) if operands.bias else None
+                    scores = operands.adjusted(_sums_across_lanes(products) * operands.scale, bias, used)
                     code.store(
                         self.scores + (member * self.scores_stride + top * 4), code.select(used, scores, -math.inf)
                     )

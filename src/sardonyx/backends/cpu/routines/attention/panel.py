@@ -129,7 +129,20 @@ class Panel:
     ) -> None:
         """Writes the scores of `count` keys, after the soft cap, the bias and the window. Raises `peaks` to them."""
         code, operands, lanes = self.code, self.operands, self.vector.lanes
-        self.multiply_rows(operands.key, first_key, count, self.config.size, queries, into, self._prefetch_after_scores)
+        values, bias = operands.value.at(self.batch, self.key_head), operands.bias
+        biases = bias.at(self.batch, self.head, self.first) if bias else None
+
+        def bias_at(key: IRValue, column: int = 0) -> IRValue | None:
+            if not (bias and biases):
+                return None
+            return biases + (key * bias.strides[3] + (column * 4 if self.config.bias_varies else 0))
+
+        def prefetch(key: IRValue) -> None:
+            self.prefetch(values + key * operands.value.strides[2], self.config.value_size)
+            if self.config.bias_varies and (terms := bias_at(key)):
+                self.prefetch(terms, self.width + 1)
+
+        self.multiply_rows(operands.key, first_key, count, self.config.size, queries, into, prefetch)
         used = [code.first_lanes(self.end - self.first - column, lanes) for column in self.columns]
         positions = [code.lane_numbers(lanes, I32) + (position + each).convert("trunc", I32) for each in self.columns]
         before, after = (operands.arguments[each] for each in ("before", "after"))
@@ -137,16 +150,11 @@ class Panel:
             scores, key = self.load(into, row), first_key + row
             earliest, latest = (each.convert("trunc", I32) for each in (key - after, key + before))
             for index, column in enumerate(self.columns):
-                score = operands.adjusted(scores[index], (self.batch, self.head, self.first + column, key), used[index])
+                score = operands.adjusted(scores[index], bias_at(key, column), used[index])
                 if self.config.is_windowed:
                     score = code.select((positions[index] < earliest) | (positions[index] > latest), -math.inf, score)
                 scores[index], peaks[index].value = score, code.maximum(peaks[index].value, score)
             self.store(into, row, scores)
-
-    def _prefetch_after_scores(self, key: IRValue) -> None:
-        self.prefetch(self.operands.value.at(self.batch, self.key_head, key), self.config.value_size)
-        if self.operands.bias and self.config.bias_varies:
-            self.prefetch(self.operands.bias.at(self.batch, self.head, self.first, key), self.width + 1)
 
     def prefetch(self, row: IRValue, features: int) -> None:
         for offset in range(0, features * 4, CACHE_LINE):

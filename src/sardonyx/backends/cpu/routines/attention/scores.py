@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,14 +98,13 @@ class AttentionOperands:
             return code.constant(0), end
         return code.maximum(first - arguments["before"], 0), code.minimum(last + arguments["after"] + 1, end)
 
-    def adjusted(self, scores: IRValue, place: Sequence[IRValue], mask: IRValue) -> IRValue:
-        """Scaled scores after the soft cap and the bias. `place` is the first lane's batch, head, query and key."""
+    def adjusted(self, scores: IRValue, bias: IRValue | None, mask: IRValue) -> IRValue:
+        """Scaled scores after the soft cap and the bias. `bias` is the address of the first lane's, if there is one."""
         code = self.code
         if self.config.is_capped:
             scores = transcendental.tanh(scores * (1 / self._softcap)) * self._softcap
-        if self.bias is None:
+        if bias is None:
             return scores
-        bias = self.bias.at(*place)
         terms = code.load(bias, scores.type, mask) if self.config.bias_varies else code.load(bias, FLOAT)
         return code.select(terms.equals(-math.inf), terms, scores + terms) if self.config.bias_hides else scores + terms
 
