@@ -26,7 +26,7 @@ def natively(function, count):
     table, names = TableBuilder(sizes := SizeBuilder(), {}), [f"s{index}" for index in range(count)]
     results = sizes.call(function, *map(dims.symbol, names))
     table.add((0, *results))
-    image = LoadedImage(table.finish(host_target(), None, 0))
+    image = LoadedImage(table.finish(host_target(), 1, None, 0))
 
     def evaluate(*numbers):
         bound = image.bind(dict(zip(names, numbers, strict=True)))
@@ -68,27 +68,42 @@ def test_blocks_are_those_that_python_chooses(threads, packs_b):
         assert evaluate(*sizes) == blocks(*sizes)
 
 
-def lay_out(lifetimes, sizes):
+def lay_out(lifetimes, sizes, threads=1):
     table = TableBuilder(SizeBuilder(), {})
     table.add((0,))
     tensors = [Tensor.fresh(np.dtype(np.uint8), (size,)) for size in sizes]
     for step in range(max(last for _, last in lifetimes) + 1):
         table.reserve(step, [each.buffer for each, steps in zip(tensors, lifetimes, strict=True) if step in steps], {})
     positions = [table.add_placement(tensor).position for tensor in tensors]
-    bound = LoadedImage(table.finish(host_target(), None, 0)).bind({})
+    bound = LoadedImage(table.finish(host_target(), threads, None, 0)).bind({})
     return bound.words[positions].tolist(), bound.arena_bytes
 
 
+@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("seed", range(20))
-def test_buffers_that_live_at_once_do_not_overlap(seed):
+def test_buffers_that_live_at_once_do_not_overlap(seed, threads):
     generator = np.random.default_rng(seed)
     lifetimes = [(first, first + int(generator.integers(12))) for first in sorted(generator.integers(0, 30, 60))]
     sizes = (2 ** generator.uniform(0, 27, 60)).astype(int).tolist()
-    offsets, total = lay_out(lifetimes, sizes)
+    offsets, total = lay_out(lifetimes, sizes, threads)
     assert all(offset % 64 == 0 and offset + size <= total for offset, size in zip(offsets, sizes, strict=True))
     for a, b in itertools.combinations(range(60), 2):
         if lifetimes[b][0] <= lifetimes[a][1]:
             assert offsets[a] + sizes[a] <= offsets[b] or offsets[b] + sizes[b] <= offsets[a]
+
+
+def test_no_memory_passes_from_one_of_two_threads_to_the_other():
+    sizes = (np.random.default_rng(0).integers(1, 30, 40) << 14).tolist()
+    offsets, total = lay_out([(step, step + 1) for step in range(40)], sizes, threads=2)
+    first, second = (
+        {
+            line
+            for offset, size in zip(offsets, sizes, strict=True)
+            for line in np.split(np.arange(offset, offset + size, 64), 2)[half]
+        }
+        for half in (0, 1)
+    )
+    assert first.isdisjoint(second) and total < 4 * max(sizes)
 
 
 def test_a_large_late_buffer_reuses_what_smaller_ones_leave():

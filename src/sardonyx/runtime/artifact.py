@@ -34,6 +34,8 @@ class Image:
     #: A row for each buffer in the arena, in order of first use: the register with its size in bytes, the first and
     #: the last step that use it, and the register that gets its offset.
     buffers: Array
+    #: How many bytes of the arena may be laid out so that each thread reuses its own memory, and not to save space.
+    slot_budget: int
     #: The register that gets the address of the table itself.
     table_register: int
     #: How many arrays a run passes besides the arena: inputs, and then outputs.

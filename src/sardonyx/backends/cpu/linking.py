@@ -56,7 +56,7 @@ def link(
     ]
     return Artifact(
         signature=Signature(types, list(context.example.guards)),
-        image=table.finish(context.target, store.keep, len(names) + len(fresh)),
+        image=table.finish(context.target, context.machine.threads, store.keep, len(names) + len(fresh)),
         sequence=sequence,
         readable=readable,
         allocations=allocations,
@@ -75,7 +75,7 @@ def standalone(call: KernelCall, target: Target, threads: int) -> Callable[..., 
     buffers = (*call.inputs, *call.outputs)
     builder = TableBuilder(SizeBuilder(), {buffer: index for index, buffer in enumerate(buffers)})
     _add_commands(builder, [call.command()], threads)
-    table = LoadedImage(builder.finish(target, WeightStore().keep, len(buffers))).bind({})
+    table = LoadedImage(builder.finish(target, threads, WeightStore().keep, len(buffers))).bind({})
     assert table is not None
     launch = table.launcher(range(1))
 

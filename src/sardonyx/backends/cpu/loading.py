@@ -10,8 +10,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from sardonyx.backends.cpu import jit
+from sardonyx.backends.cpu.codegen.arena_layout import SCRATCH_WORDS
 from sardonyx.backends.cpu.codegen.arguments import WORD, Slot
-from sardonyx.backends.cpu.codegen.binder import SCRATCH_WORDS, BinderKernel
+from sardonyx.backends.cpu.codegen.binder import BinderKernel
 from sardonyx.backends.cpu.codegen.builder import CACHE_LINE
 from sardonyx.backends.cpu.codegen.runner import RunnerKernel, TableHead
 from sardonyx.backends.cpu.target import host_target
@@ -68,7 +69,9 @@ class LoadedImage:
         self._table[positions] += np.array(addresses, np.int64)[symbols]
         frame_bytes = round_up((Slot.ARENA + 1 + image.array_count) * WORD, 2 * CACHE_LINE)
         tables = image.sizes.instructions, image.buffers, image.patches
-        self._arguments = np.array([*(word for each in tables for word in (each.ctypes.data, len(each))), frame_bytes])
+        self._arguments = np.array(
+            [*(word for each in tables for word in (each.ctypes.data, len(each))), frame_bytes, image.slot_budget]
+        )
         self._arguments_address = self._arguments.ctypes.data
 
     def bind(self, sizes: Mapping[str, int]) -> BoundTable | None:

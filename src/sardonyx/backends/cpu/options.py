@@ -28,7 +28,7 @@ class ScheduleTuning:
     prefetch_elements: int = 1 << 17
     prefetch_rows: int = 40
     #: A small window, or one of Winograd's transforms, prefetches a buffer of at least this size.
-    prefetch_bytes: int = 3 << 19
+    prefetch_bytes: int = 256 << 10
     #: A shorter row gets a tail vector of its exact length. A mask would be slow, and the tail is much of the work.
     short_row: int = 48
     #: How many rows of a sum of products share their loads.
@@ -47,6 +47,9 @@ class ScheduleTuning:
     max_k_block: int = 512
     #: From this M on, B is the operand that stays in cache, rather than A. If tasks pack B, half this M is enough.
     many_rows: int = 400
+    #: Threads split M, and each reads all of B, if each gets so many rows and B is at most so many times A and C.
+    min_rows_per_thread: int = 48
+    max_shared_b: int = 3
     #: With fewer panels in a task, there is too little time to prefetch the next rows of A.
     min_prefetch_panels: int = 3
     #: An M block is so high that its tiles times its K reach `m_block_work`, which amortizes the calls, unless its part

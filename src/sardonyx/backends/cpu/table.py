@@ -20,6 +20,9 @@ from sardonyx.limits import check_time
 from sardonyx.runtime.artifact import Image, Placement
 from sardonyx.runtime.sizes import SizeBuilder, SymbolicInt
 
+#: About what the caches keep from one step to the next. It is also the most that slots add to an arena.
+_SLOT_BUDGET = 16 << 20
+
 
 class TableBuilder:
     """Builds the table. A word gets a relocation if it depends on an address, and a patch if it depends on sizes."""
@@ -79,7 +82,7 @@ class TableBuilder:
         memory = 0 if buffer in self._arena else 1 + self._arrays[buffer] if buffer in self._arrays else buffer.constant
         return Placement(tensor.dtype, len(tensor.shape), position, memory)
 
-    def finish(self, target: Target, keep: Callable[[Constant], Constant], array_count: int) -> Image:
+    def finish(self, target: Target, threads: int, keep: Callable[[Constant], Constant], array_count: int) -> Image:
         """Compiles the kernels, and evaluates the constants through `keep`."""
         relocations = [*self._kernel_uses, *((at, len(self.kernels) + index) for at, index in self._constant_uses)]
         try:
@@ -101,6 +104,7 @@ class TableBuilder:
             sizes=sizes,
             patches=np.array(self._patches, np.int64).reshape(-1, 2),
             buffers=np.array([*self._arena.values()], np.int64).reshape(-1, 4),
+            slot_budget=_SLOT_BUDGET if threads > 1 else 0,
             table_register=self._own_address,
             array_count=array_count,
         )

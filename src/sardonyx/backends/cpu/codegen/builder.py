@@ -297,9 +297,9 @@ class Code:
         mask = mask or self.constant(1, BIT.times(value.type.lanes))
         self.call(f"llvm.masked.{kind}.{value.type.suffix}.{address.type.suffix}", VOID, value, address, mask)
 
-    def prefetch(self, address: IRValue, level: int) -> None:
+    def prefetch(self, address: IRValue, level: int, *, to_write: bool = False) -> None:
         """Prefetches a cache line into the L1 or the L2 cache, as `level` says."""
-        self.call("llvm.prefetch.p0", VOID, address, *(self.constant(flag, I32) for flag in (0, 4 - level, 1)))
+        self.call("llvm.prefetch.p0", VOID, address, *(self.constant(flag, I32) for flag in (to_write, 4 - level, 1)))
 
     # Control flow
 

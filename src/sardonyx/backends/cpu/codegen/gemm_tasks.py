@@ -108,7 +108,7 @@ class GemmTaskArguments(NamedTuple):
     m_innermost: Any
     #: This many consecutive tasks take the same rectangle of different batches.
     interleaved_batches: Any
-    #: Whether to prefetch the epilogue's operands, because they are too large to be in cache.
+    #: Whether to prefetch the epilogue's operands, because they may not be in this core's cache.
     prefetches_operands: Any
     #: The address of the scratch memory, and each thread's share of it.
     scratch: Any

@@ -213,14 +213,17 @@ class TileConfig:
                         prefetch_at.value += arguments.prefetch_per_iteration
 
     def _prefetch_operands(self, arguments: TileLoopArguments, top: IRValue, column: IRValue, rows: int) -> None:
-        """Prefetches this tile's part of each epilogue operand, so that it arrives while the tile is computed."""
+        """Prefetches this tile's part of each epilogue operand, so that it arrives while the tile is computed.
+
+        The lines are asked for as if to write them. Otherwise a store would wait again, for other cores to drop theirs.
+        """
         code = top.code
         for entry in code.loop(0, arguments.operand_count * (2 * WORD), 2 * WORD):
             stride = code.load(arguments.operands + (entry + WORD))
             start = code.load(arguments.operands + entry, POINTER) + (top * stride + column)
             for row in range(rows):
                 for offset in range(0, self.vectors * code.target.vector_bytes, CACHE_LINE):
-                    code.prefetch(start + (stride * row + offset), level=2)
+                    code.prefetch(start + (stride * row + offset), level=2, to_write=True)
 
     def _rank_one_update(self, code: Code, sums: Sequence[Variable], a_rows: Sequence[IRValue], b: Variable) -> None:
         """One step along K: adds the outer product of a column of A and a row of the panel, and advances `b`."""

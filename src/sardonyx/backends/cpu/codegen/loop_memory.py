@@ -110,7 +110,7 @@ class LoopMemory:
                 self.code.store(address, value.lane(lane))
             return
         address = self.address(location, point, offset, contiguous=dtype.itemsize)
-        self._prefetch(location[0], address, point.lanes * dtype.itemsize)
+        self._prefetch(location[0], address, point.lanes * dtype.itemsize, to_write=True)
         self.code.store(address, value, point.mask)
 
     def load_transposed(self, location: Location, dtype: DType, point: Point, interleaved: int) -> Sequence[IRValue]:
@@ -139,7 +139,7 @@ class LoopMemory:
         low, high = (self.code.load(address + first * dtype.itemsize, stored.times(lanes)) for first in (0, lanes - 1))
         return low.shuffle([each if each < lanes else each + 1 for each in range(0, 2 * lanes, 2)], high)
 
-    def _prefetch(self, operand: int, address: IRValue, size: int) -> None:
+    def _prefetch(self, operand: int, address: IRValue, size: int, *, to_write: bool = False) -> None:
         if address.type.lanes == 1 and self.operands[operand].prefetch:
             for line in range(0, size, CACHE_LINE):
-                self.code.prefetch(address + (self.prefetch_offsets[operand] + line), level=2)
+                self.code.prefetch(address + (self.prefetch_offsets[operand] + line), level=2, to_write=to_write)

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sardonyx.backends.cpu.codegen.arguments import TASK, ArgumentBuffer, StridedTensor
-from sardonyx.backends.cpu.codegen.builder import BIT, CACHE_LINE, FLOAT, I32, I64, POINTER, VOID, IRValue, Module
+from sardonyx.backends.cpu.codegen.builder import BIT, FLOAT, I32, I64, POINTER, VOID, IRValue, Module
 from sardonyx.backends.cpu.codegen.tasks import split_block
 from sardonyx.backends.cpu.codegen.transposing import SIDE, transposed
 from sardonyx.backends.cpu.routines import schedule_routine
-from sardonyx.backends.cpu.schedule.blocking import loop_blocks
+from sardonyx.backends.cpu.schedule.blocking import loop_blocks, thread_share
 from sardonyx.backends.cpu.schedule.calls import KernelCall, address, scratch_memory, strided
 from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.compiler.loop_ir.steps import RoutineStep
@@ -43,7 +43,8 @@ def _schedule(routine: WinogradRepair, step: RoutineStep, context: Context) -> l
     tile_row_pixels = (routine.tile + 2) * padded_width
     cost = tile_row_pixels * (dims.ceil_divide(inputs, context.machine.lanes) * _VECTOR_COST + _PIXEL_COST)
     blocks = context.blocks(loop_blocks, batch * tile_rows_per_image, 1, cost, 0, 0)
-    scratch, scratch_bytes = scratch_memory(), (inputs * 9 * routine.tile**2 + tile_row_pixels) * 4 + 2 * CACHE_LINE
+    scratch = scratch_memory()
+    scratch_bytes = context.sizes.call(thread_share, (inputs * 9 * routine.tile**2 + tile_row_pixels) * 4)
     arguments = RepairArguments(
         image=strided(image),
         scales=address(scales) if scales else 0,

@@ -7,12 +7,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from sardonyx.backends.cpu.codegen.builder import CACHE_LINE
 from sardonyx.backends.cpu.options import ScheduleTuning
 from sardonyx.runtime.sizes import Integer, ceil, maximum, minimum, round_up, select
 
 _OPERATIONS_PER_CYCLE = 2
+#: What a vector's way from another core's cache and back costs a loop, in operations. A copy does little else.
+_MEMORY_COST = 28
 #: Elements that one task packs.
 _PACK_BLOCK = 16384
+#: Hardware prefetchers stop at the end of a page.
+_PAGE = 4096
 
 
 class Machine(NamedTuple):
@@ -54,7 +59,7 @@ def loop_blocks(
     """
     has_work = minimum(rows, columns) > 0
     rows, columns = maximum(rows, 1), maximum(columns, 1)
-    cycles = rows * ceil(columns, machine.lanes) * cost // _OPERATIONS_PER_CYCLE
+    cycles = rows * ceil(columns, machine.lanes) * (cost + _MEMORY_COST) // _OPERATIONS_PER_CYCLE
     tasks = maximum(task_count(machine, cycles), cycles // machine.tuning.max_task_cycles)
     column_block = columns
     if granule:
@@ -76,10 +81,16 @@ def pack_blocks(
     return PackBlocks(batches * ceil(panels, panel_block) * ceil(k, k_block), panel_block, k_block)
 
 
+def thread_share(size: Integer) -> Integer:
+    """The scratch memory to give each thread that needs `size` bytes. No core may prefetch another's, which follows."""
+    return round_up(size, 2 * CACHE_LINE) + _PAGE
+
+
 def task_count(machine: Machine, cycles: Integer) -> Integer:
     """How many tasks to use: a multiple of the thread count, unless there is too little work for all threads."""
     threads, tuning = machine.threads, machine.tuning
     if threads == 1:
         return 1
-    tasks = minimum(cycles // tuning.min_task_cycles, threads * tuning.tasks_per_thread)
+    # Cycles are counted by vectors. One of 512 bits takes twice as long to move, and on some cores also to compute.
+    tasks = minimum(cycles * max(machine.lanes // 8, 1) // tuning.min_task_cycles, threads * tuning.tasks_per_thread)
     return select(tasks < threads, maximum(tasks, 1), tasks // threads * threads)

@@ -12,7 +12,7 @@ from sardonyx.backends.cpu.codegen.arguments import C_BYTES
 from sardonyx.backends.cpu.codegen.builder import CACHE_LINE
 from sardonyx.backends.cpu.codegen.gemm_tasks import MAX_ROWS, MAX_SEGMENTS, TABLE_BYTES
 from sardonyx.backends.cpu.codegen.gemm_tiles import UNROLL
-from sardonyx.backends.cpu.schedule.blocking import Machine, task_count
+from sardonyx.backends.cpu.schedule.blocking import Machine, task_count, thread_share
 from sardonyx.runtime.sizes import Integer, ceil, maximum, minimum, round_up, select
 
 #: With fewer rows a GEMM is bound by loading B, so its cost is estimated as if it had this many.
@@ -118,9 +118,16 @@ def block_gemm(
     # Narrow groups share cache lines of A. Run all groups on a few rows, while those are in cache, before moving on.
     interleaves = batches * k * columns * b_bytes <= cache // 2 if has_groups and not packs_b else 0
     m_splits = maximum(m_splits, interleaves * ceil(rows * row_stride, cache // 4))
+    # Unless B is far larger than A and C, threads take equal parts of M, as they do in the loops before and after. The
+    # rows then stay in one core's caches.
+    by_rows = (wanted > 1) * (batches < 2) * (1 - packs_b) * (rows >= tuning.min_rows_per_thread * machine.threads)
+    by_rows *= k * columns <= tuning.max_shared_b * rows * (k + columns)
+    own_m = round_up(m_splits, machine.threads)
+    own_n = minimum(maximum(ceil(n_splits * m_splits, own_m), 1), panels)
+    m_splits, n_splits = select(by_rows, own_m, m_splits), select(by_rows * (1 - b_stays), own_n, n_splits)
     # A few more splits may balance the threads better.
     if machine.threads > 1:
-        more_m = select(wanted > 1, select((n_splits > 2) * (1 - b_stays), 0, 2), 0)
+        more_m = select(wanted > 1, select(maximum(n_splits > 2, by_rows) * (1 - b_stays), 0, 2), 0)
         more_n = select((wanted > 1) * (1 - b_stays), 3, 0)
         options = [(m_splits + minimum(m, more_m), n_splits + minimum(n, more_n)) for m in range(3) for n in range(4)]
         m_splits, n_splits = _best_balanced(machine, batches, tiles, panels, options)
@@ -133,7 +140,7 @@ def block_gemm(
     prefetches = b_stays * (task_columns // width >= tuning.min_prefetch_panels)
     packed_b_offset = TABLE_BYTES + select(block_k < k, task_rows, m_block) * stride
     packed_b_k = block_k if packs_b else k
-    scratch = round_up(packed_b_offset + task_columns * packed_b_k * (packs_b * b_bytes), 128)
+    scratch = thread_share(packed_b_offset + task_columns * packed_b_k * (packs_b * b_bytes))
     tasks = has_work * batches * ceil(rows, task_rows) * ceil(columns, task_columns)
     return GemmBlocks(
         tasks=tasks,
@@ -142,9 +149,9 @@ def block_gemm(
         m_block=m_block,
         a_prefetch_per_panel=prefetches * per_panel,
         a_prefetch_per_iteration=prefetches * per_iteration,
-        m_innermost=maximum(columns > rows, b_stays),
+        m_innermost=maximum(columns > rows, b_stays) * (1 - by_rows),
         interleaved_batches=select(interleaves, batches, 1),
-        prefetches_operands=_outgrows_cache(machine, batches * rows * columns),
+        prefetches_operands=_may_miss(machine, tasks, batches * rows * columns),
         c_stride=stride,
         packed_b_offset=packed_b_offset,
         packed_b_k=packed_b_k,
@@ -183,7 +190,7 @@ def block_whole_rows(
     task_rows, stride = ceil(tiles, m_splits) * height, _c_stride(row_length)
     packed_b_offset = TABLE_BYTES + 2 * task_rows * stride
     after_first = packed_b_offset + panels * k * (packs_b * width * b_bytes)
-    scratch = round_up(after_first + second_b_bytes, 128)
+    scratch = thread_share(after_first + second_b_bytes)
     tasks = has_work * batches * ceil(rows, task_rows)
     return GemmBlocks(
         tasks=tasks,
@@ -194,7 +201,7 @@ def block_whole_rows(
         a_prefetch_per_iteration=0,
         m_innermost=False,
         interleaved_batches=1,
-        prefetches_operands=_outgrows_cache(machine, batches * rows * columns),
+        prefetches_operands=_may_miss(machine, tasks, batches * rows * columns),
         c_stride=stride,
         packed_b_offset=packed_b_offset,
         packed_b_k=k,
@@ -252,5 +259,6 @@ def _c_stride(columns: Integer) -> Integer:
     return (ceil(columns * C_BYTES, CACHE_LINE) // 2 * 2 + 1) * CACHE_LINE
 
 
-def _outgrows_cache(machine: Machine, elements: Integer) -> Integer:
-    return elements * C_BYTES > machine.cache_bytes // 4
+def _may_miss(machine: Machine, tasks: Integer, elements: Integer) -> Integer:
+    """Whether the epilogue's operands may be in another core's cache, or too large for this one's."""
+    return maximum(minimum(tasks, machine.threads) > 1, elements * C_BYTES > machine.cache_bytes // 4)

@@ -99,7 +99,7 @@ class _GradientPanel(Panel):
         for row in code.loop(self.first, self.end):
             self.prefetch(query.at(self.batch, self.head, row + self.width), size)
             self.prefetch(gradient.at(self.batch, self.head, row + self.width), value_size)
-            self.prefetch(query_gradient.at(self.batch, self.head, row), size)
+            self.prefetch(query_gradient.at(self.batch, self.head, row), size, to_write=True)
 
         position, start, end = self.visible_keys()
         count, peaks = (

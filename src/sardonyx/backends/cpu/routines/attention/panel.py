@@ -156,9 +156,9 @@ class Panel:
                 scores[index], peaks[index].value = score, code.maximum(peaks[index].value, score)
             self.store(into, row, scores)
 
-    def prefetch(self, row: IRValue, features: int) -> None:
+    def prefetch(self, row: IRValue, features: int, *, to_write: bool = False) -> None:
         for offset in range(0, features * 4, CACHE_LINE):
-            self.code.prefetch(row + offset, level=2)
+            self.code.prefetch(row + offset, level=2, to_write=to_write)
 
     def zeros(self) -> list[Variable]:
         return [self.code.variable(self.code.constant(0, self.vector)) for _ in self.columns]

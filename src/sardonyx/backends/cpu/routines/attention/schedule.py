@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from sardonyx.backends.cpu.codegen.builder import CACHE_LINE, Kernel
+from sardonyx.backends.cpu.codegen.builder import Kernel
 from sardonyx.backends.cpu.routines import schedule_routine
 from sardonyx.backends.cpu.routines.attention import backward, decoding, tiled
 from sardonyx.backends.cpu.routines.attention.panel import panel_width
 from sardonyx.backends.cpu.routines.attention.scores import UNBOUNDED, AttentionArguments, AttentionConfig
-from sardonyx.backends.cpu.schedule.blocking import loop_blocks
+from sardonyx.backends.cpu.schedule.blocking import loop_blocks, thread_share
 from sardonyx.backends.cpu.schedule.calls import KernelCall, address, scratch_memory, strided
 from sardonyx.backends.cpu.schedule.context import Context
 from sardonyx.compiler.loop_ir.steps import RoutineStep
@@ -111,7 +111,7 @@ def _call(
 ) -> KernelCall:
     """`cost` is the vector operations for each piece, and `scratch_bytes` what each thread needs."""
     blocks, scratch = context.blocks(loop_blocks, pieces, 1, cost, 0, 0), scratch_memory()
-    share = (scratch_bytes // CACHE_LINE + 2) * CACHE_LINE
+    share = context.sizes.call(thread_share, scratch_bytes)
     arguments = arguments._replace(
         pieces=pieces, piece_block=blocks.rows, scratch=address(scratch), scratch_bytes=share
     )

@@ -58,7 +58,7 @@ class _Piece(Panel):
         self.pack(operands.query, size, self.queries, operands.scale)
         for row in code.loop(0, self.end - self.first):
             self.prefetch(operands.query.at(following.batch, following.head, following.first + row), size)
-            self.prefetch(operands.result.at(self.batch, self.head, self.first + row), value_size)
+            self.prefetch(operands.result.at(self.batch, self.head, self.first + row), value_size, to_write=True)
         self.fill(self.sums, 0, value_size, 0)
         sink = operands.sink(self.head).splat(self.vector.lanes)
         peaks, totals = ([code.variable(each) for _ in self.columns] for each in (sink, weight(sink, sink)))
