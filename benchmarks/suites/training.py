@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import models
+from benchmarks import machine, models, operations
 from benchmarks.engines import OURS
 from benchmarks.measuring import check, race
 from benchmarks.results import Row
@@ -47,7 +47,9 @@ def measure(key, name, settings):
     # The later losses depend on the gradients and the updates.
     losses = {engine: [step() for _ in range(3)] for engine, step in steps.items()}
     errors = {engine: check(each, losses[EAGER], TOLERANCE) for engine, each in losses.items()}
-    return [Row(name, race(steps, settings), notes={"error": f"{errors[OURS]:.0e}"})]
+    seconds, count = race(steps, settings), 3 * operations.count(models.path_of(task.model), task.batch()[0])
+    share = count / seconds[OURS] / machine.peak_flops(settings.threads)
+    return [Row(name, seconds, notes={"error": f"{errors[OURS]:.0e}", "share of peak": f"{share:.0%}"})]
 
 
 def sardonyx_step(task, threads):

@@ -56,7 +56,7 @@ def test_a_huge_input_gets_more_bands_to_stay_in_cache():
 
 
 @pytest.mark.parametrize("groups", [1, 64], ids=["Winograd", "depthwise"])
-@pytest.mark.parametrize(("side", "is_prefetched"), [(28, False), (100, True)])
+@pytest.mark.parametrize(("side", "is_prefetched"), [(14, False), (100, True)])
 def test_only_an_image_beyond_the_cache_is_prefetched(groups, side, is_prefetched, monkeypatch):
     text = f"g (float[1, 64, {side}, {side}] x) => (y) {{ y = Conv<group = {groups}, pads = [1, 1, 1, 1]>(x, w) }}"
     model, feeds = model_of(text, w=floats(64, 64 // groups, 3, 3)), {"x": floats(1, 64, side, side)}

@@ -90,11 +90,11 @@ def test_recomputation_changes_no_gradient(folder, monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_square_of_the_length(tmp_path):
-    """Four layers of attention need the scores of one at a time."""
+    """Plain attention stores no scores. Four layers of any other form need those of one at a time."""
 
-    def arena(layers):
+    def arena(layers, softmax):
         attention = "q# = MatMul(x#, w#) k# = Transpose<perm = [0, 2, 1]>(q#)"
-        attention += " s# = MatMul(q#, k#) p# = Softmax(s#) x@ = MatMul(p#, q#)"
+        attention += f" s# = MatMul(q#, k#) {softmax} x@ = MatMul(p#, q#)"
         nodes = " ".join(attention.replace("#", str(n)).replace("@", str(n + 1)) for n in range(layers))
         text = (
             f"(int64[b, n] ids) => (float[b, n, 9] y) {{ x0 = Gather(words, ids) {nodes} y = MatMul(x{layers}, head) }}"
@@ -103,7 +103,9 @@ def test_memory_does_not_grow_with_the_square_of_the_length(tmp_path):
         ids = np.ones((1, 1000), np.int64)
         return max(step.arena_bytes for step in sx.Trainer(model, "next_token").plan(ids, ids))
 
-    assert 4 * 1000**2 < arena(4) < 1.2 * arena(1)
+    assert arena(4, "p# = Softmax(s#)") < 1000**2
+    other = "t# = Tanh(s#) p# = Softmax(t#)"
+    assert 4 * 1000**2 < arena(4, other) < 1.2 * arena(1, other)
 
 
 @pytest.mark.parametrize(
