@@ -20,7 +20,7 @@ from sardonyx.limits import check_time
 from sardonyx.runtime.artifact import Image, Placement
 from sardonyx.runtime.sizes import SizeBuilder, SymbolicInt
 
-#: About what the caches keep from one step to the next. It is also the most that slots add to an arena.
+#: About what the caches keep from one step to the next. Slots make an arena larger by about as much.
 _SLOT_BUDGET = 16 << 20
 
 
