@@ -42,6 +42,10 @@ CASES = {
     "strided": ("r = Resize(x, , twice)  y = Conv<strides = [1, 2]>(r, w)", [(LARGE // 2, 32)]),
     "padded": ("r = Resize(x, , twice)  y = Conv<pads = [1, 0, 0, 0]>(r, w, b)", [(LARGE + 32, 32)]),
     "grouped": ("r = Resize(x, , twice)  y = Conv<group = 2>(r, grouped)", [(LARGE, 16)]),
+    "pooled with an overhang that counts": (
+        f"c = Conv(x, w, b)  y = {POOL}, dilations = [2, 2], ceil_mode = 1, count_include_pad = 1>(c)",
+        [(SMALL, 32)],
+    ),
     "pooled with zeros": (
         f"c = Conv(x, w, b)  y = {POOL}, pads = [1, 1, 1, 1], count_include_pad = 1>(c)",
         [(SMALL, 32)],

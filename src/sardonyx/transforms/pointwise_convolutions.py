@@ -52,7 +52,7 @@ class _Commuter(Rewriter):
         node = operator.node
         if self._is_pointwise(node) and inputs[0].rank > 2:
             return self._before_resizing(*inputs)
-        if node.op_type == "AveragePool" and not (node.domain or _is_padded(node)):
+        if node.op_type == "AveragePool" and not (node.domain or _is_padded(node) or _counts_overhang(node)):
             conv, (x, y) = self._made_by(inputs[0], "Conv"), (inputs[0], self.value(node.outputs[0]))
             if conv and self._is_pointwise(conv) and self._index.uses[x.name] == 1 and _is_smaller(y, x):
                 return [self._again(conv, self._again(node, self.value(conv.inputs[0])))]
@@ -115,6 +115,12 @@ class _Commuter(Rewriter):
 
 def _is_padded(node: Node) -> bool:
     return any(node.attributes.get("pads", ())) or node.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID")
+
+
+def _counts_overhang(pool: Node) -> bool:
+    """A dilated pooling may count what `ceil_mode` adds as zeros. Its weights then sum to less than one."""
+    is_dilated = any(each != 1 for each in pool.attributes.get("dilations", ()))
+    return is_dilated and all(pool.attributes.get(name) for name in ("ceil_mode", "count_include_pad"))
 
 
 def _is_smaller(small: Value, large: Value) -> bool:
